@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_enable_x64", True)
+matplotlib.use("Agg")
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=20,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+DATA = Path(os.environ.get("INO_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def real_data():
+    """Load a benchmark set from the folder `INO_DATA`, or skip the test."""
+
+    def load(name):
+        path = DATA / f"{name}.npz"
+        if not path.exists():
+            pytest.skip(f"{path.name} is absent; set INO_DATA to its folder")
+        with np.load(path) as arrays:
+            return arrays["x"], arrays["y"]
+
+    return load
