@@ -1,0 +1,5 @@
+"""Infinitely wide neural operators as NumPyro distributions."""
+
+from numpyro_ino.grid import Grid
+
+__all__ = ["Grid"]

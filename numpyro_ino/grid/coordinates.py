@@ -1,0 +1,40 @@
+"""Recognise a uniform axis in a vector of coordinates."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numpyro_ino.grid.axis import Axis
+
+
+def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | None) -> Axis:
+    x = np.asarray(coordinates, dtype=float)
+    if x.ndim != 1 or x.size < 2 or not np.isfinite(x).all():
+        raise ValueError(
+            "Each axis needs a vector of at least two finite coordinates, but one has shape "
+            f"{x.shape}. Pass the axes apart, as from_coordinates(x, y), and not a meshgrid."
+        )
+    steps = np.diff(x)
+    if (steps <= 0).any():
+        raise ValueError("Coordinates must increase. Sort them, and the functions' values alike.")
+    step = (x[-1] - x[0]) / (x.size - 1)
+    # Files hold coordinates in float32 or to a few decimals, whatever type they arrive in.
+    rounding = 4 * float(np.finfo(np.float32).eps) * np.abs(x).max()
+    tolerance = min(max(rounding, 1e-3 * step), 0.1 * step)
+    if np.abs(x - x[0] - step * np.arange(x.size)).max() > tolerance:
+        raise ValueError(
+            f"The coordinates are not evenly spaced: their steps run from {steps.min():.6g} to "
+            f"{steps.max():.6g}. Interpolate the functions onto a uniform grid first."
+        )
+    if points is None:
+        centred = abs(x[0] - step / 2) <= tolerance
+        points = "center" if centred else "left" if boundary == "periodic" else "both"
+    length = step * (x.size - (points == "both"))
+    origin = x[0] - step / 2 * (points == "center")
+    slack = min(rounding, 0.01 * step)
+    return Axis(x.size, _tidy(length, slack), _tidy(origin, slack), boundary, points)
+
+
+def _tidy(value: float, rounding: float) -> float:
+    """Undo rounding where it hides a short decimal, so that 0.99999994 is 1."""
+    short = float(f"{value:.3g}") if abs(value) > rounding else 0.0
+    return short if abs(short - value) <= rounding else float(value)
