@@ -1,0 +1,21 @@
+"""Example data: seeded simulators, and a reader of benchmark files.
+
+Each returns `(inputs, outputs, grid)`, with float64 NumPy arrays of shape `(n, *grid.shape)`.
+"""
+
+from numpyro_ino.datasets.periodic import burgers, kdv, kuramoto_sivashinsky, reaction_diffusion
+from numpyro_ino.datasets.reader import read
+from numpyro_ino.datasets.shocks import burgers_shocks
+from numpyro_ino.datasets.walled import darcy, heat, poisson
+
+__all__ = [
+    "burgers",
+    "burgers_shocks",
+    "darcy",
+    "heat",
+    "kdv",
+    "kuramoto_sivashinsky",
+    "poisson",
+    "reaction_diffusion",
+    "read",
+]
