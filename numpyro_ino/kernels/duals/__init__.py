@@ -1,5 +1,26 @@
-"""Dual activations: E[φ(a) φ(b)] for centred Gaussians with variances v1, v2 and covariance c."""
+"""Dual activations: E[φ(a) φ(b)] for centred Gaussians with variances v1, v2 and covariance c.
 
-from numpyro_ino.kernels.duals.closed import erf, relu
+The arguments broadcast, and keep their precision. Each dual is positive semi-definite, and has two
+finite derivatives at zero variance and at correlations of ±1, or just beyond through rounding.
 
-__all__ = ["erf", "relu"]
+>>> float(relu(2.0, 2.0, 2.0))
+1.0
+"""
+
+from numpyro_ino.kernels.duals.closed import erf, gelu, leaky_relu, relu, sin
+from numpyro_ino.kernels.duals.hermite import hermite_coefficients, hermite_series, hermite_tail
+from numpyro_ino.kernels.duals.mixtures import elu, sigmoid, tanh
+
+__all__ = [
+    "elu",
+    "erf",
+    "gelu",
+    "hermite_coefficients",
+    "hermite_series",
+    "hermite_tail",
+    "leaky_relu",
+    "relu",
+    "sigmoid",
+    "sin",
+    "tanh",
+]

@@ -1,6 +1,7 @@
 """Square roots and the arcsine: fast, and twice differentiable at the ends of their domains."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,36 +31,53 @@ _ARCSIN = (
 )
 
 
+def horner(coefficients: Sequence[float], x: Array) -> Array:
+    """A polynomial, highest power first. Unlike `jnp.polyval`, it fuses with its neighbours."""
+    total = coefficients[0] * x + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total
+
+
 def inverse_std(variance: Array) -> Array:
     """1 / sqrt(variance), or 0 for a variance so small that the derivatives would overflow."""
     zero = variance < math.sqrt(jnp.finfo(jnp.result_type(variance, float)).tiny)
-    return jnp.where(zero, 0, jax.lax.rsqrt(jnp.where(zero, 1.0, variance)))
+    # Ending on rsqrt, which XLA deems costly, keeps the selection out of the callers' large loops.
+    return jax.lax.rsqrt(jnp.where(zero, jnp.inf, variance))
 
 
 @jax.custom_jvp
 def cosine(sine: Array) -> Array:
     """sqrt(1 - sine²). At ±1 and beyond it is 0, and so are its derivatives."""
-    return jnp.sqrt(jnp.maximum((1 - sine) * (1 + sine), 0))
+    square = (1 - sine) * (1 + sine)
+    return jnp.sqrt(jnp.where(square < 0, 0, square))
 
 
 @jax.custom_jvp
 def arcsin(sine: Array) -> Array:
     """The arcsine, to rounding error. At ±1 and beyond it is ±π/2, with derivatives 0."""
     size, other = jnp.abs(sine), cosine(sine)
-    x = jnp.minimum(size, other)
+    x = jnp.where(size < other, size, other)
     square = x * x
-    series = _ARCSIN[0] * square + _ARCSIN[1]
-    for coefficient in _ARCSIN[2:]:
-        series = series * square + coefficient
-    angle = x + x * square * series
+    # Two independent chains, which the processor overlaps.
+    odd, even = (horner(_ARCSIN[start::2], square * square) for start in (0, 1))
+    angle = x + x * square * (odd * square + even)
     angle = jnp.where(size < other, angle, math.pi / 2 - angle)
     return jnp.where(sine < 0, -angle, angle)
 
 
-def _secant(sine: Array) -> Array:
+def secant(sine: Array) -> Array:
+    """1 / sqrt(1 - sine²). At ±1 and beyond it is 0, and so are its derivatives."""
     root = cosine(sine)
-    return jnp.where(root == 0, 0, 1 / jnp.where(root == 0, 1, root))
+    return 1 / jnp.where(root == 0, jnp.inf, root)
 
 
-cosine.defjvps(lambda tangent, _, sine: -sine * _secant(sine) * tangent)
-arcsin.defjvps(lambda tangent, _, sine: _secant(sine) * tangent)
+@jax.custom_jvp
+def arcsin_integral(sine: Array) -> Array:
+    """The integral of `arcsin` from 0, written so that nothing cancels near 0."""
+    return sine * (arcsin(sine) - sine / jnp.maximum(1 + cosine(sine), jnp.abs(sine)))
+
+
+cosine.defjvps(lambda tangent, _, sine: -sine * secant(sine) * tangent)
+arcsin.defjvps(lambda tangent, _, sine: secant(sine) * tangent)
+arcsin_integral.defjvps(lambda tangent, _, sine: arcsin(sine) * tangent)
