@@ -6,6 +6,7 @@ from scipy.signal import resample
 from scipy.stats import ks_2samp
 
 from numpyro_ino import datasets
+from numpyro_ino.datasets import periodic
 
 NAMES = [name for name in datasets.__all__ if name != "read"]
 WALLED = {"darcy": "dirichlet", "poisson": "dirichlet", "heat": "open"}
@@ -187,3 +188,10 @@ def test_bad_arguments_are_named(name, options, message):
 def test_an_unresolved_simulation_is_refused():
     with pytest.raises(FloatingPointError, match="too fine"):
         datasets.kdv(2, dispersion=1e-7)
+
+
+def test_a_simulation_that_blows_up_is_refused(monkeypatch):
+    tame = periodic._rough_series
+    monkeypatch.setattr(periodic, "_rough_series", lambda n, seed: 100 * tame(n, seed))
+    with pytest.raises(FloatingPointError, match="blew up"):
+        datasets.burgers(2)

@@ -87,7 +87,7 @@ def kdv(
     grid = Grid(check_integer("points", points, 2), length=2.0)
     dispersion = check_positive("dispersion", dispersion)
     initial = random_series(n, seed, lambda s: np.exp(-(s**2) / 4), modes=8, std=0.5)
-    states = _integrate(_kdv, initial, dispersion, check_times(time), 256, 5e-4)
+    states = _integrate(_kdv, initial, dispersion, check_times(time), 320, 2.5e-4)
     return _example(initial, _sample(states, grid), time, grid)
 
 
@@ -141,20 +141,20 @@ def reaction_diffusion(
     return _example(initial, _sample(states, grid), time, grid)
 
 
-def _burgers(size: int, dt: Array, viscosity: Array, length: float = 1.0) -> Step:
+def _burgers(size: int, dt: Array, viscosity: Array) -> Step:
     from exponax.stepper import Burgers
 
-    stepper = Burgers(1, length, size, dt, diffusivity=viscosity, conservative=True, order=4)
+    stepper = Burgers(1, 1.0, size, dt, diffusivity=viscosity, conservative=True, order=4)
     return stepper.step_fourier
 
 
 def _kdv(size: int, dt: Array, dispersion: Array) -> Step:
-    from exponax.stepper import Dispersion
+    from exponax.stepper import Burgers, Dispersion
 
     # Exponax's own KdV stepper drops the imaginary part of its coefficients, which leaves it
     # first order in time. Strang splitting is second order.
     disperse = Dispersion(1, 2.0, size, dt / 2, dispersivity=-dispersion[None]).step_fourier
-    convect = _burgers(size, dt, jnp.zeros(()), length=2.0)
+    convect = Burgers(1, 2.0, size, dt, diffusivity=0.0, conservative=True, order=2).step_fourier
     return lambda spectrum: disperse(convect(disperse(spectrum)))
 
 

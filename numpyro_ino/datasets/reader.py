@@ -62,8 +62,8 @@ def read(
             which have a channel for each if there are several.
         inputs, outputs: The arrays' names. `outputs` alone may name `(n, times, *shape)`.
         ndim: The number of axes of the grid, if the arrays' shapes leave that in doubt.
-        length, boundary, points: As in `Grid`, for the file's points before any stride. Where
-            neither they nor the layout say, the grid is periodic, of length 1, with `"left"` points.
+        length, boundary, points: As in `Grid`, for the file's points before any stride. Unless
+            they or the layout differ, the grid is periodic, of length 1, with `"left"` points.
 
     Example:
         `read("1D_Burgers_Sols_Nu0.001.hdf5", count=100, stride=8, times=[0, 100, 200])` gives
