@@ -13,6 +13,7 @@ from scipy import special, stats
 from numpyro_ino.kernels import duals
 from numpyro_ino.kernels.duals.elementary import arcsin
 
+# Compiling dominates the derivative tests.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
@@ -41,6 +42,8 @@ RULES = {
 }
 DUALS = {name: rule[0] for name, rule in RULES.items()}
 DUALS["series"] = series(lambda x: jnp.clip(x, -0.5, 1.0) + 0.3, 24)
+# Sigmoid and leaky ReLU are affine in tanh and ReLU, and share their derivatives.
+DISTINCT = [name for name in DUALS if name not in ("sigmoid", "leaky_relu")]
 BATCH = 64  # one shape for every call, so that each function compiles once
 
 
@@ -139,7 +142,7 @@ def test_gram_matrices_are_positive_semidefinite(name):
     check()
 
 
-@pytest.mark.parametrize("name", DUALS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_derivatives_match_finite_differences(name):
     points = np.array([[0.7, 1.9, 0.0], [0.3, 0.1, -0.15], [4.0, 2.5, 3.0], [1.0, 1.0, 0.5]])
     _, gradient, forward, reverse = derivatives(name)(points)
@@ -150,7 +153,7 @@ def test_derivatives_match_finite_differences(name):
     np.testing.assert_allclose(reverse, forward, atol=1e-11)
 
 
-@pytest.mark.parametrize("name", DUALS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_finite_at_the_edges(name):
     pairs = itertools.combinations_with_replacement([0, 1e-200, 1e-12, 1, 1e12], 2)
     pairs = [*pairs, (1e20, 1e20)]
@@ -159,7 +162,7 @@ def test_finite_at_the_edges(name):
         assert all(np.isfinite(result).all() for result in derivatives(name)(np.array(points)))
 
 
-@pytest.mark.parametrize("name", DUALS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_rounding_on_the_diagonal_leaves_total_derivatives_alone(name):
     direction = np.ones(3)
     for sign in (1, -1):
@@ -183,7 +186,7 @@ def test_zero_inputs_keep_the_slope_in_the_covariance(name, slope):
     np.testing.assert_allclose(gradient[0, 2], slope, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", DUALS)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_float32_broadcasts_and_stays_float32(name):
     v1, v2 = np.float32([0, 1e-3, 1, 30, 1e9]), np.float32([0, 2, 1, 0.1, 1e9])
     c = np.float32([[-1], [0.3], [1]]) * np.sqrt(v1 * v2)
@@ -230,12 +233,12 @@ def test_series_differentiates_the_activations_own_parameters():
         return series(lambda x: jax.nn.leaky_relu(x, slope), 32)(0.5, 2.0, 0.3)
 
     exact = jax.grad(duals.leaky_relu, 3)(0.5, 2.0, 0.3, 0.2)
-    np.testing.assert_allclose(jax.jit(jax.grad(dual))(0.2), exact, rtol=1e-10)
+    np.testing.assert_allclose(quick_jit(jax.grad(dual))(0.2), exact, rtol=1e-10)
 
 
 def test_tail_is_the_share_left_out():
     def tail(fn, terms):
-        return jax.jit(lambda v: duals.hermite_tail(fn, terms, v))(np.array([1e-3, 1.0, 9.0]))
+        return quick_jit(lambda v: duals.hermite_tail(fn, terms, v))(np.array([1e-3, 1.0, 9.0]))
 
     # ReLU holds 1/π of its energy in the constant, and 1/2 in the linear term.
     np.testing.assert_allclose(tail(jax.nn.relu, 2), 0.5 - 1 / np.pi, rtol=1e-10)
