@@ -100,7 +100,7 @@ class Modes:
         return reduce(jnp.add, (flat[at] * sign for at, sign in zip(places, signs, strict=True)))
 
     def _block_terms(self, torus: Torus) -> tuple[np.ndarray, np.ndarray]:
-        """Expand Π (cos + i sin) over the periodic axes: places and signs `(terms, count, parts)`."""
+        """Expand Π (cos + i sin) over periodic axes: places and signs `(terms, count, parts)`."""
         shape = [len(axis.frequency) for axis in torus.harmonics]
         options = [(False,) if axis.walled else (False, True) for axis in self.grid.axes]
         places: list[list[np.ndarray]] = [[], []]

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from jax import Array
@@ -54,14 +55,39 @@ class Torus:
         """The shape in which a function of the lag is stored."""
         return tuple(axis.lag_count for axis in self.harmonics)
 
+    @property
+    def cosines(self) -> np.ndarray:
+        """Which coefficients belong to cosines on every axis."""
+        return reduce(np.logical_and.outer, (~axis.sine for axis in self.harmonics))
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Each coefficient's weight in `synthesise`."""
+        return reduce(np.multiply.outer, (axis.weight for axis in self.harmonics))
+
+    def refined(self, factors: Sequence[int]) -> "Torus":
+        """The torus with each cell split, keeping every point."""
+        return replace(
+            self,
+            shape=tuple(size * r for size, r in zip(self.shape, factors, strict=True)),
+            shift=tuple(shift * r for shift, r in zip(self.shift, factors, strict=True)),
+        )
+
+    def cells(self, axis: int, coordinates: np.ndarray) -> np.ndarray:
+        """How far `coordinates` lie from the domain's edge, in cells."""
+        spacing = self.period[axis] / self.shape[axis]
+        return (coordinates - self.start[axis]) / spacing + self.shift[axis]
+
     def analyse(self, lags: Array) -> Array:
         """Cosine and sine coefficients of `lags`, whose first axes are `lag_shape`."""
         for position, axis in enumerate(self.harmonics):
             lags = axis.analyse(lags, position)
         return lags
 
-    def synthesise(self, coefficients: Array) -> Array:
-        """The inverse of `analyse`."""
+    def synthesise(self, coefficients: Array, gains: Array | None = None) -> Array:
+        """The inverse of `analyse`, after multiplying each coefficient by its gain."""
+        if gains is not None:
+            coefficients = coefficients * gains[..., None, None]
         for position, axis in enumerate(self.harmonics):
             coefficients = axis.synthesise(coefficients, position)
         return coefficients

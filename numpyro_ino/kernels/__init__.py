@@ -1,0 +1,39 @@
+"""The prior: layers, their algebra, and the covariance that they define."""
+
+from numpyro_ino.kernels.activations import (
+    ELU,
+    GELU,
+    Activation,
+    Erf,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    Sin,
+    Tanh,
+)
+from numpyro_ino.kernels.base import Kernel
+from numpyro_ino.kernels.convolutions import FourierConv, LocalConv, MaternConv
+from numpyro_ino.kernels.integrals import KernelIntegral, MaternIntegral
+from numpyro_ino.kernels.pointwise import Bias, Coordinates, Linear, Scale
+
+__all__ = [
+    "ELU",
+    "GELU",
+    "Activation",
+    "Bias",
+    "Coordinates",
+    "Erf",
+    "FourierConv",
+    "Kernel",
+    "KernelIntegral",
+    "LeakyReLU",
+    "Linear",
+    "LocalConv",
+    "MaternConv",
+    "MaternIntegral",
+    "ReLU",
+    "Scale",
+    "Sigmoid",
+    "Sin",
+    "Tanh",
+]

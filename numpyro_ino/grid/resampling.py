@@ -1,0 +1,103 @@
+"""Trigonometric interpolation between grids on one domain."""
+
+import math
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.grid.axis import Axis
+from numpyro_ino.grid.grid import Grid
+from numpyro_ino.grid.torus import Torus
+
+# Distances below this many cells are rounding.
+_SNAP = 1e-5
+
+
+def snap(cells: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(cells - np.round(cells)) < _SNAP, np.round(cells), cells)
+
+
+def interpolation(size: int, cells: np.ndarray) -> np.ndarray:
+    """The matrix that takes `size` samples round a circle to their interpolant at `cells`."""
+    cells = snap(cells)
+    phases = np.exp(-2j * np.pi * np.outer(cells, np.arange(size // 2 + 1)) / size)
+    matrix = np.fft.irfft(phases, size)
+    return np.where((cells % 1 == 0)[:, None], np.round(matrix), matrix)
+
+
+def multiply(matrix: np.ndarray, values: Array, position: int) -> Array:
+    """Apply `matrix` along one axis of `values`."""
+    if len(matrix) == matrix.shape[1] and np.array_equal(matrix, np.eye(len(matrix))):
+        return values
+    product = jnp.tensordot(matrix.astype(values.dtype), values, (1, position))
+    return jnp.moveaxis(product, 0, position)
+
+
+def check_same_domain(grid: Grid, other: Grid) -> None:
+    def same(axis: Axis, new: Axis) -> bool:
+        # An open axis has no ends to speak of, and a periodic one may start anywhere.
+        slack = max(axis.spacing, new.spacing) if axis.boundary == "open" else 1e-6 * axis.length
+        return (
+            axis.boundary == new.boundary
+            and abs(axis.length - new.length) <= slack
+            and (not axis.walled or abs(axis.origin - new.origin) <= slack)
+        )
+
+    if not isinstance(other, Grid):
+        raise TypeError(f"grid must be a Grid, not {type(other).__name__}.")
+    if grid.ndim != other.ndim or not all(map(same, grid.axes, other.axes)):
+        raise ValueError(
+            f"{other} is not on the domain of {grid}. Give both the same length, origin and "
+            "boundary; only the number and kind of points may differ."
+        )
+
+
+def refinement(grid: Grid, other: Grid) -> tuple[int, ...]:
+    """How many times to split each axis's cells so that `grid` is as fine as `other`."""
+    return tuple(
+        math.ceil(axis.spacing / new.spacing - _SNAP)
+        for axis, new in zip(grid.axes, other.axes, strict=True)
+    )
+
+
+def resample(functions: Array, grid: Grid, target: Grid) -> Array:
+    """Evaluate `functions` `(n, *grid.shape, ...)` at the points of `target`.
+
+    Between walls it is the even extension that is interpolated, as it has no jumps.
+    """
+    for position, (axis, new) in enumerate(zip(grid.axes, target.axes, strict=True), start=1):
+        functions = _resample_axis(functions, position, axis, new)
+    return functions
+
+
+def place_on_torus(inputs: Array, grid: Grid, home: Grid, torus: Torus) -> Array:
+    """Extend `inputs` `(n, *grid.shape, c)` and interpolate them to `home`'s refined torus."""
+    axes = list(grid.axes)
+    for index, (axis, own) in enumerate(zip(grid.axes, home.axes, strict=True)):
+        if axis.boundary == "open" and axis != own:
+            # Its walls lie half a cell out, and so move with the resolution: adopt those of home.
+            wall = own.coordinates[0] - own.spacing / 2
+            size = torus.shape[index] // 2
+            axes[index] = replace(
+                own, size=size, length=own.period / 2, origin=wall, points="center"
+            )
+            inputs = _resample_axis(inputs, index + 1, axis, axes[index])
+    values = Grid.from_axes(axes).extend(inputs)
+    for position, (axis, x) in enumerate(zip(axes, torus.coordinates, strict=True), start=1):
+        values = _interpolate(values, position, axis, x)
+    return values
+
+
+def _resample_axis(functions: Array, position: int, axis: Axis, new: Axis) -> Array:
+    if axis == new:
+        return functions
+    return _interpolate(axis.extend(functions, position, 1), position, axis, new.coordinates)
+
+
+def _interpolate(circle: Array, position: int, axis: Axis, coordinates: np.ndarray) -> Array:
+    cells = snap((coordinates - axis.coordinates[0]) / axis.spacing)
+    if np.array_equal(cells, np.arange(axis.circle_size)):
+        return circle
+    return multiply(interpolation(axis.circle_size, cells), circle, position)

@@ -1,0 +1,203 @@
+"""Activations. At infinite width each one maps a covariance through its dual, E φ(a) φ(b)."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.grid import Torus
+from numpyro_ino.kernels import duals
+from numpyro_ino.kernels.base import Kernel, Step, Structure
+from numpyro_ino.kernels.forms import Form, Full, Lags
+from numpyro_ino.kernels.pairs import Diagonal, Pairs
+from numpyro_ino.kernels.parameters import Scalar, function, parameter, show
+
+LARGEST_HERMITE_TAIL = 1e-4
+
+
+class Nonlinearity(Kernel):
+    """A function applied to each value of a Gaussian layer."""
+
+    def __call__(self, x: Array) -> Array:
+        """The function φ itself."""
+        raise NotImplementedError
+
+    def summarise(self, variance: Array) -> Array:
+        """What `dual` needs of one side, given its variance. Extra axes go in front."""
+        return variance
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        """E φ(a) φ(b), from the summaries of a and b and their covariance."""
+        raise NotImplementedError
+
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        if not incoming.gaussian:
+            raise ValueError(
+                f"{self} must follow a random linear layer, or the result is no Gaussian process. "
+                f"Add one before it, as in MaternConv(lengthscale, nu) >> {self} or "
+                f"Linear() >> {self}."
+            )
+        return replace(incoming, gaussian=False, factored=False)
+
+    def bind(self, own: Form) -> Step:
+        assert isinstance(own.pairs, Diagonal)
+        torus, count = own.torus, own.pairs.count
+        spare = (1,) * torus.ndim
+
+        def apply(left: Array, right: Array, pairs: Pairs, values: Array) -> Array:
+            return self.dual(pairs.left(left), pairs.right(right), values)
+
+        if isinstance(own, Lags):
+            variance = jnp.broadcast_to(own.values[(0,) * (torus.ndim + 1)], count)
+            both = self.summarise(jnp.maximum(variance, 0).reshape(*spare, count))
+
+            def stationary(form: Form) -> Lags:
+                assert isinstance(form, Lags)
+                return replace(form, values=apply(both, both, form.pairs, form.values))
+
+            return stationary
+
+        points = tuple(np.indices(torus.shape, sparse=True))
+        variance = own.full().at_every_point()[*points, *points, 0]
+        variance = jnp.maximum(jnp.broadcast_to(variance, (*torus.shape, count)), 0)
+        left = self.summarise(variance.reshape(*torus.shape, *spare, count))
+        right = self.summarise(variance.reshape(*spare, *torus.shape, count))
+        return lambda form: Full(
+            torus, form.pairs, apply(left, right, form.pairs, form.full().values)
+        )
+
+
+class ReLU(Nonlinearity):
+    """max(x, 0). It is homogeneous, so infer the variance before it or after it, not both."""
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.relu(x)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.relu(left, right, covariance)
+
+
+class Erf(Nonlinearity):
+    """The error function: smooth and bounded, and the usual choice for smooth operators."""
+
+    def __call__(self, x: Array) -> Array:
+        return jax.scipy.special.erf(x)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.erf(left, right, covariance)
+
+
+class GELU(Nonlinearity):
+    """x Φ(x), with Φ the normal distribution function, and not its tanh approximation."""
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.gelu(x, approximate=False)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.gelu(left, right, covariance)
+
+
+class Sin(Nonlinearity):
+    """The sine."""
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.sin(x)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.sin(left, right, covariance)
+
+
+class Tanh(Nonlinearity):
+    """The hyperbolic tangent, by a rule that holds 1e-4 for variances up to 100."""
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.tanh(x)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.tanh(left, right, covariance)
+
+
+class Sigmoid(Nonlinearity):
+    """The logistic function, by a rule that holds 1e-4 for variances up to 100."""
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.sigmoid(x)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.sigmoid(left, right, covariance)
+
+
+class ELU(Nonlinearity):
+    """x above 0 and exp(x) − 1 below, by a rule that holds 1e-4 for variances up to 100."""
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.elu(x)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.elu(left, right, covariance)
+
+
+class LeakyReLU(Nonlinearity):
+    """x above 0, and `slope` times x below. The slope can be inferred."""
+
+    slope: Scalar
+
+    def __init__(self, slope: Scalar = 0.01) -> None:
+        self.slope = parameter("slope", slope, "finite")
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.leaky_relu(x, self.slope)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.leaky_relu(left, right, covariance, self.slope)
+
+
+class Activation(Nonlinearity):
+    """Any elementwise JAX function, through the first `terms` of its Hermite series.
+
+    It warns if the series leaves out more than 1e-4 of the variance, as happens when the layer
+    before has a large variance or `fn` jumps.
+
+    Example:
+        >>> Activation(jax.nn.softplus, 64)
+        Activation(softplus, 64)
+    """
+
+    fn: Callable[[Array], Array]
+    terms: int = eqx.field(static=True)
+
+    def __init__(self, fn: Callable[[Array], Array], terms: int = 128) -> None:
+        if not isinstance(terms, int | np.integer) or terms < 1:
+            raise ValueError(f"terms must be a fixed whole number, at least 1, not {terms!r}.")
+        self.fn = function("Activation", fn, "fn(x)")
+        self.terms = int(terms)
+
+    def __call__(self, x: Array) -> Array:
+        return self.fn(x)
+
+    def summarise(self, variance: Array) -> Array:
+        fn, extremes = jax.lax.stop_gradient((self.fn, jnp.stack([variance.min(), variance.max()])))
+        tail = duals.hermite_tail(fn, self.terms, extremes).max()
+        jax.debug.callback(partial(_warn_of_tail, show(self.fn), self.terms), tail)
+        coefficients = duals.hermite_coefficients(self.fn, self.terms, variance)
+        return jnp.concatenate([variance[None], coefficients])
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.hermite_series(left[1:], right[1:], left[0], right[0], covariance)
+
+
+def _warn_of_tail(name: str, terms: int, tail: Array) -> None:
+    # The text holds no figure, so that Python shows it once and not at every step of a sampler.
+    if np.asarray(tail) > LARGEST_HERMITE_TAIL:
+        warnings.warn(
+            f"The Hermite series of Activation({name}, terms={terms}) has a tail above "
+            f"{LARGEST_HERMITE_TAIL:g} of the variance. Raise terms, lower the variance of the "
+            "layer before it, or use a built-in activation.",
+            stacklevel=1,
+        )

@@ -1,0 +1,218 @@
+"""Convolutions with random filters."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.grid import Torus
+from numpyro_ino.kernels import matern
+from numpyro_ino.kernels.base import Kernel, Step, Structure, keeping_stationarity
+from numpyro_ino.kernels.forms import Form, Full, Lags
+from numpyro_ino.kernels.parameters import (
+    PerAxis,
+    Scalar,
+    check_lengthscale,
+    check_nu,
+    check_variance,
+    on_axis,
+    parameter,
+)
+
+
+def matern_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Array]:
+    """S(s) on each axis, for s = 0…size//2."""
+    return [
+        matern.spectrum(np.arange(size // 2 + 1), period, on_axis(lengthscale, k), on_axis(nu, k))
+        for k, (size, period) in enumerate(zip(torus.shape, torus.period, strict=True))
+    ]
+
+
+def aliased_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Array]:
+    """The Fourier coefficients of the Matérn correlation at each axis's lags, for s = 0…size//2."""
+    return [
+        matern.aliased_spectrum(size, period, on_axis(lengthscale, k), on_axis(nu, k))
+        for k, (size, period) in enumerate(zip(torus.shape, torus.period, strict=True))
+    ]
+
+
+def filter_gains(torus: Torus, spectra: Sequence[Array], variance: Scalar) -> Array:
+    """σ²|X|²S(s) for each coefficient.
+
+    The interpolant puts half of the Nyquist coefficient at each sign, and so keeps half its power.
+    """
+    halved = [
+        spectrum * np.where(2 * np.arange(len(spectrum)) == size, 0.5, 1.0)
+        for spectrum, size in zip(spectra, torus.shape, strict=True)
+    ]
+    return variance * torus.volume**2 * torus.separable(halved)
+
+
+def _filtered(form: Form, gains: Array) -> Lags:
+    return Lags(form.torus, form.pairs, form.torus.synthesise(form.spectrum(), gains))
+
+
+class Convolution(Kernel):
+    """A convolution whose filter has independent Fourier coefficients."""
+
+    variance: eqx.AbstractVar[Scalar]
+
+    def spectra(self, torus: Torus) -> list[Array]:
+        """The coefficients' variances are a product over axes: each axis's, for s = 0…size//2."""
+        raise NotImplementedError
+
+    def bind(self, own: Form) -> Step:
+        gains = filter_gains(own.torus, self.spectra(own.torus), self.variance)
+        return lambda form: _filtered(form, gains)
+
+
+class FourierConv(Convolution):
+    """The FNO layer: independent weights of `variance` on the frequencies −modes…modes.
+
+    `modes` is one whole number, or one per axis.
+
+    Example:
+        >>> FourierConv(5, 0.1)
+        FourierConv(5, 0.1)
+    """
+
+    modes: int | tuple[int, ...] = eqx.field(static=True)
+    variance: Scalar
+
+    def __init__(self, modes: int | Sequence[int], variance: Scalar = 1) -> None:
+        try:
+            counts = tuple(map(operator.index, np.ravel(np.asarray(modes))))
+        except TypeError:
+            counts = ()
+        if not counts or min(counts) < 0:
+            raise ValueError(
+                f"modes must be a fixed whole number, zero or more, not {modes!r}. For a "
+                "bandwidth that can be inferred, use MaternConv."
+            )
+        self.modes = counts if np.ndim(modes) else counts[0]
+        self.variance = check_variance(variance)
+
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        self._check_axes(torus, "modes")
+        most = [size // 2 for size in torus.shape]
+        if np.any(np.asarray(self.modes) > most):
+            raise ValueError(
+                f"{self} has more modes than the grid, whose highest frequency is "
+                f"{most if len(set(most)) > 1 else most[0]}. Lower modes, or use a finer grid."
+            )
+        return Structure(stationary=True, gaussian=True)
+
+    def spectra(self, torus: Torus) -> list[Array]:
+        return [
+            jnp.asarray(np.arange(size // 2 + 1) <= on_axis(self.modes, k), float)
+            for k, size in enumerate(torus.shape)
+        ]
+
+
+class MaternConv(Convolution):
+    """A convolution whose filter is a Matérn process: an FNO layer with no band limit.
+
+    Args:
+        lengthscale: In the grid's units; one, or one per axis.
+        nu: The filter's smoothness; one, or one per axis. `inf` is the squared exponential.
+        variance: The filter's variance at a point.
+
+    Example:
+        >>> MaternConv([0.1, 0.3], 1.5)
+        MaternConv([0.1, 0.3], 1.5)
+    """
+
+    lengthscale: PerAxis
+    nu: PerAxis
+    variance: Scalar
+
+    def __init__(self, lengthscale: PerAxis, nu: PerAxis, variance: Scalar = 1) -> None:
+        self.lengthscale = check_lengthscale(lengthscale)
+        self.nu = check_nu(nu)
+        self.variance = check_variance(variance)
+
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        self._check_axes(torus, "lengthscale", "nu")
+        return Structure(stationary=True, gaussian=True)
+
+    def spectra(self, torus: Torus) -> list[Array]:
+        return matern_spectra(torus, self.lengthscale, self.nu)
+
+
+class LocalConv(Kernel):
+    """A convolution whose Matérn filter lies under a Gaussian window, which sums to 1.
+
+    It keeps stationarity but does not create it: applied to the inputs, it rules out the spectral
+    solver.
+
+    Args:
+        radius: The window's standard deviation, in the grid's units. At 0 the layer is `Linear`.
+        lengthscale, nu, variance: The filter's, as in `MaternConv`.
+
+    Example:
+        >>> LocalConv(0.1, 0.05, 1.5)
+        LocalConv(0.1, 0.05, 1.5)
+    """
+
+    radius: PerAxis
+    lengthscale: PerAxis
+    nu: PerAxis
+    variance: Scalar
+
+    def __init__(
+        self, radius: PerAxis, lengthscale: PerAxis, nu: PerAxis, variance: Scalar = 1
+    ) -> None:
+        self.radius = parameter("radius", radius, "zero or more, and finite", vector_over="axis")
+        self.lengthscale = check_lengthscale(lengthscale)
+        self.nu = check_nu(nu)
+        self.variance = check_variance(variance)
+
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        self._check_axes(torus, "radius", "lengthscale", "nu")
+        return replace(keeping_stationarity(self, incoming), factored=False)
+
+    def windows(self, torus: Torus) -> list[Array]:
+        """p(a) on each axis, for the lags 0…size − 1."""
+        windows = []
+        for k, (size, period) in enumerate(zip(torus.shape, torus.period, strict=True)):
+            cells = np.minimum(np.arange(size), size - np.arange(size))
+            # Below a fiftieth of a cell the window is a single point, to the last bit.
+            radius = jnp.maximum(on_axis(self.radius, k) * size / period, 0.02)
+            window = jnp.exp(-0.5 * (cells / radius) ** 2)
+            windows.append(window / window.sum())
+        return windows
+
+    def filter_covariances(self, torus: Torus) -> list[Array]:
+        """p(a) p(b) k(a − b) on each axis, `(size, size)`."""
+        spectra = aliased_spectra(torus, self.lengthscale, self.nu)
+        covariances = []
+        for window, spectrum, size in zip(self.windows(torus), spectra, torus.shape, strict=True):
+            lags = np.subtract.outer(np.arange(size), np.arange(size)) % size
+            correlation = jnp.fft.irfft(spectrum, size, norm="forward")
+            covariances.append(jnp.outer(window, window) * correlation[lags])
+        return covariances
+
+    def bind(self, own: Form) -> Step:
+        torus = own.torus
+        responses = [jnp.fft.fft2(entry).real for entry in self.filter_covariances(torus)]
+        if isinstance(own, Lags):
+            # A stationary covariance holds opposite frequencies in its two arguments.
+            halves = [np.arange(size // 2 + 1) for size in torus.shape]
+            opposite = [response[s, -s] for response, s in zip(responses, halves, strict=True)]
+            gains = self.variance * torus.separable(opposite)
+            return lambda form: _filtered(form, gains)
+
+        def convolve(form: Form) -> Full:
+            values = form.full().at_every_point()
+            for k, (response, size) in enumerate(zip(responses, torus.shape, strict=True)):
+                axes = (k, k + torus.ndim)
+                others = [axis for axis in range(values.ndim) if axis not in axes]
+                gain = jnp.expand_dims(response[:, : size // 2 + 1], others)
+                values = jnp.fft.irfft2(jnp.fft.rfft2(values, axes=axes) * gain, (size, size), axes)
+            return Full(torus, form.pairs, self.variance * values)
+
+        return convolve

@@ -1,0 +1,73 @@
+"""Validation and printing of the layers' hyperparameters."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax import Array
+
+from numpyro_ino.checks import as_floats, is_concrete
+
+Scalar: TypeAlias = float | np.ndarray | Array
+PerAxis: TypeAlias = float | Sequence[float] | np.ndarray | Array
+
+_RANGES = {
+    "positive and finite": lambda x: (x > 0) & np.isfinite(x),
+    "positive": lambda x: x > 0,
+    "zero or more, and finite": lambda x: (x >= 0) & np.isfinite(x),
+    "finite": np.isfinite,
+}
+
+
+def parameter(name: str, value: Any, allowed: str, *, vector_over: str | None = None) -> Any:
+    """Return `value` as a float or an array, after checking its shape and, if known, its range."""
+    array = as_floats(name, value)
+    if array.ndim > (vector_over is not None) or array.size == 0:
+        wanted = f"one number, or one per {vector_over}" if vector_over else "one number"
+        raise ValueError(
+            f"{name} must be {wanted}, but has shape {array.shape}. For a batch of kernels, "
+            "use jax.vmap."
+        )
+    if not is_concrete(array):
+        return array
+    array = np.asarray(value, dtype=float)
+    if not _RANGES[allowed](array).all():
+        raise ValueError(
+            f"{name} must be {allowed}, not {show(array)}. If it is inferred, give it a prior on "
+            "that range, such as LogNormal."
+        )
+    return array if array.ndim else float(array)
+
+
+def check_variance(value: Scalar) -> Any:
+    return parameter("variance", value, "zero or more, and finite")
+
+
+def check_lengthscale(value: PerAxis, name: str = "lengthscale") -> Any:
+    return parameter(name, value, "positive and finite", vector_over="axis")
+
+
+def check_nu(value: PerAxis, name: str = "nu") -> Any:
+    return parameter(name, value, "positive", vector_over="axis")
+
+
+def function(name: str, fn: Any, signature: str) -> Any:
+    """Return `fn` as a pytree, so that a kernel that holds it can pass through `jit`."""
+    if not callable(fn):
+        raise TypeError(f"{name} takes a function {signature}, not {fn!r}.")
+    leaves = jax.tree.leaves(fn)
+    return jax.tree_util.Partial(fn) if any(map(callable, leaves)) else fn
+
+
+def on_axis(value: Any, axis: int) -> Any:
+    return value[axis] if np.ndim(value) else value
+
+
+def show(value: Any) -> str:
+    if callable(value):
+        value = getattr(value, "func", value)
+        return getattr(value, "__name__", type(value).__name__)
+    if not is_concrete(value):
+        return "<traced>"
+    return repr(np.asarray(value).tolist())
