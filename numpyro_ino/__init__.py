@@ -2,6 +2,7 @@
 
 from numpyro_ino import datasets
 from numpyro_ino.datasets import read
+from numpyro_ino.finite import FiniteNO
 from numpyro_ino.grid import Grid
 from numpyro_ino.kernels import (
     ELU,
@@ -32,6 +33,7 @@ __all__ = [
     "Bias",
     "Coordinates",
     "Erf",
+    "FiniteNO",
     "FourierConv",
     "Grid",
     "Kernel",
