@@ -64,7 +64,8 @@ class Scaling(Layer):
     factors: Fixed = eqx.field(static=True)
 
     def __call__(self, values: Array) -> Array:
-        return values * jnp.resize(jnp.asarray(self.factors.value, values.dtype), values.shape[-1])
+        factors = jnp.asarray(self.factors.value, values.dtype)
+        return values * jnp.resize(factors, values.shape[-1:])
 
 
 class Position(Layer):

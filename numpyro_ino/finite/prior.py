@@ -138,7 +138,7 @@ def _matern_integral(kernel: kernels.MaternIntegral, slot: Slot, key: Array) -> 
 def _kernel_integral(kernel: kernels.KernelIntegral, slot: Slot, key: Array) -> Layer:
     torus = slot.torus
     points = np.stack(np.meshgrid(*torus.coordinates, indexing="ij"), -1).reshape(torus.size, -1)
-    z, x = np.repeat(points, torus.size, axis=0), np.tile(points, (torus.size, 1))
+    z, x = jnp.repeat(points, torus.size, axis=0), jnp.tile(points, (torus.size, 1))
     row = jax.vmap(kernel.fn, (None, None, 0, 0))
     covariance = jnp.asarray(jax.vmap(row, (0, 0, None, None))(z, x, z, x), float)
     if covariance.size != len(z) ** 2:
@@ -154,9 +154,10 @@ def _kernel_integral(kernel: kernels.KernelIntegral, slot: Slot, key: Array) -> 
 def _covariance_factor(kernel: Kernel, covariance: Array) -> Array:
     """The Cholesky factor, with a jitter the size of rounding error for a singular covariance."""
     precision = jnp.finfo(covariance.dtype)
-    jitter = 10 * precision.eps * jnp.trace(covariance) + precision.tiny
+    jitter = 2 * precision.eps * jnp.trace(covariance) + precision.tiny
     factor = jnp.linalg.cholesky(covariance + jitter * jnp.eye(len(covariance)))
-    valid = jnp.isfinite(factor).all() & (jnp.abs(covariance - covariance.T).max() <= jitter)
+    asymmetry = jnp.abs(covariance - covariance.T).max()
+    valid = jnp.isfinite(factor).all() & (asymmetry <= 1e-4 * covariance.max())
     problem = (
         f"{kernel}: fn is no covariance on this grid. It must be finite, unchanged when (z1, x1) "
         "and (z2, x2) swap, and positive semi-definite."
