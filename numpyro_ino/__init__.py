@@ -2,6 +2,7 @@
 
 from numpyro_ino import datasets
 from numpyro_ino.datasets import read
+from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction
 from numpyro_ino.finite import FiniteNO
 from numpyro_ino.grid import Grid
 from numpyro_ino.kernels import (
@@ -25,17 +26,21 @@ from numpyro_ino.kernels import (
     Sin,
     Tanh,
 )
+from numpyro_ino.solvers import Dense, Spectral
 
 __all__ = [
     "ELU",
     "GELU",
     "Activation",
     "Bias",
+    "Conditioned",
     "Coordinates",
+    "Dense",
     "Erf",
     "FiniteNO",
     "FourierConv",
     "Grid",
+    "InfiniteNO",
     "Kernel",
     "KernelIntegral",
     "LeakyReLU",
@@ -43,10 +48,12 @@ __all__ = [
     "LocalConv",
     "MaternConv",
     "MaternIntegral",
+    "Prediction",
     "ReLU",
     "Scale",
     "Sigmoid",
     "Sin",
+    "Spectral",
     "Tanh",
     "datasets",
     "read",

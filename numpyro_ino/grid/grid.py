@@ -160,6 +160,22 @@ class Grid:
             values = axis.fold(values, position)
         return values
 
+    def spread(self, values: Array) -> Array:
+        """Outputs `(n, *shape, c)` from their values at the free points, `(n, free, c)`."""
+        padded = jnp.pad(values, ((0, 0), (0, 1), (0, 0)))
+        return padded[:, self._sources]
+
+    def collect(self, weights: Array) -> Array:
+        """The transpose of `spread`: weights on the free points from weights on all."""
+        totals = jnp.zeros((len(weights), self.free.sum() + 1, weights.shape[-1]), weights.dtype)
+        return totals.at[:, self._sources].add(weights)[:, :-1]
+
+    @property
+    def _sources(self) -> np.ndarray:
+        """For each point, the free point whose value it takes, or their number if it is 0."""
+        rank = np.where(self.free, np.cumsum(self.free).reshape(self.shape) - 1, self.free.sum())
+        return rank[np.ix_(*(np.arange(axis.size) % axis.circle_size for axis in self.axes))]
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self.axes == other.axes
 

@@ -3,13 +3,14 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.grid.axis import along
+from numpyro_ino.grid.caching import cache_per_precision
 from numpyro_ino.grid.grid import Grid
 from numpyro_ino.grid.torus import Torus
 
@@ -54,6 +55,13 @@ class Modes:
         gain = (self._gain / math.sqrt(2) ** walls).astype(spectrum.dtype)
         spectrum = spectrum * along(gain, 0, spectrum.ndim)
         return spectrum.real if self.real else spectrum
+
+    def white(self, normals: Array) -> Array:
+        """Independent standard coefficients, from standard normal values `(*grid.shape, ...)`."""
+        spread = np.sqrt(self.grid.noise_factor)
+        return self.analyse(
+            normals * spread.reshape(spread.shape + (1,) * (normals.ndim - spread.ndim))
+        )
 
     def synthesise(self, coefficients: Array) -> Array:
         """Values `(*grid.shape, ...)` from coefficients `(count, ...)`."""
@@ -142,7 +150,7 @@ class Modes:
         return jnp.fft.fftn(spectrum, axes=range(torus.ndim), norm="forward").real
 
 
-@lru_cache(maxsize=64)
+@cache_per_precision
 def modes_of(grid: Grid) -> Modes:
     """All the modes of `grid`."""
     mesh = np.meshgrid(*(axis.frequencies for axis in grid.axes), indexing="ij")

@@ -65,7 +65,8 @@ def refinement(grid: Grid, other: Grid) -> tuple[int, ...]:
 def resample(functions: Array, grid: Grid, target: Grid) -> Array:
     """Evaluate `functions` `(n, *grid.shape, ...)` at the points of `target`.
 
-    Between walls it is the even extension that is interpolated, as it has no jumps.
+    Between walls it uses cubic splines, as a function's mirror image would give it a kink. An axis
+    of length 1, which broadcasts, stays as it is.
     """
     for position, (axis, new) in enumerate(zip(grid.axes, target.axes, strict=True), start=1):
         functions = _resample_axis(functions, position, axis, new)
@@ -91,9 +92,17 @@ def place_on_torus(inputs: Array, grid: Grid, home: Grid, torus: Torus) -> Array
 
 
 def _resample_axis(functions: Array, position: int, axis: Axis, new: Axis) -> Array:
-    if axis == new:
+    if axis == new or functions.shape[position] == 1:
         return functions
-    return _interpolate(axis.extend(functions, position, 1), position, axis, new.coordinates)
+    if not axis.walled:
+        return _interpolate(axis.extend(functions, position, 1), position, axis, new.coordinates)
+    from scipy.interpolate import CubicSpline
+
+    cells = snap((new.coordinates - axis.coordinates[0]) / axis.spacing)
+    matrix = CubicSpline(np.arange(axis.size), np.eye(axis.size))(cells)
+    return multiply(
+        np.where((cells % 1 == 0)[:, None], matrix.round(9), matrix), functions, position
+    )
 
 
 def _interpolate(circle: Array, position: int, axis: Axis, coordinates: np.ndarray) -> Array:

@@ -51,7 +51,7 @@ class Gram(eqx.Module):
 
     @property
     def count(self) -> int:
-        return len(self.inputs)
+        return self.inputs.shape[0]
 
     @property
     def torus(self) -> Torus:
@@ -125,9 +125,11 @@ class Gram(eqx.Module):
         values = _map_tiles(tile, np.arange(self.count).reshape(-1, rows))
         return values.reshape(self.count, size, width, size)
 
-    def against(self, inputs: Array, grid: Grid) -> "CrossGram":
-        """The covariance with, and among, the outputs for new `inputs` on `grid`."""
-        both = jnp.concatenate([self._place(self.inputs, self.grid), self._place(inputs, grid)])
+    def against(self, inputs: Array, input_grid: Grid, grid: Grid) -> "CrossGram":
+        """The covariance with, and among, the outputs on `grid` for new `inputs`."""
+        both = jnp.concatenate(
+            [self._place(self.inputs, self.grid), self._place(inputs, input_grid)]
+        )
         evaluate, new = self._evaluator(both), slice(self.count, None)
         cross = evaluate(Rectangle(slice(self.count), new))
         return CrossGram(

@@ -1,0 +1,59 @@
+"""An `InfiniteNO` given its outputs."""
+
+import equinox as eqx
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+from numpyro_ino.checks import is_concrete
+from numpyro_ino.distributions.ensemble import Ensemble, all_regular
+from numpyro_ino.distributions.prediction import Prediction
+from numpyro_ino.distributions.process import Process, singular_error
+from numpyro_ino.distributions.query import Query
+from numpyro_ino.grid import Grid
+
+
+class Conditioned(eqx.Module):
+    """What `InfiniteNO.condition` returns. It keeps its factorisation, and is a pytree."""
+
+    ensemble: Ensemble
+
+    @classmethod
+    def of(cls, process: Process, outputs: Array) -> "Conditioned":
+        ensemble, regular = _single_draw(process, outputs)
+        if is_concrete(regular) and not regular:
+            raise singular_error(process)
+        return cls(ensemble)
+
+    def predict(
+        self,
+        inputs: ArrayLike,
+        *,
+        grid: Grid | None = None,
+        loc: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+        include_noise: bool = True,
+    ) -> Prediction:
+        """The distribution of the outputs for new inputs.
+
+        Args:
+            inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
+            grid: That of the new inputs and outputs, if it is not the training grid.
+            loc, noise: Those of the new outputs. They are required where they varied by function
+                in training, and otherwise default to the training values.
+            include_noise: False for the operator's own outputs.
+        """
+        return Prediction(Query.of(self.ensemble, inputs, grid, loc, noise, include_noise))
+
+    @jax.jit
+    def loo(self) -> Array:
+        """Each function's log density given all the others, `(n,)`."""
+        process, factors = self.ensemble.member(jax.numpy.array(0))
+        return process.held_out(factors).log_prob
+
+
+@jax.jit
+def _single_draw(process: Process, outputs: Array) -> tuple[Ensemble, Array]:
+    factors = process.factorise(outputs)
+    single = jax.tree.map(lambda x: x[None], Ensemble(process, outputs, factors))
+    return single, all_regular(factors)

@@ -1,0 +1,63 @@
+"""Draws of a process's hyperparameters, each conditioned on the outputs."""
+
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ino.distributions.process import Process
+from numpyro_ino.solvers import Factor
+
+
+class Ensemble(eqx.Module):
+    """Every leaf has a first axis of draws, of length 1 where all draws share the value.
+
+    Attributes:
+        outputs: `(draws, n, *grid.shape, channels)`.
+        factors: If absent, they are computed for one draw at a time whenever they are needed.
+    """
+
+    processes: Process
+    outputs: Array
+    factors: Factor | None = None
+
+    def __len__(self) -> int:
+        return max(map(len, jax.tree.leaves(self)))
+
+    @property
+    def outline(self) -> Process:
+        """One draw's process, with shapes in place of its arrays."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.processes)
+
+    def select(self, draws: Any) -> "Ensemble":
+        return jax.tree.map(lambda x: x[draws] if len(x) > 1 else x, self)
+
+    def member(self, draw: Array) -> tuple[Process, Factor]:
+        process, outputs, factors = jax.tree.map(
+            lambda x: jnp.asarray(x)[draw if len(x) > 1 else 0],
+            (self.processes, self.outputs, self.factors),
+        )
+        return process, process.factorise(outputs) if factors is None else factors
+
+    def factor_bytes(self) -> int:
+        process = self.outline
+        return (
+            len(self) * process.groups * process.solver.factor_bytes(process.gram, process.missing)
+        )
+
+    @jax.jit
+    def all_factors(self) -> Factor:
+        return jax.lax.map(lambda draw: self.member(draw)[1], jnp.arange(len(self)))
+
+    def refined(self, refinement: tuple[int, ...]) -> "Ensemble":
+        """The same draws with the layers evaluated on a finer grid, which changes the factors."""
+        if max(refinement) == 1:
+            return self
+        return Ensemble(replace(self.processes, refinement=refinement), self.outputs)
+
+
+def all_regular(factors: Factor) -> Array:
+    return jax.vmap(lambda factor: factor.is_regular())(factors).all()

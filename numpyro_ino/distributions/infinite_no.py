@@ -1,0 +1,200 @@
+"""The infinitely wide neural operator as a NumPyro distribution."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution, ExpandedDistribution, constraints
+from numpyro.distributions.batch_util import promote_batch_shape
+
+from numpyro_ino.checks import as_floats, as_inputs, check_finite, check_precision, is_concrete
+from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, check_event
+from numpyro_ino.distributions.conditioned import Conditioned
+from numpyro_ino.distributions.process import Process, singular_error
+from numpyro_ino.grid import Grid
+from numpyro_ino.kernels import Kernel
+from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.solvers import Solver, choose
+
+
+class InfiniteNO(Distribution):
+    """The outputs of an infinitely wide neural operator for some input functions.
+
+    All the outputs are one event, of shape `(n, *grid.shape)` or `(n, *grid.shape, out_channels)`,
+    so do not put a plate over the functions. Channels are independent.
+
+    Args:
+        kernel: The operator's layers.
+        inputs: `(n, *grid.shape)` or `(n, *grid.shape, channels)`.
+        noise: The standard deviation of independent noise. It broadcasts against the event.
+        loc: The mean. It broadcasts against the event.
+        observed: False where a value is missing, and so left out of `log_prob` and `condition`.
+        solver: `"auto"` (the fastest exact one), `"spectral"`, `"dense"`, `"inducing"`, or an
+            object with options, such as `Spectral(band=16)`. `.solver.name` is the one in use.
+
+    Example:
+        >>> from numpyro_ino import Erf, Grid, Linear, MaternConv
+        >>> f = np.random.default_rng(0).normal(size=(5, 16))
+        >>> prior = InfiniteNO(MaternConv(1.0, 1.5) >> Erf() >> Linear(), f, Grid(16), noise=0.01)
+        >>> u = prior.sample(jax.random.key(0))
+        >>> prior.solver.name, prior.condition(u).predict(f[:2]).mean.shape
+        ('spectral', (2, 16))
+    """
+
+    pytree_data_fields = ("process",)
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        inputs: ArrayLike,
+        grid: Grid,
+        *,
+        noise: ArrayLike = 0,
+        loc: ArrayLike = 0,
+        out_channels: int | None = None,
+        observed: ArrayLike | None = None,
+        solver: str | Solver = "auto",
+        validate_args: bool | None = None,
+    ) -> None:
+        check_precision()
+        inputs = as_inputs("inputs", inputs, grid)
+        event = (len(inputs), *grid.shape)
+        if out_channels is not None:
+            if not isinstance(out_channels, int | np.integer) or out_channels < 1:
+                raise ValueError(
+                    f"out_channels must be a whole number, at least 1, not {out_channels!r}."
+                )
+            event += (out_channels := int(out_channels),)
+        noise, loc = as_noise(noise, event, grid), as_loc(loc, event, grid)
+        mask, missing = as_observed(observed, event, grid)
+        chosen = choose(solver, Gram(kernel, inputs, grid), noise.shape[:-1], missing)
+        self.process = Process(
+            kernel, inputs, loc, noise, mask, grid, chosen, missing, out_channels
+        )
+        super().__init__((), event, validate_args=validate_args)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.process.kernel
+
+    @property
+    def grid(self) -> Grid:
+        return self.process.grid
+
+    @property
+    def solver(self) -> Solver:
+        return self.process.solver
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """Empty, unless `vmap` or `scan` has stacked the leaves of several distributions."""
+        return jnp.shape(self.process.inputs)[: -self.grid.ndim - 2]
+
+    @property
+    def mean(self) -> Array:
+        return self._as_outputs(self.process.loc)
+
+    @property
+    def variance(self) -> Array:
+        return self._as_outputs(self._over_batch(Process.variance, self.batch_shape))
+
+    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
+        assert key is not None
+        count, batch = math.prod(sample_shape), self.batch_shape
+        white = jax.random.normal(key, (*batch, *self._full_event, count))
+        draws = self._over_batch(Process.draw, batch, white)
+        return jnp.moveaxis(draws, -1, 0).reshape(self.shape(tuple(sample_shape)))
+
+    def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
+        """The log density. Where values are traced, a singular covariance gives −inf."""
+        outputs = self._checked("value", value)
+        batch = jnp.broadcast_shapes(outputs.shape[: -self.grid.ndim - 2], self.batch_shape)
+        result = self._over_batch(
+            Process.log_prob, batch, jnp.broadcast_to(outputs, batch + self._full_event)
+        )
+        if is_concrete(result) and not np.isfinite(result).all():
+            raise singular_error(self.process)
+        return result
+
+    def condition(self, outputs: ArrayLike) -> Conditioned:
+        """The operator given its `outputs`, of the event's shape, ready to `predict` and `loo`."""
+        values = self._checked("outputs", outputs)
+        if self.batch_shape or values.shape != self._full_event:
+            raise ValueError(
+                f"condition takes one distribution and outputs of shape {self.event_shape}. For "
+                "a batch of either, use jax.vmap."
+            )
+        return Conditioned.of(self.process, values)
+
+    def expand(self, batch_shape: tuple[int, ...]) -> Distribution:
+        return (
+            self
+            if tuple(batch_shape) == self.batch_shape
+            else _Replicates(self, tuple(batch_shape))
+        )
+
+    @property
+    def _full_event(self) -> tuple[int, ...]:
+        return (self.event_shape[0], *self.grid.shape, self.process.out_channels or 1)
+
+    def _as_outputs(self, values: Array) -> Array:
+        return jnp.broadcast_to(values, self.batch_shape + self._full_event).reshape(self.shape())
+
+    def _checked(self, name: str, values: ArrayLike) -> Array:
+        array, observed = as_floats(name, values), self.process.observed
+        check_event(name, array.shape, self.event_shape, self.grid)
+        outputs = array.reshape(array.shape[: -self.event_dim] + self._full_event)
+        if is_concrete((outputs, observed)):
+            kept = self.grid.free[..., None] & (True if observed is None else np.asarray(observed))
+            seen = np.where(kept, outputs, 0)
+            check_finite(
+                name,
+                seen if self.process.out_channels else seen[..., 0],
+                "If they are missing, pass observed=np.isfinite(outputs) to InfiniteNO.",
+            )
+        return outputs
+
+    def _over_batch(
+        self, fn: Callable[..., Array], batch: tuple[int, ...], *arrays: Array
+    ) -> Array:
+        """Apply `fn` to each process and to `arrays`, whose first axes are `batch`, in turn."""
+        if not batch:
+            return fn(self.process, *arrays)
+        own = self.batch_shape
+        members = np.broadcast_to(np.arange(math.prod(own)).reshape(own), batch).ravel()
+        stacked = jax.tree.map(
+            lambda x: jnp.reshape(x, (-1, *jnp.shape(x)[len(own) :])), self.process
+        )
+
+        def one(item: tuple) -> Array:
+            return fn(jax.tree.map(lambda x: x[item[0]], stacked), *item[1:])
+
+        flat = (array.reshape(-1, *array.shape[len(batch) :]) for array in arrays)
+        result = jax.lax.map(one, (members, *flat))
+        return result.reshape(batch + result.shape[1:])
+
+
+class _Replicates(ExpandedDistribution):
+    """An `InfiniteNO` under a plate, which must not count one set of outputs many times."""
+
+    def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
+        if np.ndim(value) == self.event_dim and math.prod(self.batch_shape) > 1:
+            raise ValueError(
+                "InfiniteNO is inside a plate, which would count the outputs "
+                f"{math.prod(self.batch_shape)} times. All the functions are one event: take the "
+                "site out of the plate."
+            )
+        return super().log_prob(value)
+
+
+promote_batch_shape.register(InfiniteNO, copy.copy)

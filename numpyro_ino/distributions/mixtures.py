@@ -1,0 +1,56 @@
+"""Equal mixtures of normal distributions, whose components lie along the first axis."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import ndtri
+from jax.scipy.stats import norm
+
+from numpyro_ino.solvers.covariances import safe_sqrt
+
+_MOST_STEPS = 100
+
+
+@jax.jit
+def moments(means: Array, variances: Array) -> tuple[Array, Array]:
+    return means.mean(0), variances.mean(0) + means.var(0)
+
+
+@jax.jit
+def interval(means: Array, variances: Array, prob: float) -> tuple[Array, Array]:
+    tail, stds = (1 - prob) / 2, safe_sqrt(variances)
+    return _quantile(means, stds, tail), -_quantile(-means, stds, tail)
+
+
+def _quantile(means: Array, stds: Array, prob: float) -> Array:
+    """Newton's method, which bisects when it would leave the components' own quantiles' range."""
+    if len(means) == 1:
+        return means[0] + ndtri(prob) * stds[0]
+    centre, variance = moments(means, stds**2)
+    spread, limits = safe_sqrt(variance), jnp.finfo(means.dtype)
+    unit = jnp.where(spread > 0, spread, 1)
+    standard = ((means - centre) / unit, jnp.maximum(stds / unit, limits.eps))
+    fixed = jax.lax.stop_gradient(standard)
+
+    def excess(x: Array, means: Array, stds: Array) -> Array:
+        return norm.cdf(x, means, stds).mean(0) - prob
+
+    def slope(x: Array) -> Array:
+        return jnp.maximum(norm.pdf(x, *fixed).mean(0), limits.eps)
+
+    def step(state: tuple) -> tuple:
+        x, low, high, _, count = state
+        error = excess(x, *fixed)
+        low, high = jnp.where(error < 0, x, low), jnp.where(error < 0, high, x)
+        new = x - error / slope(x)
+        new = jnp.where((low <= new) & (new <= high), new, (low + high) / 2)
+        return new, low, high, jnp.abs(new - x).max(), count + 1
+
+    own = fixed[0] + jax.lax.stop_gradient(ndtri(prob)) * fixed[1]
+    start = (own.mean(0), own.min(0), own.max(0), jnp.array(jnp.inf, means.dtype), 0)
+    x = jax.lax.while_loop(lambda s: (s[3] > limits.eps**0.6) & (s[4] < _MOST_STEPS), step, start)[
+        0
+    ]
+    # A step of length zero, which carries the derivative by the implicit function theorem.
+    error = excess(x, *standard)
+    return centre + spread * (x - (error - jax.lax.stop_gradient(error)) / slope(x))

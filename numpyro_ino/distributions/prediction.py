@@ -1,0 +1,208 @@
+"""The distribution of the outputs for new inputs."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from functools import partial, wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import logsumexp
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints
+from numpyro.distributions.batch_util import promote_batch_shape
+
+from numpyro_ino.checks import as_floats, check_finite, is_concrete
+from numpyro_ino.distributions import mixtures
+from numpyro_ino.distributions.arguments import as_deviation, check_event
+from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.query import Query
+from numpyro_ino.precision import in_float64
+from numpyro_ino.solvers.covariances import safe_sqrt
+from numpyro_ino.solvers.linalg import Algebra, plus_diagonal
+
+
+def _in_own_precision(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A `Posterior` predicts in float64 even where JAX is set to float32."""
+
+    @wraps(method)
+    def wrapper(self: "Prediction", *args: Any, **kwargs: Any) -> Any:
+        double = self._query.inputs.dtype == np.float64
+        return (in_float64(method) if double else method)(self, *args, **kwargs)
+
+    return wrapper
+
+
+class Prediction(dist.Distribution):
+    """Predicted outputs: a NumPyro distribution of batch shape `(n_new,)`, a function an event.
+
+    From a `Posterior` it is an equal mixture of one Gaussian per draw. Each quantity is computed
+    when it is asked for, a few functions at a time.
+
+    Example:
+        >>> from numpyro_ino import Grid, InfiniteNO, MaternConv
+        >>> f = np.random.default_rng(0).normal(size=(5, 16))
+        >>> prior = InfiniteNO(MaternConv(1.0, 1.5), f, Grid(16), noise=0.1)
+        >>> lower, upper = prior.condition(f).predict(f[:2]).interval(0.9)
+        >>> lower.shape
+        (2, 16)
+    """
+
+    pytree_data_fields = ("_query",)
+
+    def __init__(self, query: Query) -> None:
+        self._query = query
+        channels = query.ensemble.processes.out_channels
+        event = query.grid.shape + ((channels,) if channels else ())
+        super().__init__(() if query.single else query.shape[:1], event)
+
+    @property
+    def grid(self) -> Any:
+        """The grid of the outputs."""
+        return self._query.grid
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    @property
+    def mean(self) -> Array:
+        return self._moments()[0]
+
+    @property
+    def variance(self) -> Array:
+        return self._moments()[1]
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation at each point."""
+        return self._moments()[2]
+
+    @_in_own_precision
+    def interval(self, prob: float = 0.9) -> tuple[Array, Array]:
+        """The central interval `(lower, upper)` that holds `prob` of the mass at each point."""
+        if is_concrete(prob) and not (np.ndim(prob) == 0 and 0 < prob < 1):
+            raise ValueError(f"prob must be one number between 0 and 1, such as 0.9, not {prob}.")
+        return self._joined(mixtures.interval(*part, prob) for part in self._marginals())
+
+    @_in_own_precision
+    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
+        """Whole functions. Given the hyperparameters, those of a batch are independent."""
+        assert key is not None
+        count, available = math.prod(sample_shape), len(self._query.ensemble)
+        choose, noise, shuffle = jax.random.split(key, 3)
+        draws = jax.random.permutation(choose, available)[: max(count, 1)]
+        each = max(math.ceil(count / len(draws)), 1)
+        order = jax.random.permutation(shuffle, len(draws) * each)[:count]
+        parts = self._query.chunks(
+            _sample,
+            joint=True,
+            width=each,
+            by_function=jax.random.split(noise, self._query.shape[0]),
+            shared=jnp.zeros(each),
+            draws=draws,
+        )
+        samples = [jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[order] for x in parts]
+        return jnp.concatenate(samples, 1).reshape(self.shape(tuple(sample_shape)))
+
+    @_in_own_precision
+    def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
+        """The joint log density of each function's values."""
+        values, shape = as_floats("value", value), self._query.shape
+        check_event("value", values.shape, self.event_shape, self.grid)
+        check_finite("value", values, "For some of the points only, use project.")
+        given = values.shape[: -self.event_dim]
+        if given and self.batch_shape not in ((), (1,)) and given[-1] not in (1, shape[0]):
+            raise ValueError(
+                f"value has shape {values.shape}, but {shape[0]} functions were predicted. Give "
+                "one output for each."
+            )
+        batch = jnp.broadcast_shapes(given, self.batch_shape)
+        columns = jnp.broadcast_to(values, batch + self.event_shape).reshape(-1, *shape)
+        parts = self._query.chunks(
+            _log_prob, joint=True, width=len(columns), by_function=jnp.moveaxis(columns, 0, -1)
+        )
+        total = jnp.concatenate([logsumexp(part, 0) - math.log(len(part)) for part in parts])
+        return total.T.reshape(batch)
+
+    @_in_own_precision
+    def project(self, matrix: ArrayLike, noise: ArrayLike = 0) -> dist.Distribution:
+        """The joint distribution of k linear measurements of each function, such as sensors.
+
+        Args:
+            matrix: `(k, *event_shape)`. Each measurement is the sum of a row times the function.
+            noise: The standard deviation of the measurements' own noise: one, or one for each.
+
+        Returns:
+            A multivariate normal with event shape `(k,)`, or a mixture of one per draw.
+        """
+        rows, noise = as_floats("matrix", matrix), as_deviation(noise)
+        check_finite("matrix", rows)
+        if rows.shape[1:] != self.event_shape or noise.shape not in ((), (1,), rows.shape[:1]):
+            raise ValueError(
+                f"matrix must have shape (k, {', '.join(map(str, self.event_shape))}), with one "
+                f"noise or k, but they have shapes {rows.shape} and {noise.shape}."
+            )
+        parts = self._query.chunks(
+            _project,
+            joint=True,
+            width=len(rows),
+            shared=(rows.reshape(len(rows), *self._query.shape[1:]), noise),
+        )
+        mean, root = (jnp.concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True))
+        which = (0 if self._query.single else slice(None), 0 if mean.shape[1] == 1 else slice(None))
+        normals = dist.MultivariateNormal(mean[which], scale_tril=root[which])
+        if mean.shape[1] == 1:
+            return normals
+        return dist.MixtureSameFamily(
+            dist.Categorical(logits=jnp.zeros(normals.batch_shape)), normals
+        )
+
+    @_in_own_precision
+    def _moments(self) -> tuple[Array, Array, Array]:
+        if "_kept_moments" in vars(self):
+            return self._kept_moments
+        mean, variance = self._joined(mixtures.moments(*part) for part in self._marginals())
+        moments = (mean, variance, safe_sqrt(variance))
+        if is_concrete(moments):
+            self._kept_moments: tuple[Array, Array, Array] = moments
+        return moments
+
+    def _marginals(self) -> Iterable[tuple[Array, Array]]:
+        """Each draw's means and variances by chunk, which are kept if there is just one chunk."""
+        if "_kept_marginals" in vars(self):
+            yield self._kept_marginals
+            return
+        for part in self._query.chunks(_marginals, joint=False, width=2):
+            if part[0].shape[1] == self._query.shape[0] and is_concrete(part):
+                self._kept_marginals: tuple[Array, Array] = part
+            yield part
+
+    def _joined(self, parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
+        first, second = (jnp.concatenate(x).reshape(self.shape()) for x in zip(*parts, strict=True))
+        return first, second
+
+
+def _marginals(gaussian: Gaussian, *_: Any) -> tuple[Array, Array]:
+    return gaussian.mean, gaussian.variance
+
+
+def _log_prob(gaussian: Gaussian, _: Array, values: Array, __: None) -> Array:
+    return gaussian.log_prob(values)
+
+
+def _sample(gaussian: Gaussian, draw: Array, keys: Array, columns: Array) -> Array:
+    normal = partial(jax.random.normal, shape=gaussian.mean.shape[1:] + columns.shape)
+    return gaussian.draw(jax.vmap(lambda key: normal(jax.random.fold_in(key, draw)))(keys))
+
+
+def _project(gaussian: Gaussian, _: Array, __: None, shared: tuple) -> tuple[Array, Array]:
+    mean, covariance = gaussian.project(shared[0])
+    return mean, Algebra().root(plus_diagonal(covariance, shared[1] ** 2))
+
+
+promote_batch_shape.register(Prediction, copy.copy)

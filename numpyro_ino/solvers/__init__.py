@@ -1,0 +1,34 @@
+"""Linear algebra on a covariance. It knows nothing of layers or of NumPyro."""
+
+import warnings
+
+from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.solvers.base import Data, Factor, HeldOut, Solver
+from numpyro_ino.solvers.dense import Dense
+from numpyro_ino.solvers.spectral import Spectral
+
+__all__ = ["SOLVERS", "Data", "Dense", "Factor", "HeldOut", "Solver", "Spectral", "choose"]
+
+SOLVERS: dict[str, type[Solver]] = {kind.name: kind for kind in (Spectral, Dense)}
+
+
+def choose(
+    solver: str | Solver, gram: Gram, noise_shape: tuple[int, ...], missing: int | None
+) -> Solver:
+    """The solver asked for, or for `"auto"` the fastest exact one, checked against the job."""
+    if isinstance(solver, Solver):
+        chosen = solver
+    elif solver == "auto":
+        obstacle = Spectral().obstacle(gram, noise_shape, missing)
+        chosen = Dense() if obstacle else Spectral()
+        if obstacle and not Spectral().obstacle(gram, noise_shape, 0):
+            warnings.warn(f"The slow dense solver is used, because {obstacle}.", stacklevel=4)
+    elif isinstance(solver, str) and solver in SOLVERS:
+        chosen = SOLVERS[solver]()
+    else:
+        raise ValueError(
+            f"solver must be one of {['auto', *SOLVERS]} or an object such as Spectral(), not "
+            f"{solver!r}."
+        )
+    chosen.check(gram, noise_shape, missing)
+    return chosen
