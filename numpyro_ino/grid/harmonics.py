@@ -7,11 +7,12 @@ neither complex numbers nor transposes. A long axis is split in two stages, afte
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from numpyro_ino.grid.caching import cache_per_precision
 
 LONGEST_SINGLE_STAGE = 192
 
@@ -76,7 +77,7 @@ def _waves(turns: np.ndarray, size: int) -> np.ndarray:
     return np.where(np.abs(waves) < 1e-14, 0.0, waves)
 
 
-@lru_cache(maxsize=64)
+@cache_per_precision
 def harmonics(size: int, even: bool) -> Harmonics:
     """The transform for a circle of `size` points. An `even` one leaves out the sines."""
     parts = 1 if even else 2
