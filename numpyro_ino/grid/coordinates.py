@@ -35,6 +35,8 @@ def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | N
 
 
 def _tidy(value: float, rounding: float) -> float:
-    """Undo rounding where it hides a short decimal, so that 0.99999994 is 1."""
-    short = float(f"{value:.3g}") if abs(value) > rounding else 0.0
-    return short if abs(short - value) <= rounding else float(value)
+    """Undo rounding where it hides a short decimal or a multiple of π: 0.99999994 is 1."""
+    for neat in (round(value / np.pi) * np.pi, float(f"{value:.3g}")):
+        if abs(neat - value) <= rounding:
+            return neat
+    return float(value)
