@@ -22,7 +22,7 @@ def as_floats(name: str, values: Any) -> Any:
     if not is_concrete(values):
         return jnp.asarray(values, dtype)
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
         if values is None or array.dtype.kind in "cSUMm":

@@ -1,6 +1,6 @@
 """Validation and printing of the layers' hyperparameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -9,10 +9,10 @@ from jax import Array
 
 from numpyro_ino.checks import as_floats, is_concrete
 
-Scalar: TypeAlias = float | np.ndarray | Array
+Scalar: TypeAlias = float | Array
 PerAxis: TypeAlias = float | Sequence[float] | np.ndarray | Array
 
-_RANGES = {
+_RANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "positive and finite": lambda x: (x > 0) & np.isfinite(x),
     "positive": lambda x: x > 0,
     "zero or more, and finite": lambda x: (x >= 0) & np.isfinite(x),
