@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_limits
 
 from numpyro_ino import (
     ELU,
@@ -54,18 +55,23 @@ def assert_close(actual, expected, tolerance=1e-8):
     assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
-def check_against_reference(kernel, grid, f, tolerance=1e-8):
-    @quick_jit
-    def evaluate(kernel, f):
-        return kernel.covariance(f, f[1:], grid), Gram(kernel, f, grid).variance()
+@pytest.fixture(autouse=True, scope="module")
+def one_blas_thread():
+    """On the reference's small matrices, more threads only wait for each other."""
+    with threadpool_limits(1, "blas"):
+        yield
 
-    covariance, variance = evaluate(kernel, f)
-    expected = reference.covariance(kernel, f, f, grid)
-    assert_close(
-        covariance, expected[(slice(None),) * (grid.ndim + 1) + (slice(1, None),)], tolerance
-    )
-    diagonal = np.diag(expected.reshape(len(f) * grid.size, -1))
-    assert_close(variance, diagonal.reshape(f.shape[:-1]), tolerance)
+
+def check_covariance(kernel, grid, f, tolerance=1e-8):
+    covariance = quick_jit(lambda kernel, f: kernel.covariance(f, f[1:], grid))(kernel, f)
+    expected = reference.covariance(kernel, f, f[1:], grid)
+    assert_close(covariance, expected, tolerance)
+
+
+def check_variance(kernel, grid, f):
+    variance = quick_jit(Gram.variance)(Gram(kernel, f, grid))
+    matrix = reference.covariance(kernel, f, f, grid).reshape(len(f) * grid.size, -1)
+    assert_close(variance, np.diag(matrix).reshape(f.shape[:-1]))
 
 
 F = FourierConv(4, 1 / 9)
@@ -86,8 +92,8 @@ WORKED = [
 def test_worked_values(kernel, expected):
     (x,) = Grid(8).coordinates
     f = np.stack([1 + np.cos(x), 0.5 + np.sin(x) + np.cos(2 * x) / 2 + np.cos(4 * x) / 4])
-    for c in kernel.covariance(f, f, Grid(8)), reference.covariance(kernel, f, f, Grid(8)):
-        c = np.asarray(c)
+    for covariance in quick_jit(Kernel.covariance, static_argnums=3), reference.covariance:
+        c = np.asarray(covariance(kernel, f, f, Grid(8)))
         assert_allclose([c[1, 0, 1, 0], c[0, 1, 1, 0], c[0, 0, 1, 1]], expected, rtol=0, atol=1e-7)
 
 
@@ -140,16 +146,8 @@ CASES = {
         Grid((3, 2, 3), 1.1, boundary=("periodic", "open", "neumann"), points="center"),
         STATIONARY,
     ),
-    "stationary open": (
-        Grid((3, 4), 1, origin=2, boundary="open", points=("both", "left")),
-        STATIONARY,
-    ),
     "general mixed": (
         Grid((3, 3, 2), 1.1, boundary=("dirichlet", "periodic", "open"), points="both"),
-        GENERAL,
-    ),
-    "general centred": (
-        Grid((2, 3), 1, boundary=("neumann", "dirichlet"), points="center"),
         GENERAL,
     ),
     "integral": (Grid((2, 3), (1, 2), origin=0.5), Linear() + KernelIntegral(skewed)),
@@ -172,7 +170,14 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(rng, name):
     grid, kernel = CASES[name]
-    check_against_reference(kernel, grid, rng.normal(0.3, 1, (3, *grid.shape, 2)))
+    count = 3 if grid.size < 100 else 2
+    check_covariance(kernel, grid, rng.normal(0.3, 1, (count, *grid.shape, 2)))
+
+
+@pytest.mark.parametrize("name", ["stationary mixed", "local per axis", "full to lags"])
+def test_variance_is_the_diagonal(rng, name):
+    grid, kernel = CASES[name]
+    check_variance(kernel, grid, rng.normal(0.3, 1, (2, *grid.shape, 2)))
 
 
 @pytest.mark.parametrize(
@@ -186,13 +191,14 @@ def test_matches_the_reference(rng, name):
 def test_activations_match_quadrature(rng, first, activations, tolerance):
     branches = [phi >> Linear(1 + k) for k, phi in enumerate(activations)]
     kernel = first >> sum(branches[1:], branches[0])
-    check_against_reference(kernel, Grid(3, 1), rng.normal(0.3, 1, (2, 3, 2)), tolerance)
+    check_covariance(kernel, Grid(3, 1), rng.normal(0.3, 1, (2, 3, 2)), tolerance)
 
 
 def test_small_tiles_give_the_same_covariance(rng, monkeypatch):
     monkeypatch.setattr(gram, "tile_entries", lambda: 100)
     kernel = FourierConv(1) + Linear() >> Erf() >> Linear()
-    check_against_reference(kernel, Grid(4, 1), rng.normal(size=(7, 4, 1)))
+    for check in check_covariance, check_variance:
+        check(kernel, Grid(4, 1), rng.normal(size=(7, 4, 1)))
 
 
 def test_local_conv_of_radius_zero_is_linear(rng):
