@@ -8,13 +8,13 @@ B(alias) T(s, alias, y), where B is the alias's block and T a product of one sma
 import itertools
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.grid.axis import Axis, along
+from numpyro_ino.grid.caching import cache_per_precision
 from numpyro_ino.grid.grid import Grid
 from numpyro_ino.grid.modes import Modes, modes_of
 from numpyro_ino.grid.torus import Torus
@@ -68,7 +68,7 @@ class Aliases:
         return spread.at[self.index].set(values.reshape(len(values), *sizes, *rest))
 
 
-@lru_cache(maxsize=8)
+@cache_per_precision
 def aliases_of(grid: Grid, torus: Torus, target: Grid) -> Aliases:
     """The aliases of `grid`'s modes on its refined `torus`, evaluated at the points of `target`."""
     modes, frequencies, tables, index = modes_of(grid), [], [], []

@@ -20,6 +20,7 @@ from numpyro_ino.solvers.linalg import (
     plus_diagonal,
     squared,
 )
+from numpyro_ino.solvers.threads import in_chunks
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -106,7 +107,7 @@ def _host_value(
     blocks: Blocks, stored: np.ndarray, pivots: np.ndarray, whitened: np.ndarray, *given: np.ndarray
 ) -> None:
     work = partial(_whiten, blocks, stored, pivots, whitened, *given[1:])
-    lapack.in_chunks(work, *pivots.shape, pivots.shape[1])
+    in_chunks(work, *pivots.shape, pivots.shape[1])
 
 
 def _host_gradients(
@@ -131,7 +132,7 @@ def _host_gradients(
         trace[chunk] = scales[:, None] * _diagonal_view(matrices).real
         blocks.layout.pack_lower(matrices, scales, stored, chunk)
 
-    lapack.in_chunks(work, *pivots.shape, pivots.shape[1])
+    in_chunks(work, *pivots.shape, pivots.shape[1])
 
 
 def _whiten(

@@ -4,13 +4,14 @@
 """
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.grid.caching import cache_per_precision
 from numpyro_ino.kernels.pairs import Triangle
 
 
@@ -112,5 +113,5 @@ class Folded:
         np.multiply(values.swapaxes(0, 1), self._weights[:, None], out=stored[:, chunk])
 
 
-folded = lru_cache(maxsize=8)(Folded)
+folded = cache_per_precision(Folded)
 Layout = Whole | Folded

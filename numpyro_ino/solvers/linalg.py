@@ -16,6 +16,7 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from numpyro_ino.solvers import lapack
+from numpyro_ino.solvers.threads import in_chunks
 
 
 def on_host(work: Callable[..., None], results: Any, *arrays: Array, reuse: bool = False) -> Any:
@@ -141,7 +142,7 @@ def _inverse_jvp(algebra: Algebra, primals: tuple, tangents: tuple) -> tuple[Arr
 
 def _overwrite(routine: Callable[[np.ndarray], None], matrices: Array) -> Array:
     def work(stack: np.ndarray, _: np.ndarray) -> None:
-        lapack.in_chunks(lambda chunk: routine(stack[chunk]), *stack.shape)
+        in_chunks(lambda chunk: routine(stack[chunk]), *stack.shape)
 
     return on_host(work, [matrices], matrices, reuse=True)[0]
 
@@ -149,6 +150,6 @@ def _overwrite(routine: Callable[[np.ndarray], None], matrices: Array) -> Array:
 def _direct_solve(factors: Array, columns: Array, transpose: bool) -> Array:
     def work(stack: np.ndarray, _: np.ndarray, lower: np.ndarray) -> None:
         operation = b"T" if transpose else b"N"
-        lapack.in_chunks(lambda at: lapack.solve(lower[at], stack[at], operation), *stack.shape)
+        in_chunks(lambda at: lapack.solve(lower[at], stack[at], operation), *stack.shape)
 
     return on_host(work, [columns], columns, factors, reuse=True)[0]

@@ -1,0 +1,1 @@
+"""Warm starts, `fit`, and the `Posterior` that both lead to."""

@@ -1,0 +1,172 @@
+"""A model's posterior as a function of one unconstrained vector: its modes and their curvature."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from numpyro import handlers
+from numpyro.distributions import biject_to
+from numpyro.infer.util import potential_energy
+
+from numpyro_ino.checks import check_precision
+
+# Energies are in nats, so these hold for any model.
+_NEGLIGIBLE_GAIN = 2e-3
+_PATIENCE = 4
+_PRIOR_DRAWS = 63
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A local minimum of the energy. `root` times standard normals gives Laplace's offsets."""
+
+    position: np.ndarray
+    energy: float
+    root: np.ndarray
+
+    def distance(self, position: np.ndarray) -> float:
+        """In standard deviations."""
+        return float(np.linalg.norm(np.linalg.solve(self.root, position - self.position)))
+
+
+class Landscape:
+    """The energy, −log posterior, over the latent sites in sorted order. It compiles once."""
+
+    def __init__(self, model: Callable, args: tuple, kwargs: Mapping[str, Any], seed: int) -> None:
+        check_precision()
+        self.rng = np.random.default_rng(seed)
+
+        def prior_draw(key: jax.Array) -> dict[str, jax.Array]:
+            sites = handlers.trace(handlers.seed(model, key)).get_trace(*args, **kwargs)
+            return _unconstrained(sites)
+
+        # Concrete values let the model's own checks speak before anything is traced.
+        first = prior_draw(jax.random.key(seed))
+        if not first:
+            raise ValueError("The model has no latent sample sites, so there is nothing to infer.")
+        self.unravel = ravel_pytree(first)[1]
+        keys = jax.random.split(jax.random.key(seed), _PRIOR_DRAWS)
+        self._draws = np.asarray(
+            jax.jit(jax.vmap(lambda key: ravel_pytree(prior_draw(key))[0]))(keys), float
+        )
+        self._evaluate = jax.jit(
+            jax.value_and_grad(lambda x: potential_energy(model, args, kwargs, self.unravel(x)))
+        )
+
+    @property
+    def size(self) -> int:
+        return self._draws.shape[1]
+
+    def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        """The energy and its gradient; infinite and zero where either is not finite."""
+        energy, gradient = (np.asarray(x, float) for x in self._evaluate(position))
+        if np.isfinite(energy) and np.isfinite(gradient).all():
+            return float(energy), gradient
+        return np.inf, np.zeros(self.size)
+
+    def starts(self, count: int) -> list[np.ndarray]:
+        """The prior's median, then its draws in opposite pairs, all of finite energy."""
+        median, found = np.median(self._draws, axis=0), []
+        opposite = (median + sign * (draw - median) for draw in self._draws for sign in (1, -1))
+        for position in (median, *opposite):
+            if len(found) < count and np.isfinite(self(position)[0]):
+                found.append(position)
+        if not found:
+            raise ValueError(
+                "The log density is not finite at any of the prior's draws. Usually the covariance "
+                "is singular: give noise a floor, as in LogUniform(1e-4, 1), and data of order one."
+            )
+        return found
+
+    def descend(
+        self, start: np.ndarray, root: np.ndarray | None = None, steps: int = 300
+    ) -> tuple[np.ndarray, float]:
+        """Run L-BFGS, in the coordinates that `root` whitens, until the energy stops falling."""
+        from scipy.optimize import minimize
+
+        basis = np.eye(self.size) if root is None else root
+        best, history = [start, self(start)[0]], [np.inf] * _PATIENCE
+
+        def objective(step: np.ndarray, origin: np.ndarray) -> tuple[float, np.ndarray]:
+            position = origin + basis @ step
+            energy, gradient = self(position)
+            if energy < best[1]:
+                best[:] = position, energy
+            # The line search backs away from a finite wall, but gives up at an infinite one.
+            return min(energy, best[1] + 1e3 * (1 + abs(best[1]))), gradient @ basis
+
+        def stop_if_flat(_: np.ndarray) -> None:
+            history.append(best[1])
+            if history[-1 - _PATIENCE] - best[1] < _NEGLIGIBLE_GAIN or len(history) > steps:
+                raise StopIteration
+
+        before = np.inf
+        # Curvature learnt far from the mode misleads near it, so start afresh until nothing gains.
+        while before - best[1] > 1 and len(history) <= steps:
+            before = best[1]
+            minimize(
+                objective,
+                np.zeros(self.size),
+                args=(best[0],),
+                jac=True,
+                method="L-BFGS-B",
+                callback=stop_if_flat,
+                options={"maxcor": 30, "ftol": 0, "gtol": 1e-4, "maxls": 12},
+            )
+        return best[0], best[1]
+
+    def curvature(self, position: np.ndarray, probe: np.ndarray | None = None) -> np.ndarray:
+        """A root of the inverse Hessian, from differences of gradients along `probe`'s columns.
+
+        No direction is let be wider than the prior, which floors the eigenvalues.
+        """
+        low, high = np.quantile(self._draws, [0.16, 0.84], axis=0)
+        width = np.where(high > low, (high - low) / 2, 1)
+        probe = np.diag(1e-3 * width) if probe is None else probe
+        changes = [(self(position + step)[1] - self(position - step)[1]) / 2 for step in probe.T]
+        inner, inverse = np.array(changes) @ probe, np.linalg.inv(probe) * width
+        values, vectors = np.linalg.eigh(inverse.T @ (inner + inner.T) @ inverse / 2)
+        return width[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 1))
+
+    def polish(self, position: np.ndarray) -> Mode:
+        """Converge on the mode near `position`, and take the curvature at the posterior's scale."""
+        root = self.curvature(position)
+        position, energy = self.descend(position, root)
+        return Mode(position, energy, self.curvature(position, root / 4))
+
+    def search(self, starts: Iterable[np.ndarray]) -> tuple[Mode, Mode | None]:
+        """The best mode from `starts`, and another that holds comparable mass, if one was found."""
+        ends = sorted((self.descend(start) for start in starts), key=lambda end: end[1])
+        best = self.polish(ends[0][0])
+        for position, energy in ends[1:]:
+            if energy < best.energy + 20 and best.distance(position) > 4:
+                best, other = sorted((best, self.polish(position)), key=lambda mode: mode.energy)
+                path = np.linspace(best.position, other.position, 7)[1:-1]
+                barrier = max(self(point)[0] for point in path) - other.energy
+                if other.energy < best.energy + 10 and barrier > 2:
+                    return best, other
+        return best, None
+
+    def safe_spread(self, mode: Mode) -> float:
+        """The fraction of Laplace's offsets at which they stay inside the posterior's bulk."""
+        offsets, spread = self.rng.normal(size=(6, self.size)) @ mode.root.T, 1.0
+        limit = mode.energy + 2 * self.size + 10
+        while spread > 0.01 and any(self(mode.position + spread * x)[0] > limit for x in offsets):
+            spread /= 2
+        return spread
+
+
+def _unconstrained(sites: Mapping[str, Any]) -> dict[str, jax.Array]:
+    values = {}
+    for name, site in sites.items():
+        if site["type"] == "sample" and not site["is_observed"]:
+            if site["fn"].support.is_discrete:
+                raise ValueError(
+                    f"Site {name!r} is discrete, so the posterior has no curvature. Sum it out, "
+                    "or use numpyro.infer.NUTS(model)."
+                )
+            values[name] = biject_to(site["fn"].support).inv(site["value"])
+    return values

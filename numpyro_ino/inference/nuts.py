@@ -1,0 +1,113 @@
+"""NUTS that starts at the mode, with the curvature there as its mass matrix."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import handlers
+from numpyro.infer import NUTS
+from numpyro.infer.util import constrain_fn
+
+from numpyro_ino.inference.landscape import Landscape, Mode
+
+MOST_PARAMETERS = 2000
+
+
+def warm_nuts(
+    model: Callable,
+    *args: Any,
+    model_kwargs: Mapping[str, Any] | None = None,
+    starts: int = 4,
+    seed: int = 0,
+    **nuts_options: Any,
+) -> NUTS:
+    """A NumPyro `NUTS` for `model` that needs about 50 steps of warm-up.
+
+    It finds the posterior's mode by L-BFGS and fixes the mass matrix at the curvature there. Each
+    chain starts at its own draw near the mode. All chains then share that mode, so R-hat cannot
+    see another: this function warns if one of its starts found a rival.
+
+    Args:
+        args, model_kwargs: The model's arguments, observations included, as for `MCMC.run`.
+        starts: How many times to optimise: from the prior's median, and then from its draws.
+        nuts_options: Passed on to `NUTS`, such as `target_accept_prob`.
+
+    Example:
+        >>> import numpyro
+        >>> def model(y):
+        ...     mean = numpyro.sample("mean", numpyro.distributions.Normal())
+        ...     numpyro.sample("y", numpyro.distributions.Normal(mean), obs=y)
+        >>> mcmc = numpyro.infer.MCMC(warm_nuts(model, 1.0), num_warmup=50, num_samples=200)
+    """
+    if not isinstance(starts, int | np.integer) or starts < 1:
+        raise ValueError(f"starts must be a whole number, at least 1, not {starts!r}.")
+    kwargs = dict(model_kwargs or {})
+    landscape = Landscape(model, args, kwargs, seed)
+    if landscape.size > MOST_PARAMETERS:
+        raise ValueError(
+            f"The model has {landscape.size} latent values, too many for a dense mass matrix. If "
+            "you left out the observations, pass them as to MCMC.run. For latent functions, use "
+            "numpyro.infer.NUTS(model)."
+        )
+    mode, rival = landscape.search(landscape.starts(starts))
+    if rival is not None:
+        quiet = handlers.seed(model, seed)
+        best, other = (
+            _describe(constrain_fn(quiet, args, kwargs, landscape.unravel(each.position)))
+            for each in (mode, rival)
+        )
+        warnings.warn(
+            f"The posterior has a rival optimum, only {rival.energy - mode.energy:.1f} lower in log "
+            f"density: {other}. The chains start at {best}, and R-hat cannot see the other. "
+            "Tighten the priors to rule one out, or sample each and compare them.",
+            stacklevel=2,
+        )
+    return WarmNUTS(model, landscape, mode, **nuts_options)
+
+
+def _describe(values: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{name}={np.array2string(np.asarray(value), precision=3, threshold=4)}"
+        for name, value in values.items()
+    )
+
+
+class WarmNUTS(NUTS):
+    """It also collects the statistics that ArviZ's diagnostics read."""
+
+    def __init__(self, model: Callable, landscape: Landscape, mode: Mode, **options: Any) -> None:
+        defaults = {
+            "inverse_mass_matrix": mode.root @ mode.root.T,
+            "dense_mass": True,
+            "adapt_mass_matrix": False,
+            "step_size": 0.5,
+            # A parameter that rests on a bound meets a steep wall, where longer steps diverge.
+            "target_accept_prob": 0.9,
+        }
+        super().__init__(model, **defaults | options)
+        self._centre, self._unravel = mode.position, landscape.unravel
+        self._offsets = landscape.safe_spread(mode) * mode.root
+
+    @property
+    def default_fields(self) -> tuple[str, ...]:
+        statistics = ("accept_prob", "adapt_state.step_size", "energy", "num_steps")
+        return (*super().default_fields, *statistics, "potential_energy")
+
+    def init(
+        self,
+        rng_key: jax.Array,
+        num_warmup: int,
+        init_params: Any = None,
+        model_args: tuple = (),
+        model_kwargs: dict | None = None,
+    ) -> Any:
+        def near_mode(key: jax.Array) -> dict[str, jax.Array]:
+            white = jax.random.normal(jax.random.fold_in(key, 1), self._centre.shape)
+            return self._unravel(self._centre + self._offsets @ white)
+
+        if init_params is None:
+            single = jax.random.key_data(rng_key).ndim == 1
+            init_params = (near_mode if single else jax.vmap(near_mode))(rng_key)
+        return super().init(rng_key, num_warmup, init_params, model_args, model_kwargs or {})
