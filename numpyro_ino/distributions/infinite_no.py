@@ -128,13 +128,17 @@ class InfiniteNO(Distribution):
 
     def condition(self, outputs: ArrayLike) -> Conditioned:
         """The operator given its `outputs`, of the event's shape, ready to `predict` and `loo`."""
+        return Conditioned.of(self.process, self.checked_outputs(outputs))
+
+    def checked_outputs(self, outputs: ArrayLike) -> Array:
+        """One event's outputs, always with a channel axis."""
         values = self._checked("outputs", outputs)
         if self.batch_shape or values.shape != self._full_event:
             raise ValueError(
-                f"condition takes one distribution and outputs of shape {self.event_shape}. For "
+                f"Conditioning takes one distribution and outputs of shape {self.event_shape}. For "
                 "a batch of either, use jax.vmap."
             )
-        return Conditioned.of(self.process, values)
+        return values
 
     def expand(self, batch_shape: tuple[int, ...]) -> Distribution:
         return (

@@ -14,7 +14,7 @@ from jax import Array
 
 from numpyro_ino.grid.caching import cache_per_precision
 
-LONGEST_SINGLE_STAGE = 192
+LONGEST_SINGLE_STAGE = 96
 
 
 @dataclass(frozen=True, eq=False)

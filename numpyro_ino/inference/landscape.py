@@ -12,6 +12,7 @@ from numpyro.distributions import biject_to
 from numpyro.infer.util import potential_energy
 
 from numpyro_ino.checks import check_precision
+from numpyro_ino.solvers.threads import single_threaded_blas
 
 # Energies are in nats, so these hold for any model.
 _NEGLIGIBLE_GAIN = 2e-3
@@ -81,6 +82,8 @@ class Landscape:
             )
         return found
 
+    # SciPy's optimiser would wake BLAS's threads, which then spin while the model needs the cores.
+    @single_threaded_blas()
     def descend(
         self, start: np.ndarray, root: np.ndarray | None = None, steps: int = 300
     ) -> tuple[np.ndarray, float]:

@@ -59,8 +59,8 @@ def warm_nuts(
             for each in (mode, rival)
         )
         warnings.warn(
-            f"The posterior has a rival optimum, only {rival.energy - mode.energy:.1f} lower in log "
-            f"density: {other}. The chains start at {best}, and R-hat cannot see the other. "
+            f"The posterior has a rival optimum, only {rival.energy - mode.energy:.1f} lower in "
+            f"log density: {other}. The chains start at {best}, and R-hat cannot see the other. "
             "Tighten the priors to rule one out, or sample each and compare them.",
             stacklevel=2,
         )

@@ -55,7 +55,8 @@ def log_density(blocks: Blocks, stored: Array, diagonal: Array, residuals: Array
         residuals: `(count, n, channels)`, complex if the matrices are.
     """
     if not blocks.algebra.direct:
-        return _portable(blocks, stored, diagonal, residuals)[0]
+        factors = blocks.algebra.cholesky(plus_diagonal(blocks.layout.unpack(stored), diagonal))
+        return blocks.total(diagonals(factors), blocks.algebra.solve(factors, residuals))
     results = [stored, residuals[..., 0].real, residuals]
     work = partial(_host_value, blocks)
     return blocks.total(*on_host(work, results, stored, diagonal, residuals, reuse=True)[1:])
@@ -94,13 +95,15 @@ def _portable(
 ) -> tuple[Array, tuple[Array, Array, Array]]:
     algebra, weights = blocks.algebra, blocks.weights[:, None, None]
     factors = algebra.cholesky(plus_diagonal(blocks.layout.unpack(stored), diagonal))
-    whitened = algebra.solve(factors, residuals)
-    alpha = algebra.solve_adjoint(factors, whitened)
-    # The barrier orders the solves: JAX's CPU backend can deadlock on independent ones.
-    factors, alpha = jax.lax.optimization_barrier((factors, alpha))
-    gradient = weights / 2 * (alpha @ adjoint(alpha) - alpha.shape[-1] * algebra.inverse(factors))
+    # One solve serves the inverse and the residuals: JAX's CPU backend can deadlock on two at once.
+    size, channels = residuals.shape[1:]
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=factors.dtype), factors.shape)
+    halfway = algebra.solve(factors, jnp.concatenate([identity, residuals], -1))
+    inverse, alpha = jnp.split(algebra.solve_adjoint(factors, halfway), [size], -1)
+    outer = alpha * adjoint(alpha) if channels == 1 else alpha @ adjoint(alpha)
+    gradient = weights / 2 * (outer - channels * inverse)
     gradients = (blocks.layout.pack(gradient), diagonals(gradient).sum(0), -weights * alpha)
-    return blocks.total(diagonals(factors), whitened), gradients
+    return blocks.total(diagonals(factors), halfway[..., size:]), gradients
 
 
 def _host_value(

@@ -52,10 +52,10 @@ def invert(factors: np.ndarray) -> None:
 
 
 def solve(factors: np.ndarray, columns: np.ndarray, operation: bytes = b"N") -> None:
-    """Overwrite `columns` `(count, n, c)` with L⁻¹, L⁻ᵀ (`b"T"`) or L⁻ᴴ (`b"C"`) times them."""
+    """Overwrite `columns` `(count, n, c)` with L⁻¹ times them, or with `b"T"`, L⁻ᵀ."""
     size, width = map(_integer, columns.shape[1:])
     pairs = zip(_addresses(factors), _addresses(columns), strict=True)
-    if columns.shape[2] == 1 and operation != b"C":
+    if columns.shape[2] == 1:
         routine, flipped = _routine("trsv", factors.dtype, 8), b"T" if operation == b"N" else b"N"
         for factor, column in pairs:
             routine(b"U", flipped, b"N", size, factor, size, column, width)

@@ -84,6 +84,11 @@ class Algebra:
         )
 
     def solve_adjoint(self, factors: Array, columns: Array) -> Array:
+        """L⁻ᴴ times `columns`."""
+        if not self.direct:
+            return jax.lax.linalg.triangular_solve(
+                factors, columns, left_side=True, lower=True, transpose_a=True, conjugate_a=True
+            )
         return self.solve(factors, columns.conj(), transpose=True).conj()
 
     def inverse(self, factors: Array) -> Array:
@@ -127,8 +132,7 @@ def _cholesky_jvp(algebra: Algebra, primals: tuple, tangents: tuple) -> tuple[Ar
 def _inverse(algebra: Algebra, factors: Array) -> Array:
     if not algebra.direct:
         identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
-        whitener = algebra.solve(factors, identity)
-        return adjoint(whitener) @ whitener
+        return algebra.solve_adjoint(factors, algebra.solve(factors, identity))
     lower = _overwrite(lapack.invert, factors)
     return jnp.where(jnp.tri(lower.shape[-1], dtype=bool), lower, adjoint(lower))
 

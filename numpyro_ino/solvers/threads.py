@@ -31,7 +31,7 @@ def in_chunks(work: Callable[[slice], None], count: int, size: int, width: int) 
     small = count * size * size * width < _LEAST_SHARED_WORK
     if count == 1 and size > 500:
         return work(slice(0, 1))
-    with _BLAS.single_threaded() as threads:
+    with single_threaded_blas() as threads:
         step = max(
             1, min(_CHUNK_BYTES // (16 * size * size), count // (1 if small else 4 * threads))
         )
@@ -95,4 +95,4 @@ class _BlasThreads:
                     set_threads(self._setting)
 
 
-_BLAS = _BlasThreads()
+single_threaded_blas = _BlasThreads().single_threaded

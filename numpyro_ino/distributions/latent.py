@@ -1,0 +1,60 @@
+"""An operator's outputs as latent values, for any likelihood."""
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jax.typing import ArrayLike
+
+from numpyro_ino.distributions.infinite_no import InfiniteNO
+from numpyro_ino.grid import Grid
+from numpyro_ino.kernels import Kernel
+from numpyro_ino.solvers import Solver
+
+# Noise of this many prior standard deviations keeps the covariance's root smooth in the kernel.
+RELATIVE_JITTER = {"float64": 1e-4, "float32": 1e-2}
+LATENT_SITE = "latent_operator"
+
+
+def sample_operator(
+    name: str,
+    kernel: Kernel,
+    inputs: ArrayLike,
+    grid: Grid,
+    *,
+    loc: ArrayLike = 0,
+    out_channels: int | None = None,
+    solver: str | Solver = "auto",
+) -> Array:
+    """Sample the outputs of an infinite neural operator inside a model, in non-centred form.
+
+    The sampler works on the standard normal site `f"{name}_white"`, and the outputs are recorded
+    at `name`. `Posterior.from_mcmc` predicts them at new inputs. The arguments are `InfiniteNO`'s.
+
+    Returns:
+        `(n, *grid.shape)`, or `(n, *grid.shape, out_channels)`.
+
+    Example:
+        >>> from numpyro_ino import MaternConv
+        >>> def model(f, counts=None):
+        ...     log_rate = sample_operator("log_rate", MaternConv(1.0, 1.5), f, Grid(16))
+        ...     numpyro.sample("counts", dist.Poisson(jnp.exp(log_rate)), obs=counts)
+    """
+
+    def prior(noise: ArrayLike) -> InfiniteNO:
+        return InfiniteNO(
+            kernel, inputs, grid, noise=noise, loc=loc, out_channels=out_channels, solver=solver
+        )
+
+    variance = prior(0).variance.mean()
+    tiny = jnp.finfo(variance.dtype).tiny ** 0.25
+    operator = prior(RELATIVE_JITTER[variance.dtype.name] * jnp.sqrt(variance + tiny))
+    normal = dist.Normal().expand(operator.event_shape).to_event(operator.event_dim)
+    white = numpyro.sample(f"{name}_white", normal, infer={LATENT_SITE: (name, operator)})
+    if jnp.shape(white) != operator.event_shape:
+        raise ValueError(
+            f"sample_operator({name!r}) is inside a plate, or was given values of another shape. "
+            "All the functions are one event: take it out of the plate."
+        )
+    draws = operator.process.draw(white.reshape(operator.event_shape[0], *grid.shape, -1, 1))
+    return numpyro.deterministic(name, draws.reshape(operator.event_shape))

@@ -1,0 +1,135 @@
+"""Rescaling a surrogate's bands by its errors on held-out functions."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import ndtri
+
+from numpyro_ino.grid import Grid
+from numpyro_ino.grid.resampling import multiply
+
+# The slope is also averaged over this fraction of each axis: a front's position is uncertain.
+_NEIGHBOURHOOD = 1 / 40
+# Held-out 90% bands are made to cover a share in this range, whatever the errors' tails.
+_COVERAGE = (0.895, 0.91)
+# The values of one function err together, and count as about this many independent ones.
+_VALUES_PER_FUNCTION = 4
+_MOST_VALUES = 200_000
+
+
+class Calibration(eqx.Module):
+    """How `fit` rescales the predicted variance. Each array has one entry per output channel.
+
+    The variance becomes scale² · shape · (the model's) + noise_scale² · (the noise's), where
+    shape = (1 − slope − nearby) + slope · s + nearby · (s averaged over a neighbourhood), and s is
+    the squared slope of the predicted function over its own mean.
+
+    Attributes:
+        coverage_before, coverage_after: The share of held-out values inside their 90% bands.
+    """
+
+    scale: np.ndarray
+    noise_scale: np.ndarray
+    slope: np.ndarray
+    nearby: np.ndarray
+    coverage_before: np.ndarray
+    coverage_after: np.ndarray
+
+    def variance(self, mean: Array, latent: Array, noise: Array, grid: Grid) -> Array:
+        """The rescaled variance of functions with this `mean`, `(count, *grid.shape, channels)`."""
+        local, nearby = steepness(mean, grid)
+        shape = 1 + self.slope * (local - 1) + self.nearby * (nearby - 1)
+        return self.scale**2 * shape * latent + self.noise_scale**2 * noise
+
+    def __repr__(self) -> str:
+        entries = (
+            f"{name}={np.array2string(np.squeeze(value), precision=3, threshold=6)}"
+            for name, value in vars(self).items()
+        )
+        return f"Calibration({', '.join(entries)})"
+
+
+def steepness(functions: Array, grid: Grid) -> tuple[Array, Array]:
+    """The squared slope over each function's mean of it, and that averaged over a neighbourhood."""
+    squares = jnp.zeros_like(functions)
+    for position, axis in enumerate(grid.axes, start=1):
+        circle = axis.extend(functions, position, 1)
+        steps = ((jnp.roll(circle, side, position) - circle) ** 2 for side in (1, -1))
+        index = np.arange(axis.size) % axis.circle_size
+        squares += jnp.take(sum(steps), index, position) / (axis.spacing / max(grid.length)) ** 2
+    space = tuple(range(1, grid.ndim + 1))
+    # A function that is flat to rounding error is equally steep everywhere.
+    squares += 1e-12 * jnp.mean(functions**2, space, keepdims=True) + 1e-100
+    local = nearby = squares / squares.mean(space, keepdims=True)
+    for position, axis in enumerate(grid.axes, start=1):
+        distance = np.abs(np.subtract.outer(axis.coordinates, axis.coordinates)) / axis.length
+        if axis.boundary == "periodic":
+            distance = np.minimum(distance, 1 - distance)
+        weights = np.exp(-0.5 * (distance / _NEIGHBOURHOOD) ** 2)
+        nearby = multiply(weights / weights.sum(1, keepdims=True), nearby, position)
+    return local, nearby
+
+
+def calibrate(
+    mean: np.ndarray,
+    errors: np.ndarray,
+    latent: np.ndarray,
+    noise: np.ndarray,
+    grid: Grid,
+    keep_noise: bool,
+) -> Calibration:
+    """Fit each channel's factors to held-out predictions, all `(n, *grid.shape, channels)`.
+
+    Args:
+        errors: NaN where there is no observation.
+        latent, noise: The two parts of the predicted variance.
+        keep_noise: Whether the noise is known, and must not be rescaled.
+    """
+    steep = jax.jit(steepness, static_argnums=1)(mean, grid)
+    arrays = np.stack(np.broadcast_arrays(errors**2, latent, noise, *steep))
+    channels = []
+    for channel in np.moveaxis(arrays, -1, 0):
+        values = channel.reshape(5, -1)
+        values = values[:, np.isfinite(values[0]) & (values[1] + values[2] > 0)]
+        if values.shape[1] > _MOST_VALUES:
+            values = values[:, np.random.default_rng(0).integers(values.shape[1], size=_MOST_VALUES)]
+        channels.append(_fit_channel(values, len(mean), keep_noise))
+    return Calibration(*map(np.array, zip(*channels, strict=True)))
+
+
+def _fit_channel(values: np.ndarray, functions: int, keep_noise: bool) -> tuple[float, ...]:
+    from scipy.optimize import minimize
+    from scipy.special import softmax
+
+    squares, latent, noise, local, nearby = values
+    if not squares.size:
+        return 1.0, 1.0, 0.0, 0.0, np.nan, np.nan
+    shapes = latent * np.stack([np.ones_like(local), local, nearby])
+
+    def coverage(variance: np.ndarray) -> float:
+        return float(np.mean(squares <= ndtri(0.95) ** 2 * variance))
+
+    def variance(x: np.ndarray) -> np.ndarray:
+        return np.exp(x[0]) * softmax([0, *x[2:]]) @ shapes + np.exp(x[1]) * noise
+
+    def loss(x: np.ndarray) -> float:
+        fit = np.mean(squares / (total := variance(x)) + np.log(total)) / 2
+        # A weak prior, which keeps to the model's own bands where few functions were held out.
+        return fit + np.sum((x / 2) ** 2) / 2 / (_VALUES_PER_FUNCTION * functions)
+
+    bounds = [(-12, 20), (0, 0) if keep_noise else (-12, 0), (-8, 3), (-8, 3)]
+    x = minimize(loss, np.zeros(4), bounds=bounds, method="L-BFGS-B").x
+    if functions >= 10:
+        direction = np.array([1, not keep_noise, 0, 0])
+        target = np.clip(coverage(variance(x)), *_COVERAGE)
+        low, high = -3.0, 3.0
+        while high - low > 1e-3:
+            middle = (low + high) / 2
+            covers = coverage(variance(x + middle * direction)) >= target
+            low, high = (low, middle) if covers else (middle, high)
+        # Where known noise is nearly all of the band, the model's share cannot move the coverage.
+        x = x + high * direction * (abs(high) < 2.9)
+    scales, weights = np.exp(x[:2] / 2), softmax([0, *x[2:]])[1:]
+    return *scales, *weights, coverage(latent + noise), coverage(variance(x))
