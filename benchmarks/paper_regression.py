@@ -160,7 +160,7 @@ def plot(numbers: dict) -> Figure:
         panel.set_xticks(range(len(rows)), [row["width"] or "∞" for row in rows])
         panel.set(title=name.capitalize(), xlabel="width", ylabel="relative test error")
         panel.set_yscale("log" if name == "synthetic" else "linear")
-    panel.legend(frameon=False)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure
 
 
