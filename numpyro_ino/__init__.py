@@ -1,10 +1,11 @@
 """Infinitely wide neural operators as NumPyro distributions."""
 
-from numpyro_ino import datasets
+from numpyro_ino import datasets, plot
 from numpyro_ino.datasets import read
-from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction
+from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sample_operator
 from numpyro_ino.finite import FiniteNO
 from numpyro_ino.grid import Grid
+from numpyro_ino.inference import Posterior, fit, load, warm_nuts
 from numpyro_ino.kernels import (
     ELU,
     GELU,
@@ -26,7 +27,7 @@ from numpyro_ino.kernels import (
     Sin,
     Tanh,
 )
-from numpyro_ino.solvers import Dense, Spectral
+from numpyro_ino.solvers import Dense, Inducing, Spectral
 
 __all__ = [
     "ELU",
@@ -40,6 +41,7 @@ __all__ = [
     "FiniteNO",
     "FourierConv",
     "Grid",
+    "Inducing",
     "InfiniteNO",
     "Kernel",
     "KernelIntegral",
@@ -48,6 +50,7 @@ __all__ = [
     "LocalConv",
     "MaternConv",
     "MaternIntegral",
+    "Posterior",
     "Prediction",
     "ReLU",
     "Scale",
@@ -56,5 +59,10 @@ __all__ = [
     "Spectral",
     "Tanh",
     "datasets",
+    "fit",
+    "load",
+    "plot",
     "read",
+    "sample_operator",
+    "warm_nuts",
 ]

@@ -81,6 +81,11 @@ def as_inputs(name: str, values: Any, grid: Grid) -> Array:
     return values
 
 
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a fixed whole number, at least {least}, not {value!r}.")
+
+
 def check_channels(name: str, channels: int, expected: int) -> None:
     if channels != expected:
         raise ValueError(

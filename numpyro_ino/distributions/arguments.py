@@ -62,6 +62,16 @@ def as_observed(observed: Any, shape: tuple[int, ...], grid: Grid) -> tuple[Any,
     return (mask if missing else None), missing
 
 
+def require_own(name: str, given: Any, trained: Any, method: str) -> None:
+    """New functions need their own `loc` or `noise` where the training ones had theirs."""
+    if given is None and trained.shape[0] > 1:
+        other = ", or include_noise=False" * ((name, method) == ("noise", "predict"))
+        raise ValueError(
+            f"{name} varied by function in training, so it is unknown for new ones. Pass "
+            f"{name}= to {method}{other}."
+        )
+
+
 def check_event(name: str, shape: tuple[int, ...], event: tuple[int, ...], grid: Grid) -> None:
     """Check that an array of outputs ends in the `event` shape."""
     if shape[-len(event) :] == event:

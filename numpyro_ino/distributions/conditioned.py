@@ -20,6 +20,7 @@ class Conditioned(eqx.Module):
 
     @classmethod
     def of(cls, process: Process, outputs: Array) -> "Conditioned":
+        process.solver.check_conditioning(process.gram, process.missing)
         ensemble, regular = _single_draw(process, outputs)
         if is_concrete(regular) and not regular:
             raise singular_error(process)

@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ino.distributions.process import Process
+from numpyro_ino.distributions.process import Process, map_in_turn
+from numpyro_ino.memory import memory_limit
 from numpyro_ino.solvers import Factor
+
+_MOST_KEPT_BYTES = 2**30
 
 
 class Ensemble(eqx.Module):
@@ -42,15 +45,17 @@ class Ensemble(eqx.Module):
         )
         return process, process.factorise(outputs) if factors is None else factors
 
-    def factor_bytes(self) -> int:
+    def with_factors(self) -> "Ensemble":
+        """The same draws, keeping their factors unless those of several take too much memory."""
         process = self.outline
-        return (
-            len(self) * process.groups * process.solver.factor_bytes(process.gram, process.missing)
-        )
+        size = process.groups * process.solver.factor_bytes(process.gram, process.missing)
+        if len(self) > 1 and len(self) * size > min(_MOST_KEPT_BYTES, memory_limit() / 8):
+            return self
+        return replace(self, factors=self._all_factors())
 
     @jax.jit
-    def all_factors(self) -> Factor:
-        return jax.lax.map(lambda draw: self.member(draw)[1], jnp.arange(len(self)))
+    def _all_factors(self) -> Factor:
+        return map_in_turn(lambda draw: self.member(draw)[1], jnp.arange(len(self)))
 
     def refined(self, refinement: tuple[int, ...]) -> "Ensemble":
         """The same draws with the layers evaluated on a finer grid, which changes the factors."""

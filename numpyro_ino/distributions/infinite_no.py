@@ -13,7 +13,14 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, ExpandedDistribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
-from numpyro_ino.checks import as_floats, as_inputs, check_finite, check_precision, is_concrete
+from numpyro_ino.checks import (
+    as_floats,
+    as_inputs,
+    check_count,
+    check_finite,
+    check_precision,
+    is_concrete,
+)
 from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, check_event
 from numpyro_ino.distributions.conditioned import Conditioned
 from numpyro_ino.distributions.process import Process, singular_error
@@ -66,10 +73,7 @@ class InfiniteNO(Distribution):
         inputs = as_inputs("inputs", inputs, grid)
         event = (len(inputs), *grid.shape)
         if out_channels is not None:
-            if not isinstance(out_channels, int | np.integer) or out_channels < 1:
-                raise ValueError(
-                    f"out_channels must be a whole number, at least 1, not {out_channels!r}."
-                )
+            check_count("out_channels", out_channels)
             event += (out_channels := int(out_channels),)
         noise, loc = as_noise(noise, event, grid), as_loc(loc, event, grid)
         mask, missing = as_observed(observed, event, grid)

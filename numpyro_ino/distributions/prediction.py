@@ -177,7 +177,7 @@ class Prediction(dist.Distribution):
         if "_kept_marginals" in vars(self):
             yield self._kept_marginals
             return
-        for part in self._query.chunks(_marginals, joint=False, width=2):
+        for part in self._query.marginals():
             if part[0].shape[1] == self._query.shape[0] and is_concrete(part):
                 self._kept_marginals: tuple[Array, Array] = part
             yield part
@@ -185,10 +185,6 @@ class Prediction(dist.Distribution):
     def _joined(self, parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
         first, second = (jnp.concatenate(x).reshape(self.shape()) for x in zip(*parts, strict=True))
         return first, second
-
-
-def _marginals(gaussian: Gaussian, *_: Any) -> tuple[Array, Array]:
-    return gaussian.mean, gaussian.variance
 
 
 def _log_prob(gaussian: Gaussian, _: Array, values: Array, __: None) -> Array:

@@ -45,6 +45,11 @@ class Process(eqx.Module):
     def groups(self) -> int:
         return max(self.noise.shape[-1], 1 if self.observed is None else self.observed.shape[-1])
 
+    @property
+    def work(self) -> float:
+        """Roughly the floating-point operations that `factorise` takes."""
+        return self.groups * self.solver.work(self.gram, self.missing)
+
     @jax.jit
     def log_prob(self, outputs: Array) -> Array:
         return self._by_group(lambda data: self.solver.log_prob(self.gram, data), outputs).sum()
@@ -96,6 +101,11 @@ def map_groups(fn: Callable[[Any], Any], stacked: Any) -> Any:
     if len(jax.tree.leaves(stacked)[0]) > 1:
         return jax.vmap(fn)(stacked)
     return jax.tree.map(lambda x: x[None], fn(jax.tree.map(lambda x: x[0], stacked)))
+
+
+def map_in_turn(fn: Callable[[Any], Any], stacked: Any) -> Any:
+    """`lax.map`, but with no loop and no copies for a single item."""
+    return (jax.lax.map if len(jax.tree.leaves(stacked)[0]) > 1 else map_groups)(fn, stacked)
 
 
 def merge_groups(values: Array) -> Array:

@@ -13,10 +13,16 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import as_floats, as_inputs, check_channels, is_concrete
-from numpyro_ino.distributions.arguments import as_loc, as_noise
+from numpyro_ino.distributions.arguments import as_loc, as_noise, require_own
 from numpyro_ino.distributions.ensemble import Ensemble, all_regular
 from numpyro_ino.distributions.gaussian import Gaussian
-from numpyro_ino.distributions.process import Process, map_groups, merge_groups, singular_error
+from numpyro_ino.distributions.process import (
+    Process,
+    map_groups,
+    map_in_turn,
+    merge_groups,
+    singular_error,
+)
 from numpyro_ino.grid import Grid
 from numpyro_ino.grid.resampling import check_same_domain, resample
 from numpyro_ino.kernels.gram import split_evenly, tile_entries
@@ -74,13 +80,8 @@ class Query(eqx.Module):
             (process.out_channels,) if process.out_channels else ()
         )
         noise = noise if include_noise else 0
-        for name, given, own in (("loc", loc, process.loc), ("noise", noise, process.noise)):
-            if given is None and own.shape[0] > 1:
-                other = ", or include_noise=False" * (name == "noise")
-                raise ValueError(
-                    f"{name} varied by function in training, so it is unknown for new ones. Pass "
-                    f"{name}= to predict{other}."
-                )
+        require_own("loc", loc, process.loc, "predict")
+        require_own("noise", noise, process.noise, "predict")
         return cls(
             ensemble.refined(process.solver.refinement(process.grid, input_grid, grid)),
             inputs,
@@ -144,6 +145,10 @@ class Query(eqx.Module):
             kept = min(chunk, count - start)
             yield jax.tree.map(lambda x, kept=kept: x[:, :kept], results)
 
+    def marginals(self) -> Iterator[tuple[Array, Array]]:
+        """Each draw's means and variances, by chunk."""
+        return self.chunks(_marginals, joint=False, width=2)
+
     def gaussian(self, process: Process, factors: Factor, joint: bool) -> Gaussian:
         """One draw's prediction for all of `inputs`."""
 
@@ -173,6 +178,10 @@ def as_batch(inputs: Any, grid: Grid) -> tuple[Array, bool]:
     return as_inputs("inputs", inputs[None] if single else inputs, grid), single
 
 
+def _marginals(gaussian: Gaussian, *_: Any) -> tuple[Array, Array]:
+    return gaussian.mean, gaussian.variance
+
+
 def _first(values: Array | None) -> Array | None:
     return None if values is None else values[:1]
 
@@ -193,11 +202,7 @@ def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, sh
             )
             return task(gaussian, draw, by_function, shared)
 
-        results = _map(one_tile, tiles)
+        results = map_in_turn(one_tile, tiles)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results), all_regular(factors)
 
-    return _map(one_draw, draws)
-
-
-def _map(fn: Callable[[Any], Any], stacked: Any) -> Any:
-    return (jax.lax.map if len(jax.tree.leaves(stacked)[0]) > 1 else map_groups)(fn, stacked)
+    return map_in_turn(one_draw, draws)

@@ -16,13 +16,13 @@ from jax import Array
 from numpyro_ino.grid.axis import Axis, along
 from numpyro_ino.grid.caching import cache_per_precision
 from numpyro_ino.grid.grid import Grid
-from numpyro_ino.grid.modes import Modes, modes_of
+from numpyro_ino.grid.modes import Modes
 from numpyro_ino.grid.torus import Torus
 
 
 @dataclass(frozen=True, eq=False)
 class Aliases:
-    """The aliases of all of a grid's modes.
+    """The aliases of some of a grid's modes.
 
     Attributes:
         waves: Every alias of every mode, as frequencies of the refined torus.
@@ -69,9 +69,9 @@ class Aliases:
 
 
 @cache_per_precision
-def aliases_of(grid: Grid, torus: Torus, target: Grid) -> Aliases:
-    """The aliases of `grid`'s modes on its refined `torus`, evaluated at the points of `target`."""
-    modes, frequencies, tables, index = modes_of(grid), [], [], []
+def aliases_of(modes: Modes, torus: Torus, target: Grid) -> Aliases:
+    """The aliases of `modes` on their grid's refined `torus`, at the points of `target`."""
+    grid, frequencies, tables, index = modes.grid, [], [], []
     for k, axis in enumerate(grid.axes):
         frequency, table = _on_axis(axis, torus.shape[k], target.coordinates[k])
         rows = (modes.frequency[:, k] - axis.frequencies[0]) % axis.circle_size

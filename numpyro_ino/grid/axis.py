@@ -1,7 +1,8 @@
 """One axis of a grid, and how its points sit on a circle.
 
 Layers act on a circle. A periodic axis is that circle already. An axis with walls is one half of
-a circle, whose other half is its mirror image.
+a circle, whose other half is its mirror image. A padded axis is an arc of a circle, on the rest of
+which the inputs are zero.
 """
 
 import math
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-BOUNDARIES = ("periodic", "open", "dirichlet", "neumann")
+BOUNDARIES = ("periodic", "open", "dirichlet", "neumann", "padded")
 POINTS = ("left", "center", "both")
 
 
@@ -63,7 +64,7 @@ class Axis:
 
     @property
     def walled(self) -> bool:
-        return self.boundary != "periodic"
+        return self.boundary not in ("periodic", "padded")
 
     @property
     def shift(self) -> float:
@@ -73,6 +74,8 @@ class Axis:
     @property
     def cells(self) -> int:
         """The number of cells between the walls, or in one period."""
+        if self.boundary == "padded":
+            return self.size + self.size // 2
         return self.size - (self.points == "both" and self.boundary != "open")
 
     @property
@@ -113,6 +116,9 @@ class Axis:
     def extend(self, values: Array, position: int, parity: int) -> Array:
         """Continue `values` round the circle along axis `position`, evenly or oddly."""
         index = np.arange(self.circle_size)
+        if self.boundary == "padded":
+            inside = along(index < self.size, position, values.ndim)
+            return jnp.take(values, np.minimum(index, self.size - 1), position) * inside
         if not self.walled:
             return jnp.take(values, index, position) if self.points == "both" else values
         mirror = self.mirror(index)
@@ -124,7 +130,7 @@ class Axis:
 
     def fold(self, values: Array, position: int) -> Array:
         """Turn a function on the circle into outputs that meet the boundary condition."""
-        if not self.walled and self.points != "both":
+        if self.boundary == "periodic" and self.points != "both":
             return values
         index = np.arange(self.size) % self.circle_size
         near = jnp.take(values, index, position)

@@ -24,7 +24,8 @@ class Grid:
         length: The length of the domain. Lengthscales and radii are in the same units.
         origin: The coordinate at which the domain starts.
         boundary: `"periodic"`, `"open"` (no condition), or the condition that the outputs meet:
-            `"dirichlet"` (a fixed value) or `"neumann"` (zero slope).
+            `"dirichlet"` (a fixed value) or `"neumann"` (zero slope). `"padded"` sets no condition
+            and takes the inputs to be zero outside: it suits `LocalConv`, but is not spectral.
         points: `"left"` (x = origin + jL/m), `"center"` (cell centres) or `"both"` (both ends).
 
     Example:

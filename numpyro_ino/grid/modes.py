@@ -37,6 +37,9 @@ class Modes:
     def real(self) -> bool:
         return all(axis.walled for axis in self.grid.axes)
 
+    def within(self, band: tuple[int, ...]) -> np.ndarray:
+        return (np.abs(self.frequency) <= band).all(axis=1)
+
     def select(self, keep: np.ndarray) -> "Modes":
         return replace(self, frequency=self.frequency[keep], multiplicity=self.multiplicity[keep])
 
@@ -151,8 +154,10 @@ class Modes:
 
 
 @cache_per_precision
-def modes_of(grid: Grid) -> Modes:
-    """All the modes of `grid`."""
+def modes_of(grid: Grid, band: tuple[int, ...] | None = None) -> Modes:
+    """The modes of `grid`: all, or those up to a highest frequency, which may differ by axis."""
+    if band is not None:
+        return modes_of(grid).select(modes_of(grid).within(band))
     mesh = np.meshgrid(*(axis.frequencies for axis in grid.axes), indexing="ij")
     frequency = np.stack(mesh, axis=-1).reshape(-1, grid.ndim)
     shape = grid.torus.shape

@@ -38,11 +38,12 @@ def multiply(matrix: np.ndarray, values: Array, position: int) -> Array:
 def check_same_domain(grid: Grid, other: Grid) -> None:
     def same(axis: Axis, new: Axis) -> bool:
         # An open axis has no ends to speak of, and a periodic one may start anywhere.
-        slack = max(axis.spacing, new.spacing) if axis.boundary == "open" else 1e-6 * axis.length
+        loose = axis.boundary in ("open", "padded")
+        slack = max(axis.spacing, new.spacing) if loose else 1e-6 * axis.length
         return (
-            axis.boundary == new.boundary
+            (axis.boundary == new.boundary or (axis.boundary == "padded" and new.walled))
             and abs(axis.length - new.length) <= slack
-            and (not axis.walled or abs(axis.origin - new.origin) <= slack)
+            and (axis.boundary == "periodic" or abs(axis.origin - new.origin) <= slack)
         )
 
     if not isinstance(other, Grid):
@@ -57,7 +58,7 @@ def check_same_domain(grid: Grid, other: Grid) -> None:
 def refinement(grid: Grid, other: Grid) -> tuple[int, ...]:
     """How many times to split each axis's cells so that `grid` is as fine as `other`."""
     return tuple(
-        math.ceil(axis.spacing / new.spacing - _SNAP)
+        1 if axis.boundary == "padded" else math.ceil(axis.spacing / new.spacing - _SNAP)
         for axis, new in zip(grid.axes, other.axes, strict=True)
     )
 
@@ -77,7 +78,9 @@ def place_on_torus(inputs: Array, grid: Grid, home: Grid, torus: Torus) -> Array
     """Extend `inputs` `(n, *grid.shape, c)` and interpolate them to `home`'s refined torus."""
     axes = list(grid.axes)
     for index, (axis, own) in enumerate(zip(grid.axes, home.axes, strict=True)):
-        if axis.boundary == "open" and axis != own:
+        if own.boundary == "padded":
+            inputs, axes[index] = _resample_axis(inputs, index + 1, axis, own), own
+        elif axis.boundary == "open" and axis != own:
             # Its walls lie half a cell out, and so move with the resolution: adopt those of home.
             wall = own.coordinates[0] - own.spacing / 2
             size = torus.shape[index] // 2
@@ -94,10 +97,12 @@ def place_on_torus(inputs: Array, grid: Grid, home: Grid, torus: Torus) -> Array
 def _resample_axis(functions: Array, position: int, axis: Axis, new: Axis) -> Array:
     if axis == new or functions.shape[position] == 1:
         return functions
-    if not axis.walled:
+    if axis.boundary == "periodic":
         return _interpolate(axis.extend(functions, position, 1), position, axis, new.coordinates)
     from scipy.interpolate import CubicSpline
 
+    if axis.size == new.size and np.array_equal(axis.coordinates, new.coordinates):
+        return functions
     cells = snap((new.coordinates - axis.coordinates[0]) / axis.spacing)
     matrix = CubicSpline(np.arange(axis.size), np.eye(axis.size))(cells)
     return multiply(

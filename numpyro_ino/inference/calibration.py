@@ -94,7 +94,9 @@ def calibrate(
         values = channel.reshape(5, -1)
         values = values[:, np.isfinite(values[0]) & (values[1] + values[2] > 0)]
         if values.shape[1] > _MOST_VALUES:
-            values = values[:, np.random.default_rng(0).integers(values.shape[1], size=_MOST_VALUES)]
+            values = values[
+                :, np.random.default_rng(0).integers(values.shape[1], size=_MOST_VALUES)
+            ]
         channels.append(_fit_channel(values, len(mean), keep_noise))
     return Calibration(*map(np.array, zip(*channels, strict=True)))
 

@@ -34,28 +34,34 @@ class Mode:
 
 
 class Landscape:
-    """The energy, −log posterior, over the latent sites in sorted order. It compiles once."""
+    """The energy, −log posterior, over the latent sites in sorted order. It compiles once.
 
-    def __init__(self, model: Callable, args: tuple, kwargs: Mapping[str, Any], seed: int) -> None:
+    Args:
+        data: Further arguments of the model: arrays, which may be replaced by others like them.
+    """
+
+    def __init__(
+        self, model: Callable, args: tuple, kwargs: Mapping[str, Any], seed: int, data: tuple = ()
+    ) -> None:
         check_precision()
-        self.rng = np.random.default_rng(seed)
+        self.rng, self.data = np.random.default_rng(seed), data
 
         def prior_draw(key: jax.Array) -> dict[str, jax.Array]:
-            sites = handlers.trace(handlers.seed(model, key)).get_trace(*args, **kwargs)
+            sites = handlers.trace(handlers.seed(model, key)).get_trace(*args, *data, **kwargs)
             return _unconstrained(sites)
 
         # Concrete values let the model's own checks speak before anything is traced.
         first = prior_draw(jax.random.key(seed))
-        if not first:
-            raise ValueError("The model has no latent sample sites, so there is nothing to infer.")
         self.unravel = ravel_pytree(first)[1]
         keys = jax.random.split(jax.random.key(seed), _PRIOR_DRAWS)
         self._draws = np.asarray(
             jax.jit(jax.vmap(lambda key: ravel_pytree(prior_draw(key))[0]))(keys), float
         )
-        self._evaluate = jax.jit(
-            jax.value_and_grad(lambda x: potential_energy(model, args, kwargs, self.unravel(x)))
-        )
+
+        def energy(position: jax.Array, data: tuple) -> jax.Array:
+            return potential_energy(model, args + data, kwargs, self.unravel(position))
+
+        self._energy, self._evaluate = jax.jit(energy), jax.jit(jax.value_and_grad(energy))
 
     @property
     def size(self) -> int:
@@ -63,10 +69,15 @@ class Landscape:
 
     def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:
         """The energy and its gradient; infinite and zero where either is not finite."""
-        energy, gradient = (np.asarray(x, float) for x in self._evaluate(position))
+        energy, gradient = (np.asarray(x, float) for x in self._evaluate(position, self.data))
         if np.isfinite(energy) and np.isfinite(gradient).all():
             return float(energy), gradient
         return np.inf, np.zeros(self.size)
+
+    def energy(self, position: np.ndarray) -> float:
+        """The energy alone, which is cheaper but compiles apart."""
+        energy = float(self._energy(position, self.data))
+        return energy if np.isfinite(energy) else np.inf
 
     def starts(self, count: int) -> list[np.ndarray]:
         """The prior's median, then its draws in opposite pairs, all of finite energy."""
@@ -134,14 +145,21 @@ class Landscape:
         values, vectors = np.linalg.eigh(inverse.T @ (inner + inner.T) @ inverse / 2)
         return width[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 1))
 
-    def polish(self, position: np.ndarray) -> Mode:
-        """Converge on the mode near `position`, and take the curvature at the posterior's scale."""
-        root = self.curvature(position)
+    def polish(self, position: np.ndarray, guess: np.ndarray | None = None) -> Mode:
+        """Converge on the mode near `position`, and take the curvature at the posterior's scale.
+
+        `guess` is the root at the mode of a similar landscape.
+        """
+        if not self.size:
+            return Mode(position, self(position)[0], np.eye(0))
+        root = self.curvature(position, None if guess is None else guess / 100)
         position, energy = self.descend(position, root)
         return Mode(position, energy, self.curvature(position, root / 4))
 
     def search(self, starts: Iterable[np.ndarray]) -> tuple[Mode, Mode | None]:
         """The best mode from `starts`, and another that holds comparable mass, if one was found."""
+        if not self.size:
+            return self.polish(np.zeros(0)), None
         ends = sorted((self.descend(start) for start in starts), key=lambda end: end[1])
         best = self.polish(ends[0][0])
         for position, energy in ends[1:]:

@@ -10,6 +10,7 @@ from numpyro import handlers
 from numpyro.infer import NUTS
 from numpyro.infer.util import constrain_fn
 
+from numpyro_ino.checks import check_count
 from numpyro_ino.inference.landscape import Landscape, Mode
 
 MOST_PARAMETERS = 2000
@@ -41,10 +42,11 @@ def warm_nuts(
         ...     numpyro.sample("y", numpyro.distributions.Normal(mean), obs=y)
         >>> mcmc = numpyro.infer.MCMC(warm_nuts(model, 1.0), num_warmup=50, num_samples=200)
     """
-    if not isinstance(starts, int | np.integer) or starts < 1:
-        raise ValueError(f"starts must be a whole number, at least 1, not {starts!r}.")
+    check_count("starts", starts)
     kwargs = dict(model_kwargs or {})
     landscape = Landscape(model, args, kwargs, seed)
+    if not landscape.size:
+        raise ValueError("The model has no latent sample sites, so there is nothing to infer.")
     if landscape.size > MOST_PARAMETERS:
         raise ValueError(
             f"The model has {landscape.size} latent values, too many for a dense mass matrix. If "

@@ -20,19 +20,22 @@ from numpyro_ino.solvers.covariances import safe_sqrt
 class Affine(eqx.Module):
     """value = offset + scale · standard. Both have the values' axes, with a first of length 1."""
 
-    offset: np.ndarray
-    scale: np.ndarray
+    offset: Any
+    scale: Any
 
     def standardise(self, values: Any) -> Any:
         return (values - self.offset) / self.scale
+
+    def restore(self, standard: Any) -> Any:
+        return self.offset + self.scale * standard
 
     def on(self, grid: Grid, target: Grid) -> "Affine":
         """The map for functions on `target`, if this one is for those on `grid`."""
         if grid == target:
             return self
-        offset, scale = (np.asarray(resample(x, grid, target)) for x in (self.offset, self.scale))
+        offset, scale = (resample(x, grid, target) for x in (self.offset, self.scale))
         least = self.scale.min(tuple(range(self.scale.ndim - 1)))
-        return Affine(offset, np.maximum(scale, least))
+        return Affine(offset, jnp.maximum(scale, least))
 
 
 class Units(eqx.Module):
@@ -50,8 +53,10 @@ class Units(eqx.Module):
     grid: Grid = eqx.field(static=True)
     input_grid: Grid = eqx.field(static=True)
 
-    def standard_inputs(self, inputs: Any, parameters: Any, grid: Grid | None) -> tuple[Array, bool]:
-        """The process's inputs `(n, *self.grid.shape, c)`, and whether there is just one function."""
+    def standard_inputs(
+        self, inputs: Any, parameters: Any, grid: Grid | None
+    ) -> tuple[Array, bool]:
+        """The process's inputs `(n, *self.grid.shape, c)`, and whether they came as just one."""
         for name, given, own in (
             ("inputs", inputs, self.inputs),
             ("parameters", parameters, self.parameters),
@@ -112,12 +117,14 @@ class ToUser(eqx.Module):
 
     def __call__(self, gaussian: Gaussian) -> Gaussian:
         grid, stretch = gaussian.grid, self.outputs.scale
-        mean = self.outputs.offset + self.outputs.scale * gaussian.mean
+        mean = self.outputs.restore(gaussian.mean)
         if self.calibration is not None:
             latent, noise = gaussian.latent, gaussian.noise * grid.noise_factor[..., None]
             wanted = self.calibration.variance(centred(mean, self.outputs), latent, noise, grid)
             some = latent + noise > 0
-            stretch *= safe_sqrt(jnp.where(some, wanted / jnp.where(some, latent + noise, 1), 1))
+            stretch = stretch * safe_sqrt(
+                jnp.where(some, wanted / jnp.where(some, latent + noise, 1), 1)
+            )
         return replace(gaussian, mean=mean, stretch=stretch)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.checks import check_count
 from numpyro_ino.grid import Torus
 from numpyro_ino.kernels import duals
 from numpyro_ino.kernels.base import Kernel, Step, Structure
@@ -46,6 +47,7 @@ class Nonlinearity(Kernel):
         return replace(incoming, gaussian=False, factored=False)
 
     def bind(self, own: Form) -> Step:
+        own = own.settled()
         assert isinstance(own.pairs, Diagonal)
         torus, count = own.torus, own.pairs.count
         spare = (1,) * torus.ndim
@@ -58,6 +60,7 @@ class Nonlinearity(Kernel):
             both = self.summarise(jnp.maximum(variance, 0).reshape(*spare, count))
 
             def stationary(form: Form) -> Lags:
+                form = form.settled()
                 assert isinstance(form, Lags)
                 return replace(form, values=apply(both, both, form.pairs, form.values))
 
@@ -173,8 +176,7 @@ class Activation(Nonlinearity):
     terms: int = eqx.field(static=True)
 
     def __init__(self, fn: Callable[[Array], Array], terms: int = 128) -> None:
-        if not isinstance(terms, int | np.integer) or terms < 1:
-            raise ValueError(f"terms must be a fixed whole number, at least 1, not {terms!r}.")
+        check_count("terms", terms)
         self.fn = function("Activation", fn, "fn(x)")
         self.terms = int(terms)
 

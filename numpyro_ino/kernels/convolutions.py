@@ -22,6 +22,7 @@ from numpyro_ino.kernels.parameters import (
     on_axis,
     parameter,
 )
+from numpyro_ino.kernels.patches import Patches
 
 
 def matern_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Array]:
@@ -41,15 +42,27 @@ def aliased_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Arr
 
 
 def filter_gains(torus: Torus, spectra: Sequence[Array], variance: Scalar) -> Array:
-    """σ²|X|²S(s) for each coefficient.
+    """σ²|X|²S(s) for each coefficient."""
+    return variance * torus.volume**2 * torus.separable(list(map(_halved, spectra, torus.shape)))
 
-    The interpolant puts half of the Nyquist coefficient at each sign, and so keeps half its power.
-    """
-    halved = [
-        spectrum * np.where(2 * np.arange(len(spectrum)) == size, 0.5, 1.0)
-        for spectrum, size in zip(spectra, torus.shape, strict=True)
-    ]
-    return variance * torus.volume**2 * torus.separable(halved)
+
+def _halved(spectrum: Array, size: int) -> Array:
+    """The interpolant puts half of the Nyquist coefficient at each sign: half its power stays."""
+    return spectrum * np.where(2 * np.arange(len(spectrum)) == size, 0.5, 1.0)
+
+
+def _circulant(spectrum: Array, size: int) -> Array:
+    """Σ spectrum(s) e^{iω(a − b)}, between the points a and b of a circle."""
+    lags = np.subtract.outer(np.arange(size), np.arange(size)) % size
+    return jnp.fft.irfft(spectrum, size, norm="forward")[lags]
+
+
+def _on_patches(covariances: Sequence[Array], variance: Scalar) -> Step:
+    def step(form: Form) -> Form:
+        assert isinstance(form, Patches)
+        return form.filtered(covariances, variance)
+
+    return step
 
 
 def _filtered(form: Form, gains: Array) -> Lags:
@@ -66,6 +79,11 @@ class Convolution(Kernel):
         raise NotImplementedError
 
     def bind(self, own: Form) -> Step:
+        if isinstance(own, Patches):
+            torus = own.sites.torus
+            spectra = map(_halved, self.spectra(torus), torus.shape)
+            covariances = list(map(_circulant, spectra, torus.shape))
+            return _on_patches(covariances, self.variance * (torus.volume / torus.size) ** 2)
         gains = filter_gains(own.torus, self.spectra(own.torus), self.variance)
         return lambda form: _filtered(form, gains)
 
@@ -189,14 +207,14 @@ class LocalConv(Kernel):
     def filter_covariances(self, torus: Torus) -> list[Array]:
         """p(a) p(b) k(a − b) on each axis, `(size, size)`."""
         spectra = aliased_spectra(torus, self.lengthscale, self.nu)
-        covariances = []
-        for window, spectrum, size in zip(self.windows(torus), spectra, torus.shape, strict=True):
-            lags = np.subtract.outer(np.arange(size), np.arange(size)) % size
-            correlation = jnp.fft.irfft(spectrum, size, norm="forward")
-            covariances.append(jnp.outer(window, window) * correlation[lags])
-        return covariances
+        return [
+            jnp.outer(window, window) * _circulant(spectrum, len(window))
+            for window, spectrum in zip(self.windows(torus), spectra, strict=True)
+        ]
 
     def bind(self, own: Form) -> Step:
+        if isinstance(own, Patches):
+            return _on_patches(self.filter_covariances(own.sites.torus), self.variance)
         torus = own.torus
         responses = [jnp.fft.fft2(entry).real for entry in self.filter_covariances(torus)]
         if isinstance(own, Lags):

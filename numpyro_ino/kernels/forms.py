@@ -30,6 +30,10 @@ class Form:
     def full(self) -> "Full":
         raise NotImplementedError
 
+    def settled(self) -> "Form":
+        """The form after any product that it has put off."""
+        return self
+
     def __add__(self, other: "Form") -> "Form":
         return replace(self.full(), values=self.full().values + other.full().values)
 
@@ -61,7 +65,7 @@ class Lags(Form):
         return Full(self.torus, self.pairs, self.at_every_lag()[index])
 
     def __add__(self, other: Form) -> Form:
-        if isinstance(other, Lags):
+        if isinstance(other := other.settled(), Lags):
             return replace(self, values=self.values + other.values)
         return super().__add__(other)
 

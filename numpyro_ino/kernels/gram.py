@@ -76,18 +76,26 @@ class Gram(eqx.Module):
 
     def variance(self) -> Array:
         """The diagonal, `(n, *grid.shape)`."""
+        return self._variances(lambda own: at_points(own, self.grid))
 
+    def modal_variance(self, modes: Modes) -> Array:
+        """The diagonal of each of a stationary covariance's blocks, `(modes, n)`."""
+        return self._variances(lambda own: self.subsampled_blocks(own, modes)[:, 0]).T
+
+    def _variances(self, read: Callable[[Form], Array]) -> Array:
         def one(inputs: Array) -> Array:
             own = self._evaluator(self._place(inputs[None], self.grid))(Diagonal(1))
-            return at_points(own, self.grid)[..., 0, 0]
+            return read(own)[..., 0, 0]
 
         batch = max(1, tile_entries() // self.pair_entries)
         return jnp.maximum(jax.lax.map(one, self.inputs, batch_size=batch), 0)
 
     def triangle_rows(self) -> np.ndarray:
         """The rows of `Triangle` in each tile of `blocks`, `(tiles, rows)`."""
-        most = tile_entries() // (self.pair_entries * (self.count + 1))
-        tiles, rows = split_evenly((self.count + 1) // 2, most)
+        total, row = (self.count + 1) // 2, self.pair_entries * (self.count + 1)
+        # Several tiles are computed twice for a derivative, and then smaller ones do better.
+        most = tile_entries() // row
+        tiles, rows = split_evenly(total, most if most >= total else int(0.4 * most))
         return np.minimum(np.arange(tiles * rows), self.count - 1).reshape(tiles, rows)
 
     def blocks(self, modes: Modes) -> Array:

@@ -39,6 +39,17 @@ class Diagonal(Pairs):
 
 
 @dataclass(frozen=True)
+class Matched(Pairs):
+    """The k-th function of `first` with the k-th of `second`: one row."""
+
+    first: slice
+    second: slice
+
+    def combine(self, fn: Combiner, left: Array, right: Array) -> Array:
+        return fn(left[..., None, self.first], right[..., None, self.second])
+
+
+@dataclass(frozen=True)
 class Rectangle(Pairs):
     """Every function of `rows` with every function of `columns`."""
 

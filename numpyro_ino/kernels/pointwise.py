@@ -10,6 +10,7 @@ from numpyro_ino.kernels.base import Kernel, Step, Structure, keeping_stationari
 from numpyro_ino.kernels.forms import Features, Form, Lags
 from numpyro_ino.kernels.pairs import Diagonal
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, check_variance, parameter
+from numpyro_ino.kernels.patches import Patches
 
 
 class Linear(Kernel):
@@ -82,7 +83,7 @@ class Scale(Kernel):
         return incoming
 
     def bind(self, own: Form) -> Step:
-        assert isinstance(own, Features)
+        assert isinstance(own, Features | Patches)
         # Walls repeat the channels, once for each extension.
         squares = jnp.resize(jnp.square(jnp.asarray(self.weights)), own.weights.shape)
         return lambda form: form.scaled(squares)
@@ -103,6 +104,9 @@ class Coordinates(Kernel):
         return Structure(channels=2 * torus.ndim, factored=True)
 
     def bind(self, own: Form) -> Step:
+        if isinstance(own, Patches):
+            patches = own.with_inputs(self.channels(own.sites.torus))
+            return lambda form: replace(patches, pairs=form.pairs)
         assert isinstance(own.pairs, Diagonal)
         channels = self.channels(own.torus)
         functions = jnp.broadcast_to(channels, (own.pairs.count, *channels.shape))

@@ -5,11 +5,22 @@ import warnings
 from numpyro_ino.kernels.gram import Gram
 from numpyro_ino.solvers.base import Data, Factor, HeldOut, Solver
 from numpyro_ino.solvers.dense import Dense
+from numpyro_ino.solvers.inducing import Inducing
 from numpyro_ino.solvers.spectral import Spectral
 
-__all__ = ["SOLVERS", "Data", "Dense", "Factor", "HeldOut", "Solver", "Spectral", "choose"]
+__all__ = [
+    "SOLVERS",
+    "Data",
+    "Dense",
+    "Factor",
+    "HeldOut",
+    "Inducing",
+    "Solver",
+    "Spectral",
+    "choose",
+]
 
-SOLVERS: dict[str, type[Solver]] = {kind.name: kind for kind in (Spectral, Dense)}
+SOLVERS: dict[str, type[Solver]] = {kind.name: kind for kind in (Spectral, Dense, Inducing)}
 
 
 def choose(

@@ -14,9 +14,13 @@ from jax import Array
 from numpyro_ino.grid import Grid
 from numpyro_ino.grid.resampling import refinement
 from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.memory import require_memory
 from numpyro_ino.solvers.covariances import Covariance
 from numpyro_ino.solvers.density import LOG_2PI
 from numpyro_ino.solvers.linalg import Algebra, diagonals, plus_diagonal
+
+# Passing one entry of a covariance through the layers takes as long as this many operations.
+ENTRY_WORK = 400
 
 
 class Data(eqx.Module):
@@ -70,6 +74,19 @@ class Factor(eqx.Module):
         """Leave out each function, or all those that share its label in `groups` `(n,)`."""
         raise NotImplementedError
 
+    def explain(self, gram: Gram, inputs: Array) -> tuple[Array, Array, Array]:
+        """What the data say of the outputs for new `inputs` on the training grid.
+
+        Returns:
+            The mean, features `(count, blocks, rank, size)` and their weights `(rank,)`. In the
+            solver's basis, two outputs' covariance is the prior's less aᴴ·diag(weights)·b.
+        """
+        raise NotImplementedError
+
+    def prior_blocks(self, gram: Gram, last: Array) -> Array:
+        """The prior between all of `gram`'s outputs and its `last`-th: `(blocks, n·size, size)`."""
+        return gram.matrix(gram.inputs[last][None]).reshape(1, -1, gram.grid.size)
+
 
 @dataclass(frozen=True)
 class Solver:
@@ -92,6 +109,14 @@ class Solver:
         """Refuse a job that this solver cannot do, or that would not fit in memory."""
         raise NotImplementedError
 
+    def check_conditioning(self, gram: Gram, missing: int | None) -> None:
+        """Refuse a job whose factor would not fit in memory."""
+        require_memory(
+            1.7 * self.factor_bytes(gram, missing),
+            f"Conditioning on {gram.count} functions of {gram.grid.size} points",
+            "Use fewer functions or points, or only low frequencies: solver=Spectral(band=...).",
+        )
+
     def log_prob(self, gram: Gram, data: Data) -> Array:
         raise NotImplementedError
 
@@ -105,6 +130,10 @@ class Solver:
     def refinement(self, grid: Grid, *others: Grid) -> tuple[int, ...]:
         """How much finer than `grid` to evaluate the layers, to predict with the `others`."""
         return tuple(map(max, zip(*(refinement(grid, other) for other in others), strict=True)))
+
+    def work(self, gram: Gram, missing: int | None) -> float:
+        """Roughly the floating-point operations that one group's `factorise` takes."""
+        raise NotImplementedError
 
     def factor_bytes(self, gram: Gram, missing: int | None) -> int:
         """The size of one group's `Factor`."""

@@ -4,14 +4,22 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.grid import Grid
-from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.kernels.gram import CrossGram, Gram
 from numpyro_ino.memory import require_memory
-from numpyro_ino.solvers.base import Data, Factor, HeldOut, Solver, held_out_from_precision
+from numpyro_ino.solvers.base import (
+    ENTRY_WORK,
+    Data,
+    Factor,
+    HeldOut,
+    Solver,
+    held_out_from_precision,
+)
 from numpyro_ino.solvers.covariances import Covariance, PointCovariance
 from numpyro_ino.solvers.density import LOG_2PI, Blocks, log_density
 from numpyro_ino.solvers.layouts import Whole
@@ -41,20 +49,22 @@ class Dense(Solver):
         )
 
     def log_prob(self, gram: Gram, data: Data) -> Array:
-        matrix, diagonal, residuals, kept = _system(gram, data)
-        blocks = Blocks(Whole(), np.ones(1), self.algebra)
-        padding = jnp.sum(~kept * (jnp.log(jnp.where(kept, 1, diagonal)) + LOG_2PI))
-        return log_density(blocks, matrix, diagonal, residuals) + residuals.shape[-1] * padding / 2
+        return kept_log_density(self.algebra, *_system(gram, data))
 
     def colour(self, gram: Gram, noise: Array, white: Array) -> Array:
-        matrix, diagonal, columns, _ = _system(gram, Data(white, noise))
+        matrix, diagonal, columns = _as_block(*_system(gram, Data(white, noise)))
         draws = self.algebra.root(plus_diagonal(matrix, diagonal)) @ columns
         return gram.grid.spread(draws.reshape(white.shape)[:, gram.grid.free])
 
     def factorise(self, gram: Gram, data: Data) -> "DenseFactor":
-        matrix, diagonal, residuals, kept = _system(gram, data)
+        matrix, diagonal, residuals = _as_block(*_system(gram, data))
         factor = self.algebra.cholesky(plus_diagonal(matrix, diagonal))
+        kept = observations(gram.grid, data)[2]
         return DenseFactor(self.algebra, factor, self.algebra.solve(factor, residuals), kept)
+
+    def work(self, gram: Gram, missing: int | None) -> float:
+        entries = gram.count**2 * max(gram.pair_entries, gram.grid.size**2)
+        return ENTRY_WORK * entries + (gram.count * gram.grid.size) ** 3 / 3
 
     def factor_bytes(self, gram: Gram, missing: int | None) -> int:
         return 8 * (gram.count * gram.grid.size) ** 2
@@ -66,24 +76,43 @@ class Dense(Solver):
         return max(cross, joint * grid.size**2)
 
 
-def _system(gram: Gram, data: Data) -> tuple[Array, Array, Array, Array]:
-    """One block: its matrix, diagonal and residuals, and which of its rows are observations.
-
-    The other rows are independent padding, with a variance like that of the rest.
-    """
-    grid, shape = gram.grid, data.residuals.shape[:-1]
-    kept = jnp.broadcast_to(
-        grid.free if data.observed is None else grid.free & data.observed, shape
+def observations(grid: Grid, data: Data) -> tuple[Array, Array, Array]:
+    """For each value: its noise's variance, its residuals, and whether it is an observation."""
+    shape = data.residuals.shape[:-1]
+    kept = grid.free if data.observed is None else grid.free & data.observed
+    noise, kept = (
+        jnp.broadcast_to(x, shape).ravel() for x in (data.noise * grid.noise_factor, kept)
     )
-    kept = kept.reshape(-1)
-    matrix = gram.matrix().reshape(1, len(kept), len(kept))
-    diagonal = jnp.broadcast_to(data.noise * grid.noise_factor, shape).reshape(-1)
-    residuals = data.residuals.reshape(1, len(kept), -1)
-    if data.observed is None and grid.free.all():
-        return matrix, diagonal, residuals, kept
-    typical = gram.variance().mean() + diagonal.mean()
-    matrix = jnp.where(kept[:, None] & kept, matrix, 0)
-    return matrix, jnp.where(kept, diagonal, typical), residuals * kept[:, None], kept
+    return noise, data.residuals.reshape(len(kept), -1), kept
+
+
+def kept_log_density(
+    algebra: Algebra, matrix: Array, noise: Array, residuals: Array, kept: Array | None
+) -> Array:
+    """The log density of the `kept` rows of `residuals`, under `matrix` plus `noise`."""
+    block = _as_block(matrix, noise, residuals, kept)
+    value = log_density(Blocks(Whole(), np.ones(1), algebra), *block)
+    if kept is None:
+        return value
+    padding = jnp.sum(~kept * (jnp.log(jnp.where(kept, 1, block[1])) + LOG_2PI))
+    return value + residuals.shape[-1] * padding / 2
+
+
+def _as_block(
+    matrix: Array, noise: Array, residuals: Array, kept: Array | None
+) -> tuple[Array, Array, Array]:
+    """Rows that are not `kept` become independent padding, with a variance like the others'."""
+    if kept is not None:
+        typical = jax.lax.stop_gradient(jnp.mean(diagonals(matrix) + noise))
+        matrix = jnp.where(kept[:, None] & kept, matrix, 0)
+        noise, residuals = jnp.where(kept, noise, typical), residuals * kept[:, None]
+    return matrix[None], noise, residuals[None]
+
+
+def _system(gram: Gram, data: Data) -> tuple[Array, Array, Array, Array | None]:
+    noise, residuals, kept = observations(gram.grid, data)
+    complete = data.observed is None and gram.grid.free.all()
+    return gram.matrix().reshape(len(kept), -1), noise, residuals, None if complete else kept
 
 
 class DenseFactor(Factor):
@@ -101,9 +130,7 @@ class DenseFactor(Factor):
         self, gram: Gram, inputs: Array, input_grid: Grid, grid: Grid, joint: bool
     ) -> tuple[Array, Array, Covariance | None]:
         cross, count = gram.against(inputs, input_grid, grid), len(inputs)
-        columns = cross.matrix().reshape(1, len(self.kept), -1) * self.kept[:, None]
-        explained = self.algebra.solve(self.factor, columns)[0]
-        mean = (explained.T @ self.whitened[0]).reshape(count, *grid.shape, -1)
+        mean, explained = self._explained(cross)
         prior = cross.own_variance()
         variance = jnp.maximum(prior - jnp.sum(explained**2, 0).reshape(prior.shape), 0)
         if not joint:
@@ -111,6 +138,17 @@ class DenseFactor(Factor):
         explained = explained.reshape(-1, count, grid.size)
         matrices = cross.own_matrix() - jnp.einsum("ijx,ijy->jxy", explained, explained)
         return mean, variance, PointCovariance(grid, self.algebra, matrices, prior.max())
+
+    def explain(self, gram: Gram, inputs: Array) -> tuple[Array, Array, Array]:
+        mean, explained = self._explained(gram.against(inputs, gram.grid, gram.grid))
+        features = explained.reshape(1, len(explained), len(inputs), -1)
+        return mean, jnp.moveaxis(features, 2, 0), jnp.ones(len(explained))
+
+    def _explained(self, cross: CrossGram) -> tuple[Array, Array]:
+        columns = cross.matrix().reshape(1, len(self.kept), -1) * self.kept[:, None]
+        explained = self.algebra.solve(self.factor, columns)[0]
+        mean = explained.T @ self.whitened[0]
+        return mean.reshape(cross.count, *cross.grid.shape, -1), explained
 
     def held_out(self, gram: Gram, groups: Array | None = None) -> HeldOut:
         count, size, shape = gram.count, gram.grid.size, gram.inputs.shape[:-1]

@@ -75,6 +75,12 @@ class Gaps(eqx.Module):
         step = self.algebra.solve_adjoint(self.factor, self.whiten(self.at_gaps(alpha))[None])[0]
         return residuals.at[self.index].add(-step * self._noise_factor[:, None])
 
+    def perturb(self, residuals: Array, white: Array) -> Array:
+        """From gaps at their conditional mean to a draw, given normal values like `residuals`."""
+        columns = self.at_gaps(white) * self.real[:, None]
+        step = self.algebra.solve_adjoint(self.factor, columns[None])[0]
+        return residuals.at[self.index].add(step * self._noise_factor[:, None])
+
     def held_out(self, lags: Array, alpha: Array) -> HeldOut:
         """Leave each function out, given the precision by lag and `alpha` as in `fill`."""
         grid, modes = self.grid, modes_of(self.grid)

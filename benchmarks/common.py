@@ -1,0 +1,106 @@
+"""What the benchmarks share: the command line, the data, the scores and the report."""
+
+import argparse
+import json
+import os
+import platform
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import numpyro_ino as ino
+
+
+def command_line(description: str | None, cases: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", help=f"some of {cases}; by default all")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of the .npz data sets")
+    parser.add_argument("--out", type=Path, default="results", metavar="DIR", help="for the files")
+    parser.add_argument("--quick", action="store_true", help="a small run, to check that it works")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(cases or ()):
+        parser.error(f"unknown cases {sorted(unknown)}: choose from {cases}")
+    arguments.cases = arguments.cases or cases
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    return arguments
+
+
+def load(folder: Path | None, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The arrays `x` and `y` of a data set. It raises FileNotFoundError if they are absent."""
+    if folder is None or not (folder / f"{name}.npz").exists():
+        raise FileNotFoundError(f"{name}.npz is needed: pass its folder as --data DIR")
+    with np.load(folder / f"{name}.npz") as arrays:
+        return arrays["x"].astype(float), arrays["y"].astype(float)
+
+
+def relative_errors(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """‖predicted − truth‖ / ‖truth‖ for each function."""
+    errors, truth = (np.reshape(x, (len(truth), -1)) for x in (predicted - truth, truth))
+    return np.linalg.norm(errors, axis=1) / np.linalg.norm(truth, axis=1)
+
+
+def relative_error(predicted: np.ndarray, truth: np.ndarray) -> float:
+    return float(relative_errors(predicted, truth).mean())
+
+
+def band_scores(prediction: ino.Prediction, truth: np.ndarray, clean: np.ndarray) -> dict:
+    """How honest the bands are. The steepest points are those of the noise-free `clean`."""
+    grid = prediction.grid
+    lower, upper = map(np.asarray, prediction.interval(0.9))
+    inside = ((lower <= truth) & (truth <= upper))[:, grid.free]
+    slopes = np.zeros_like(clean)
+    for k, axis in enumerate(grid.axes, start=1):
+        around = (np.roll(clean, -1, k) - np.roll(clean, 1, k)) / 2
+        slopes += (np.gradient(clean, axis=k) if axis.walled else around) ** 2
+    steepest = np.argsort(-slopes[:, grid.free], axis=1)[:, : max(1, round(0.05 * grid.free.sum()))]
+    errors = (np.asarray(prediction.mean) - truth)[:, grid.free]
+    variance = np.asarray(prediction.variance)[:, grid.free]
+    return {
+        "coverage": inside.mean(),
+        "steep_coverage": np.take_along_axis(inside, steepest, 1).mean(),
+        # Against the constant width that is best for these very errors, in nats a value.
+        "log_density_gain": np.mean(
+            1 + np.log(np.mean(errors**2) / variance) - errors**2 / variance
+        )
+        / 2,
+    }
+
+
+def peak_gigabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def in_child(arguments: argparse.Namespace, job: object) -> dict:
+    """Run this script again with `--child`, so that the job has a cold process of its own."""
+    command = [sys.executable, sys.argv[0], "--child", json.dumps(job), "--out", str(arguments.out)]
+    command += ["--quick"] * arguments.quick
+    command += ["--data", str(arguments.data)] * bool(arguments.data)
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def to_json(numbers: object, **options: object) -> str:
+    return json.dumps(numbers, default=lambda value: np.asarray(value).tolist(), **options)
+
+
+def report(arguments: argparse.Namespace, benchmark: str, case: str, numbers: dict) -> None:
+    """Print one case's numbers, and keep them in the benchmark's file."""
+    shown = (f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in numbers.items())
+    print(f"{case}: {', '.join(shown)}", flush=True)
+    path = arguments.out / f"{benchmark}.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    results["machine"] = {
+        "cores": os.cpu_count(),
+        "platform": platform.platform(),
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+    }
+    path.write_text(
+        to_json(results | {case: numbers | {"quick": arguments.quick}}, indent=1) + "\n"
+    )

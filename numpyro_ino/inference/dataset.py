@@ -1,0 +1,193 @@
+"""The arrays given to `fit`: checked, and standardised."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numpyro_ino.checks import as_inputs, check_finite, check_grid, with_channel_axis
+from numpyro_ino.distributions.arguments import as_noise
+from numpyro_ino.grid import Grid
+from numpyro_ino.grid.resampling import check_same_domain, resample
+from numpyro_ino.inference.screening import interpolate_gaps, warn_of_contradictions, with_seams
+from numpyro_ino.inference.units import Affine, Units, as_parameters
+
+# A constant channel is given this share of its size as its spread, and so bands of next to nothing.
+_CONSTANT_SPREAD = 1e-9
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Training pairs in the user's units. Functions are `(n, *grid.shape, channels)`.
+
+    Attributes:
+        inputs: Interpolated to `grid`, from `input_grid`.
+        outputs: With their gaps interpolated. `observed` is false at those.
+        noise: The known standard deviation, with the outputs' axes.
+        groups: `(n,)`, labels from 0 of functions that are held out together.
+    """
+
+    inputs: np.ndarray | None
+    parameters: np.ndarray | None
+    outputs: np.ndarray
+    observed: np.ndarray
+    noise: np.ndarray | None
+    groups: np.ndarray | None
+    grid: Grid
+    input_grid: Grid
+    out_channels: int | None
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Any,
+        outputs: Any,
+        grid: Grid,
+        input_grid: Grid | None,
+        parameters: Any,
+        noise: Any,
+        groups: Any,
+        say: Callable[[str], None],
+    ) -> "Dataset":
+        """Check the arguments of `fit`."""
+        check_grid(grid)
+        if inputs is None and parameters is None:
+            raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
+        values, observed = as_outputs(outputs, grid)
+        count, shape = len(values), np.shape(outputs)
+        if inputs is not None:
+            inputs = as_inputs("inputs", inputs, input_grid or grid)
+            check_counts(len(inputs), count)
+        if parameters is not None:
+            parameters = np.asarray(as_parameters(parameters, count, None)[0])
+        if noise is not None:
+            noise = np.asarray(as_noise(noise, shape, grid))
+        if groups is not None and np.shape(groups) != (count,):
+            raise ValueError(
+                f"groups has shape {np.shape(groups)}, but needs one label per function, ({count},)."
+            )
+        grid = with_seams(grid, values, observed)
+        if input_grid is not None:
+            check_same_domain(grid, input_grid)
+            if inputs is not None:
+                inputs = np.asarray(resample(inputs, input_grid, grid))
+
+        kept = observed[:, grid.free].any((1, 2))
+        if not kept.all():
+            say(f"Left out {np.sum(~kept)} functions whose outputs are all missing.")
+        inputs, parameters, values, observed, noise, groups = (
+            x if x is None or len(x) < count else np.asarray(x)[kept]
+            for x in (inputs, parameters, values, observed, noise, groups)
+        )
+        _check_learnable(values, observed, grid)
+        values = interpolate_gaps(values, observed, grid)
+        warn_of_contradictions(values, grid)
+        labels = _labels(groups, inputs, parameters)
+        channels = shape[-1] if len(shape) > grid.ndim + 1 else None
+        return cls(
+            inputs, parameters, values, observed, noise, labels, grid, input_grid or grid, channels
+        )
+
+    @property
+    def varying(self) -> np.ndarray:
+        """Which output channels differ between functions."""
+        return _differ(self.outputs[:, self.grid.free])
+
+    def units(self, local: bool) -> Units:
+        """How to standardise the data, for a local prior or for one that is not.
+
+        Along a periodic axis one number is subtracted, which keeps shifts a symmetry. Between walls
+        each point has its own mean, so that what is left meets the boundary condition. A local
+        prior sees no boundary condition: its outputs shrink towards Dirichlet walls by their scale.
+        """
+        grid = self.grid
+        walls = [axis.walled for axis in grid.axes]
+        fixed = [axis.boundary == "dirichlet" for axis in grid.axes]
+        nowhere = [False] * grid.ndim
+        if local:
+            outputs = _affine(self.outputs, fixed, fixed)
+        else:
+            outputs = _affine(self.outputs, [w or self.inputs is None for w in walls], nowhere)
+        inputs = parameters = None
+        if self.inputs is not None:
+            inputs = _affine(self.inputs, nowhere if local else walls, nowhere)
+        if self.parameters is not None:
+            parameters = _affine(self.parameters, [], [])
+        if not (on_wall := grid.noise_factor == 0).any():
+            return Units(inputs, parameters, outputs, grid, self.input_grid)
+        offset = np.where(on_wall[..., None], self.outputs.mean(0), outputs.offset)
+        return Units(inputs, parameters, Affine(offset, outputs.scale), grid, self.input_grid)
+
+
+def as_outputs(outputs: Any, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """Outputs with a channel axis and 0 for NaN, and where they were not NaN."""
+    values = with_channel_axis("outputs", outputs, grid)
+    observed = ~np.isnan(values)
+    values = np.where(observed, values, 0)
+    check_finite("outputs", values, "Mark a missing value with NaN, not with an infinity.")
+    return values, observed
+
+
+def check_counts(inputs: int, outputs: int) -> None:
+    if inputs != outputs:
+        raise ValueError(
+            f"There are {inputs} input functions but {outputs} output functions. Give one output "
+            "for each input, in the same order."
+        )
+
+
+def _check_learnable(values: np.ndarray, observed: np.ndarray, grid: Grid) -> None:
+    if len(values) < 2:
+        raise ValueError(
+            f"fit needs at least two training functions with outputs, but has {len(values)}: it "
+            "sets its error bars by holding some out. For one function, use InfiniteNO.condition."
+        )
+    values, observed = values[:, grid.free], observed[:, grid.free]
+    if not (seen := observed.any((0, 1))).all():
+        raise ValueError(f"Output channel {seen.argmin()} is NaN throughout. Leave it out.")
+    highest = np.where(observed, values, -np.inf).max(0)
+    if not _differ(np.where(observed, values, np.where(observed.any(0), highest, 0))).any():
+        raise ValueError(
+            "The outputs are constant: every function has the same values, so there is no operator "
+            "to learn. Check that the right array was passed, with the functions along axis 0."
+        )
+
+
+def _differ(values: np.ndarray) -> np.ndarray:
+    """For each channel of `(n, points, channels)`, whether functions differ by more than rounding."""
+    return np.ptp(values, axis=0).max(0) > 8 * np.finfo(float).eps * np.abs(values).max((0, 1))
+
+
+def _affine(values: np.ndarray, own_offset: list[bool], own_scale: list[bool]) -> Affine:
+    """Standardise each channel. The flags say along which axes each point has its own number."""
+
+    def mean(array: np.ndarray, own: list[bool]) -> np.ndarray:
+        return array.mean((0, *(1 + k for k, flag in enumerate(own) if not flag)), keepdims=True)
+
+    shared = [False] * len(own_offset)
+    varying = _differ(values.reshape(len(values), -1, values.shape[-1]))
+    offset = mean(values, own_offset)
+    if not varying.all() and np.ptp(values[0][..., ~varying]) and len(own_offset):
+        offset = np.where(varying, offset, values[:1])
+    size = np.abs(values).max(tuple(range(values.ndim - 1)))
+    size = np.where(size > 0, size, size.max() or 1)
+    squares = ((values - offset) / size) ** 2
+    overall = np.where(varying, np.sqrt(mean(squares, shared)), _CONSTANT_SPREAD)
+    return Affine(offset, size * np.maximum(np.sqrt(mean(squares, own_scale)), overall / 100))
+
+
+def _labels(groups: Any, *inputs: np.ndarray | None) -> np.ndarray | None:
+    """The user's groups, or else those of repeated inputs, which would predict one another."""
+    if groups is None:
+        rows = np.concatenate([x.reshape(len(x), -1) for x in inputs if x is not None], axis=1)
+        groups = [hash(row.tobytes()) for row in rows + 0.0]
+        if len(set(groups)) == 1:
+            raise ValueError(
+                "Every function has the same inputs, so nothing can be learnt of other ones. If "
+                "the runs differ in scalars, pass those as parameters=."
+            )
+    names, labels = np.unique(groups, return_inverse=True)
+    if len(names) == 1:
+        raise ValueError("groups needs at least two labels, so that one can be held out.")
+    return None if len(names) == len(labels) else labels

@@ -1,0 +1,72 @@
+"""Draws of the hyperparameters, with the sampler's statistics."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpyro.infer import MCMC
+
+from numpyro_ino.inference.priors import ANGLE_SUFFIX
+
+_ARVIZ_NAMES = {
+    "accept_prob": "acceptance_rate",
+    "adapt_state.step_size": "step_size",
+    "diverging": "diverging",
+    "energy": "energy",
+    "num_steps": "n_steps",
+}
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Every array starts with the axes `shape`, which are (chain, draw).
+
+    Attributes:
+        dims: The names of a site's further axes, where they have any.
+    """
+
+    shape: tuple[int, int]
+    samples: dict[str, np.ndarray]
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    dims: dict[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def from_mcmc(cls, mcmc: MCMC) -> "Draws":
+        if mcmc.last_state is None:
+            raise ValueError("The sampler has no draws yet. Call mcmc.run(key, ...) first.")
+        samples = {name: np.asarray(x) for name, x in mcmc.get_samples(True).items()}
+        fields = mcmc.get_extra_fields(True)
+        stats = {new: np.asarray(fields[old]) for old, new in _ARVIZ_NAMES.items() if old in fields}
+        if "potential_energy" in fields:
+            stats["lp"] = -np.asarray(fields["potential_energy"])
+        if "n_steps" in stats:
+            stats["tree_depth"] = np.log2(np.maximum(stats["n_steps"], 1)).astype(int) + 1
+        chains, draws = next(iter(samples.values())).shape[:2]
+        return cls((chains, draws), samples, stats)
+
+    @classmethod
+    def single_chain(cls, samples: dict[str, np.ndarray], stats: dict[str, np.ndarray]) -> "Draws":
+        """From arrays `(draws, ...)`."""
+        count = max(map(len, (*samples.values(), *stats.values())), default=1)
+        return cls(
+            (1, count), *({k: x[None] for k, x in group.items()} for group in (samples, stats))
+        )
+
+    def __len__(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def flat(self) -> dict[str, np.ndarray]:
+        """The samples as `(draws, ...)`, one chain after another."""
+        return {name: x.reshape(len(self), *x.shape[2:]) for name, x in self.samples.items()}
+
+    def select(self, index: np.ndarray) -> "Draws":
+        """Some of the flat draws, as one chain."""
+        at = np.unravel_index(index, self.shape)
+        samples, stats = (
+            {k: x[at][None] for k, x in group.items()} for group in (self.samples, self.stats)
+        )
+        return Draws((1, len(index)), samples, stats, self.dims)
+
+    def reported(self) -> "Draws":
+        """Without the angles behind bounded sites."""
+        kept = {name: x for name, x in self.samples.items() if not name.endswith(ANGLE_SUFFIX)}
+        return replace(self, samples=kept)

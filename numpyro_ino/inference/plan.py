@@ -1,0 +1,122 @@
+"""How much of a job `fit` takes on at each stage, and with which solver.
+
+Sizes follow from counts of operations, never from the clock, so a seed fixes the result.
+"""
+
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from numpyro_ino.inference.screening import bandwidth
+from numpyro_ino.kernels import LocalConv
+from numpyro_ino.kernels.entries import obstacles
+from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.solvers import Dense, Inducing, Solver, Spectral, choose
+
+# The work of one log density: while searching and sampling, and while converging on one mode.
+_SAMPLING_WORK = 1.2e9
+_MODE_WORK = 8e9
+# The dense solver converges on all the data, if that is no more work than this.
+_DENSE_MODE_WORK = 8e11
+_FEWEST_FUNCTIONS = {"spectral": 32, "dense": 4}
+# The likelihood leaves out the frequencies that together hold this share of the outputs' energy.
+# They are many and next to empty, and would set the noise far below the model's real misfit.
+_NEGLIGIBLE_ENERGY = 1e-4
+# Conditioning keeps every frequency, unless their factors take more than this many bytes.
+_LARGEST_FACTOR = 3.2e9
+_MOST_GAPS = {"inference": 300, "conditioning": 6000}
+_INDUCING = Inducing(count=2000, subset=700)
+_INDUCING_MODE_SUBSET = 1500
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A likelihood for the hyperparameters: a solver, on some of the functions.
+
+    Attributes:
+        imputed: Whether it takes the gaps as filled in.
+    """
+
+    solver: Solver
+    functions: int
+    imputed: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`search` serves the search and NUTS, and `final` the mode. `solver` conditions on all."""
+
+    search: Stage
+    final: Stage
+    solver: Solver
+
+
+def make_plan(
+    gram: Gram,
+    outputs: np.ndarray,
+    noise_shape: tuple[int, ...],
+    missing: int,
+    floor: float,
+    requested: str | Solver,
+    seed: int,
+) -> Plan:
+    """The plan for standardised `outputs`, whose noise has this shape and `floor`."""
+    solver = _conditioning_solver(gram, outputs, noise_shape, missing, requested, seed)
+    if isinstance(solver, Inducing):
+        larger = solver if solver is requested else replace(solver, subset=_INDUCING_MODE_SUBSET)
+        return Plan(Stage(solver, gram.count), Stage(larger, gram.count), solver)
+    likelihood, imputed = solver, False
+    if isinstance(solver, Spectral):
+        band = bandwidth(outputs, gram.grid, _NEGLIGIBLE_ENERGY, 10 * floor)
+        likelihood = solver if solver is requested else replace(solver, band=band or solver.band)
+        cheap = (
+            missing <= _MOST_GAPS["inference"] and 4 * solver.work(gram, missing) < _SAMPLING_WORK
+        )
+        imputed = missing > 0 and not (cheap and likelihood.band is None)
+
+    def stage(work: float) -> Stage:
+        fewest = min(gram.count, _FEWEST_FUNCTIONS[solver.name])
+        count = gram.count
+        while count > fewest and likelihood.work(_first(gram, count), 0) > work:
+            count = max(fewest, int(0.95 * count))
+        return Stage(likelihood, count, imputed)
+
+    search, final = stage(_SAMPLING_WORK), stage(_MODE_WORK)
+    if isinstance(solver, Dense) and solver.work(gram, 0) < _DENSE_MODE_WORK:
+        final = Stage(solver, gram.count)
+    return Plan(search, final, solver)
+
+
+def _conditioning_solver(
+    gram: Gram,
+    outputs: np.ndarray,
+    noise_shape: tuple[int, ...],
+    missing: int,
+    requested: str | Solver,
+    seed: int,
+) -> Solver:
+    solver, inducing = requested, replace(_INDUCING, seed=seed)
+    if requested == "auto":
+        local = any(isinstance(layer, LocalConv) for layer in gram.kernel.layers())
+        if Spectral().obstacle(gram, noise_shape, missing) is None:
+            approximate = missing > _MOST_GAPS["conditioning"]
+            solver = "spectral"
+        else:
+            approximate = local and gram.count * gram.grid.size > inducing.subset
+            solver = "dense"
+        solver = "inducing" if approximate and not obstacles(gram.kernel) else solver
+    if solver == "inducing":
+        solver = inducing
+    elif solver == "spectral" and not missing:
+        solver = Spectral()
+        for share in (1e-12, 1e-10, 1e-8, 1e-6):
+            if solver.factor_bytes(gram, 0) > _LARGEST_FACTOR:
+                solver = Spectral(band=bandwidth(outputs, gram.grid, share, np.inf))
+    chosen = choose(solver, gram, noise_shape, missing)
+    chosen.check_conditioning(gram, missing)
+    return chosen
+
+
+def _first(gram: Gram, count: int) -> Gram:
+    return replace(gram, inputs=jax.ShapeDtypeStruct((count, *gram.inputs.shape[1:]), float))

@@ -1,0 +1,321 @@
+"""Draws of the hyperparameters, each conditioned on the data."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.infer import MCMC
+
+from numpyro_ino.checks import check_count
+from numpyro_ino.distributions import Prediction
+from numpyro_ino.distributions.arguments import as_noise
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.query import Query
+from numpyro_ino.grid import Grid
+from numpyro_ino.grid.resampling import check_same_domain
+from numpyro_ino.inference import report, storage
+from numpyro_ino.inference.calibration import Calibration
+from numpyro_ino.inference.draws import Draws
+from numpyro_ino.inference.replay import replay
+from numpyro_ino.inference.rollout import roll_out
+from numpyro_ino.inference.thinning import affordable, evenly
+from numpyro_ino.inference.units import ToUser, Units
+from numpyro_ino.inference.updating import with_more_data
+from numpyro_ino.inference.validation import Validation, validate
+from numpyro_ino.precision import in_float64, to_numpy
+from numpyro_ino.solvers import Solver
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """A fitted operator. It comes from `fit`, `load`, `from_mcmc` or `from_samples`.
+
+    It holds the data and each draw's kernel, noise and loc, and computes in float64. Predictions
+    mix over evenly spaced draws: all of them for a small job, and fewer for a large one. `thin`
+    sets the number.
+
+    Attributes:
+        method: `"nuts"`, `"laplace"` or `"map"` from `fit`; else `"mcmc"` or `"samples"`.
+        calibration: How the bands are rescaled, or None if they are the model's own.
+        prior: The name of the prior that `fit` kept.
+        scores: Each prior's error on held-out functions, as a share of the outputs' spread.
+        pareto_k: The check of a Laplace fit. Below 0.7 it can be trusted.
+        notes: What `fit` chose and skipped.
+
+    Example:
+        >>> import numpyro, numpyro_ino as ino
+        >>> def model(f, u):
+        ...     lengthscale = numpyro.sample("lengthscale", numpyro.distributions.LogNormal())
+        ...     operator = ino.InfiniteNO(ino.MaternConv(lengthscale, 1.5), f, Grid(8), noise=0.1)
+        ...     numpyro.sample("u", operator, obs=u)
+        >>> f, u = np.random.default_rng(0).normal(size=(2, 5, 8))
+        >>> posterior = Posterior.from_samples(model, {"lengthscale": np.array([0.9, 1.1])}, f, u)
+        >>> posterior.predict(f[0]).mean.shape
+        (8,)
+    """
+
+    _ensemble: Ensemble
+    _draws: Draws
+    _used: np.ndarray
+    _site: str
+    method: str
+    _units: Units | None = None
+    _groups: np.ndarray | None = None
+    calibration: Calibration | None = None
+    prior: str | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    pareto_k: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_mcmc(
+        cls,
+        mcmc: MCMC,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        site: str | None = None,
+    ) -> "Posterior":
+        """Replay the model of a finished run at each of its draws.
+
+        Args:
+            args, model_kwargs: The model's arguments, as they were given to `mcmc.run`.
+            site: Which operator to predict with, if the model has several.
+        """
+        model = getattr(getattr(mcmc, "sampler", None), "model", None)
+        if model is None:
+            raise TypeError(
+                "from_mcmc takes a numpyro.infer.MCMC whose sampler has a model. For draws from "
+                "elsewhere, use Posterior.from_samples(model, samples, *args)."
+            )
+        return cls._replayed(model, Draws.from_mcmc(mcmc), "mcmc", args, model_kwargs, site)
+
+    @classmethod
+    def from_samples(
+        cls,
+        model: Callable,
+        samples: Mapping[str, ArrayLike],
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        site: str | None = None,
+    ) -> "Posterior":
+        """As `from_mcmc`, for `samples` of shape `(draws, ...)` by site, such as those of SVI."""
+        arrays = {name: np.asarray(values) for name, values in samples.items()}
+        counts = {values.shape[:1] for values in arrays.values()}
+        if len(counts) > 1 or counts & {(), (0,)}:
+            raise ValueError(
+                "Every entry of samples needs a first axis of draws, of one length, but their "
+                f"shapes are { {name: x.shape for name, x in arrays.items()} }. For a single "
+                "draw, pass value[None]."
+            )
+        draws = Draws.single_chain(arrays, {})
+        return cls._replayed(model, draws, "samples", args, model_kwargs, site)
+
+    @classmethod
+    def _replayed(
+        cls, model: Callable, draws: Draws, method: str, args: tuple, kwargs: Any, site: str | None
+    ) -> "Posterior":
+        site, ensemble = replay(model, draws.flat(), args, kwargs or {}, site)
+        ensemble = jax.tree.map(lambda x: x if x.dtype == bool else np.array(x, float), ensemble)
+        used = evenly(len(draws), in_float64(affordable)(ensemble, "prediction"))
+        return cls(ensemble, draws, used, site, method)
+
+    @property
+    def grid(self) -> Grid:
+        """The grid of the training outputs."""
+        return self._ensemble.processes.grid if self._units is None else self._units.grid
+
+    @property
+    def solver(self) -> Solver:
+        """The solver that predicts. Its `exact` is false if it is an approximation."""
+        return self._ensemble.processes.solver
+
+    @property
+    def samples(self) -> dict[str, np.ndarray]:
+        """The draws of each site, `(draws, ...)`."""
+        return self._draws.flat()
+
+    @in_float64
+    def predict(
+        self,
+        inputs: ArrayLike | None = None,
+        *,
+        parameters: ArrayLike | None = None,
+        grid: Grid | None = None,
+        loc: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+        include_noise: bool = True,
+        calibrate: bool = True,
+    ) -> Prediction:
+        """The distribution of the outputs for new inputs, in the user's units.
+
+        It works under `jit` and `grad` once `numpyro.enable_x64()` has been called.
+
+        Args:
+            inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
+            parameters: `(n_new, p)`, if `fit` was given any.
+            grid: That of the new inputs and outputs, if it is not the training grid.
+            loc, noise: Those of the new outputs. They are required where they varied by function
+                in training. A surrogate from `fit` has no `loc`.
+            include_noise: False for the operator's own outputs.
+            calibrate: False for the model's own bands.
+        """
+        units, calibration = self._units, self.calibration if calibrate else None
+        self._check_arguments(parameters, loc)
+        if units is None:
+            return Prediction(Query.of(self._predictor, inputs, grid, loc, noise, include_noise))
+        target = units.grid if grid is None else grid
+        check_same_domain(units.grid, target)
+        standard, single = units.standard_inputs(inputs, parameters, grid)
+        outputs, own = units.outputs.on(units.grid, target), self._ensemble.processes
+        if noise is not None:
+            channels = (own.out_channels,) if own.out_channels else ()
+            noise = (
+                as_noise(noise, (len(standard), *target.shape, *channels), target) / outputs.scale
+            )
+            noise = noise if channels else noise[..., 0]
+            if calibration is not None:
+                calibration = replace(calibration, noise_scale=np.ones(1))
+        query = Query.of(self._predictor, standard, target, None, noise, include_noise, own.grid)
+        return Prediction(replace(query, finish=ToUser(outputs, calibration), single=single))
+
+    @in_float64
+    def rollout(
+        self,
+        initial: ArrayLike,
+        steps: int,
+        *,
+        key: Array,
+        count: int,
+        parameters: ArrayLike | None = None,
+        include_noise: bool = True,
+    ) -> Array:
+        """Apply a one-step operator again and again, to its own outputs.
+
+        Each path is one operator: it keeps one draw of the hyperparameters, and each step is
+        drawn given the path's earlier ones.
+
+        Args:
+            initial: `(n, *grid.shape[, channels])`, or one function.
+            count: The number of paths from each initial state.
+            parameters: `(n, p)`, if `fit` was given any. They stay fixed along a path.
+            include_noise: False to leave the noise out of the states, as suits measurement error.
+
+        Returns:
+            The states after each step, `(count, n, steps, *grid.shape[, channels])`.
+        """
+        check_count("steps", steps)
+        check_count("count", count)
+        self._check_arguments(parameters, None)
+        operator = self._predictor, self._units, self.calibration
+        return roll_out(*operator, initial, parameters, steps, key, count, include_noise)
+
+    @in_float64
+    def update(
+        self,
+        inputs: ArrayLike | None,
+        outputs: ArrayLike,
+        *,
+        parameters: ArrayLike | None = None,
+        loc: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+    ) -> "Posterior":
+        """A posterior that is also conditioned on more runs. NaN marks a missing output.
+
+        It keeps the draws, the standardisation and the calibration: nothing is inferred again.
+        `loc` and `noise` are those of the new runs, as in `predict`.
+        """
+        self._check_arguments(parameters, loc)
+        ensemble = with_more_data(
+            self._ensemble, self._units, inputs, outputs, parameters, loc, noise
+        )
+        groups = self._groups
+        if groups is not None:
+            added = ensemble.outputs.shape[1] - len(groups)
+            groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
+        return replace(self, _ensemble=to_numpy(ensemble), _groups=groups)
+
+    def thin(self, count: int) -> "Posterior":
+        """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""
+        check_count("count", count)
+        kept = evenly(len(self._draws), count)
+        ensemble, draws = self._ensemble.select(kept), self._draws.select(kept)
+        return replace(self, _ensemble=ensemble, _draws=draws, _used=np.arange(len(kept)))
+
+    @cached_property
+    def idata(self) -> Any:
+        """The draws for ArviZ: an `InferenceData`, or from ArviZ 1 on a `DataTree`.
+
+        Its `log_likelihood` is each function's leave-one-out log density, in the user's units and
+        uncalibrated. That is computed when first read, for a large job at some of the draws only.
+        """
+        return report.inference_data(
+            self._draws, self._ensemble, self._units, self._site, self.grid
+        )
+
+    @in_float64
+    def summary(self) -> "pandas.DataFrame":
+        """ArviZ's table of the hyperparameters, and below them the row `loo_error`.
+
+        That is the mean of ‖error‖ / ‖output‖ over the training functions, each predicted from
+        the others. A Laplace fit also has the row `pareto_k`.
+        """
+        extra = {"loo_error": report.relative_error(self._validation, self._units)}
+        if self.pareto_k is not None:
+            extra["pareto_k"] = self.pareto_k
+        return report.summary(self.idata, self.method in ("nuts", "mcmc"), extra)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one netCDF file, which `load` reads. If that fails, an older file stays whole."""
+        storage.write(
+            path, {name.lstrip("_"): getattr(self, name) for name in self.__annotations__}
+        )
+
+    def __repr__(self) -> str:
+        functions = self._ensemble.outputs.shape[1]
+        head = (
+            f"Posterior of {functions} functions on {self.grid}: {len(self._draws)} draws "
+            f"({self.method}), predicting with {len(self._used)}."
+        )
+        return "\n".join([head, *self.notes])
+
+    @cached_property
+    def _predictor(self) -> Ensemble:
+        """The draws that predict, factorised once even if first needed under `jit`."""
+        with jax.core.eval_context():
+            return self._ensemble.select(self._used).with_factors()
+
+    @cached_property
+    def _validation(self) -> Validation:
+        return validate(self._predictor, self._groups)
+
+    def _knowing(self, **results: Any) -> "Posterior":
+        """Fill cached properties with results that are in hand."""
+        vars(self).update(results)
+        return self
+
+    def _check_arguments(self, parameters: Any, loc: Any) -> None:
+        if self._units is None and parameters is not None:
+            raise ValueError(
+                "parameters= is for a surrogate from fit. Give this one's inputs as its model did."
+            )
+        if self._units is not None and loc is not None:
+            raise ValueError("A surrogate from fit has its own mean, so leave loc out.")
+
+
+def load(path: str | os.PathLike) -> Posterior:
+    """Read a file that `Posterior.save` wrote. It runs no code from the file.
+
+    Raises:
+        ValueError: If the file is damaged, of another kind, or from a newer release.
+    """
+    fields = storage.read(path)
+    return Posterior(**{name: fields[name.lstrip("_")] for name in Posterior.__annotations__})

@@ -1,0 +1,126 @@
+"""The priors among which `fit` chooses, for standardised data. Every hyperparameter is bounded."""
+
+import math
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+from numpyro_ino.grid import Grid
+from numpyro_ino.kernels import (
+    Bias,
+    Coordinates,
+    Erf,
+    FourierConv,
+    Kernel,
+    Linear,
+    LocalConv,
+    MaternConv,
+    Scale,
+)
+from numpyro_ino.kernels.convolutions import matern_spectra
+
+CANDIDATES = ("stationary", "position", "local", "deep")
+ANGLE_SUFFIX = "__angle"
+LARGEST_NOISE = 1.5
+SHORTEST_LENGTHSCALE = 1 / 400
+
+
+def bounded(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) -> Array:
+    """Sample multiples of `unit` between two bounds, about uniformly in the logarithm.
+
+    The logarithm is the sine of a normal angle. A value that rests on a bound, as the noise of a
+    simulator does, then has a Gaussian posterior in the angle, and not a wall that NUTS diverges at.
+    """
+    normal = dist.Normal(0, 0.8).expand(np.shape(unit)).to_event(np.ndim(unit))
+    share = (1 + jnp.sin(numpyro.sample(name + ANGLE_SUFFIX, normal))) / 2
+    return numpyro.deterministic(name, unit * low * (high / low) ** share)
+
+
+def noise_floor(grid: Grid) -> float:
+    """The least standardised noise. The covariance's largest eigenvalue grows with the grid."""
+    return 1e-4 * max(1, math.sqrt(grid.size / 128))
+
+
+def padded(grid: Grid) -> Grid:
+    """The grid on which the local prior acts: beyond a wall it sees zeros, not a mirror image."""
+    return Grid.from_axes([replace(a, boundary="padded") if a.walled else a for a in grid.axes])
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One of `CANDIDATES`. Calling it samples its hyperparameters, and returns the kernel.
+
+    Attributes:
+        channels: The number of input channels and parameters.
+        functions: Whether any of those vary in space.
+    """
+
+    name: str
+    grid: Grid
+    channels: int
+    functions: bool
+
+    def __call__(self) -> Kernel:
+        first = self._local() if self.name == "local" else self._global()
+        if self.channels > 1:
+            weights = bounded("weights", 3e-3, 30, np.full(self.channels, self.channels**0.5))
+            first = Scale(weights) >> first
+        first += Bias(bounded("bias", 1e-3, 10))
+        if self.name in ("position", "local"):
+            weights = jnp.repeat(bounded("position", 1e-3, 100, self._per_axis(1.0)), 2)
+            mixing = FourierConv(1, 1 / self.grid.torus.volume**2)
+            first += (
+                Coordinates() >> Scale(weights) >> (Linear() if self.name == "local" else mixing)
+            )
+        hidden = first >> Erf()
+        if self.name == "deep":
+            second = self._matern("second_", bounded("second_gain", 1e-3, 300))
+            hidden >>= second + Linear(bounded("skip", 1e-3, 100)) >> Erf()
+        return hidden >> Linear(bounded("scale", 1e-2, 1e3))
+
+    def _per_axis(self, values: float | tuple[float, ...]) -> np.ndarray:
+        return np.broadcast_to(values, self.grid.ndim).squeeze()
+
+    def _gain(self, name: str, high: float) -> Array | float:
+        """With several channels their weights set the gain."""
+        return bounded(name, 1e-3, high) if self.channels == 1 else 1.0
+
+    def _global(self) -> Kernel:
+        gain = self._gain("gain", 300)
+        if self.functions:
+            return self._matern("", gain)
+        return FourierConv(0, gain / self.grid.torus.volume**2)
+
+    def _matern(self, prefix: str, gain: Array | float) -> Kernel:
+        """`gain` is the variance that a constant input of 1 gives."""
+        torus, lengths = self.grid.torus, self._per_axis(self.grid.length)
+        lengthscale = bounded(f"{prefix}lengthscale", SHORTEST_LENGTHSCALE, 2, lengths)
+        nu = bounded(f"{prefix}nu", 0.25, 25, self._per_axis(1.0))
+        at_zero = math.prod(spectrum[0] for spectrum in matern_spectra(torus, lengthscale, nu))
+        variance = numpyro.deterministic(f"{prefix}variance", gain / (torus.volume**2 * at_zero))
+        return MaternConv(lengthscale, nu, variance)
+
+    def _local(self) -> Kernel:
+        """A wide window and a narrow one. Their sizes are fractions of each axis's length."""
+        cell, lengths = 1 / max(*self.grid.shape, 4), self._per_axis(self.grid.length)
+        nu = bounded("nu", 0.25, 25)
+
+        def window(name: str, low: float, high: float, gain: Array | float) -> Kernel:
+            radius = bounded(f"{name}_reach", low, high) * lengths
+            lengthscale = radius * bounded(f"{name}_detail", 0.1, 10)
+            numpyro.deterministic(f"{name}_radius", radius)
+            return LocalConv(
+                radius, numpyro.deterministic(f"{name}_lengthscale", lengthscale), nu, gain
+            )
+
+        wide = window("wide", 2 * cell, 1, bounded("wide_gain", 1e-5, 1e3))
+        return wide + window("narrow", 0.3 * cell, 0.25, self._gain("narrow_gain", 1e3))
+
+
+def dimensions(name: str) -> list[str]:
+    """The names of the axes of a candidate's vector site."""
+    return ["input_channel" if name == "weights" else "axis"]

@@ -1,0 +1,127 @@
+"""A posterior for ArviZ, in version 0.23 and 1 alike."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.grid import Grid
+from numpyro_ino.inference.draws import Draws
+from numpyro_ino.inference.thinning import affordable, evenly
+from numpyro_ino.inference.units import Units
+from numpyro_ino.inference.validation import Validation, held_out, observed_values
+from numpyro_ino.precision import in_float64
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def datasets(draws: Draws) -> dict[str, xarray.Dataset]:
+    """The groups `posterior` and, if there are statistics, `sample_stats`."""
+
+    def dataset(arrays: dict[str, np.ndarray]) -> xarray.Dataset:
+        variables = {}
+        for name, values in arrays.items():
+            default = [f"{name}_dim_{k}" for k in range(values.ndim - 2)]
+            variables[name] = ["chain", "draw", *draws.dims.get(name, default)], values
+        result = xarray.Dataset(variables)
+        sizes = {"chain": draws.shape[0], "draw": draws.shape[1]} | dict(result.sizes)
+        return result.assign_coords({name: np.arange(size) for name, size in sizes.items()})
+
+    groups = {"posterior": dataset(draws.samples)}
+    return groups | ({"sample_stats": dataset(draws.stats)} if draws.stats else {})
+
+
+def inference_data(
+    draws: Draws, ensemble: Ensemble, units: Units | None, site: str, grid: Grid
+) -> Any:
+    import arviz
+
+    chains, length = draws.shape
+    kept = evenly(length, -(-in_float64(affordable)(ensemble, "log_likelihood") // chains))
+    densities = _LeaveOneOut(ensemble, units, np.arange(chains)[:, None] * length + kept)
+    functions = {"function": np.arange(densities.shape[-1])}
+    groups = datasets(draws)
+    groups["log_likelihood"] = xarray.Dataset(
+        {
+            site: xarray.Variable(
+                ("chain", "draw", "function"), indexing.LazilyIndexedArray(densities)
+            )
+        },
+        {"chain": np.arange(chains), "draw": kept} | functions,
+    )
+    if len(ensemble.outputs) == 1:  # or else they are latent
+        outputs = np.asarray(ensemble.outputs[0])
+        outputs = outputs if units is None else units.outputs.restore(outputs)
+        outputs = np.where(observed_values(ensemble) | ~grid.free[..., None], outputs, np.nan)
+        names = "xyz" if grid.ndim <= 3 else [f"x{k}" for k in range(grid.ndim)]
+        coordinates = functions | dict(zip(names, grid.coordinates, strict=False))
+        if ensemble.processes.out_channels:
+            coordinates["channel"] = np.arange(outputs.shape[-1])
+        outputs = outputs.reshape([len(values) for values in coordinates.values()])
+        groups["observed_data"] = xarray.Dataset({site: (list(coordinates), outputs)}, coordinates)
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)
+
+
+class _LeaveOneOut(BackendArray):
+    """Each function's log density given the others, at some `draws`, computed when first read."""
+
+    def __init__(self, ensemble: Ensemble, units: Units | None, draws: np.ndarray) -> None:
+        self.shape, self.dtype = (*draws.shape, ensemble.outputs.shape[1]), np.dtype(float)
+        self._ensemble, self._units, self._draws = ensemble, units, draws
+        self._values: np.ndarray | None = None
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        if self._values is None:
+            self._values = self._compute()
+        basic = indexing.IndexingSupport.BASIC
+        return indexing.explicit_indexing_adapter(key, self.shape, basic, self._values.__getitem__)
+
+    def __deepcopy__(self, memo: dict) -> "_LeaveOneOut":
+        return self  # copies share the one computation
+
+    @in_float64
+    def _compute(self) -> np.ndarray:
+        members = (self._ensemble.select(slice(draw, draw + 1)) for draw in self._draws.flat)
+        values = np.array([held_out(member).log_prob for member in members]).reshape(self.shape)
+        if self._units is None:
+            return values
+        jacobians = np.log(self._units.outputs.scale) * observed_values(self._ensemble)
+        return values - jacobians.reshape(len(jacobians), -1).sum(1)
+
+
+def relative_error(validation: Validation, units: Units | None) -> float:
+    """The mean of ‖error‖ / ‖output‖ over the functions that are not zero."""
+    errors, outputs = validation.errors, validation.mean + validation.errors
+    if units is not None:
+        errors, outputs = errors * units.outputs.scale, units.outputs.restore(outputs)
+    top, bottom = (np.nansum(x.reshape(len(x), -1) ** 2, axis=1) for x in (errors, outputs))
+    some = bottom > 1e-24 * bottom.max()
+    return float(np.sqrt(top[some] / bottom[some]).mean()) if some.any() else 0.0
+
+
+def summary(idata: Any, chains: bool, extra: dict[str, float]) -> "pandas.DataFrame":
+    """The table of the draws, with diagnostics if they are `chains`, and `extra` rows."""
+    import arviz
+    import pandas
+
+    posterior = idata.posterior
+    if posterior.data_vars and posterior.sizes["chain"] * posterior.sizes["draw"] > 1:
+        kind = "all" if chains and posterior.sizes["draw"] >= 4 else "stats"
+        with np.errstate(all="ignore"):  # a site may be constant
+            table = pandas.DataFrame(arviz.summary(idata, kind=kind, round_to="none"))
+    else:
+        means = {
+            f"{name}{list(at) if at else ''}": value
+            for name, values in posterior.data_vars.items()
+            for at, value in np.ndenumerate(values.values[0, 0])
+        }
+        table = pandas.DataFrame({"mean": means}, dtype=float)
+    for name, value in extra.items():
+        table.loc[name, "mean"] = value
+    return table

@@ -1,0 +1,80 @@
+"""Choosing among the default priors by their errors on held-out functions."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from numpyro_ino.inference.dataset import Dataset
+from numpyro_ino.inference.priors import CANDIDATES
+from numpyro_ino.inference.progress import Progress
+from numpyro_ino.inference.trial import Trial
+from numpyro_ino.kernels import Kernel
+from numpyro_ino.memory import TooLargeError
+from numpyro_ino.solvers import Solver
+
+_STARTS = {"stationary": 3, "position": 2, "local": 1, "deep": 1, "custom": 4}
+# A later, more elaborate candidate must cut the error to this share of the best so far.
+_MARGIN = 0.98
+# Errors are shares of the outputs' spread. Below the first, the local prior's approximate solver
+# could not do better; below the second, a second layer has never been seen to.
+_ACCURATE = {"local": 1e-3, "deep": 0.1}
+# The most work that one factorisation of an optional candidate may take.
+_MOST_WORK = {"position": 3e11, "local": 6e12, "deep": 2e10}
+
+
+def select_prior(
+    data: Dataset,
+    prior: str | Callable[[], Kernel] | None,
+    solver: str | Solver,
+    seed: int,
+    progress: Progress,
+) -> tuple[Trial, dict[str, float]]:
+    """The trial that predicts best, and the score of each that was tried."""
+    if not (prior is None or callable(prior) or (isinstance(prior, str) and prior in CANDIDATES)):
+        hint = " For a fixed kernel, pass prior=lambda: kernel." * isinstance(prior, Kernel)
+        raise ValueError(
+            f"prior must be one of {list(CANDIDATES)}, or a function of no arguments that returns "
+            f"a kernel, not {prior!r}.{hint}"
+        )
+    first = "position" if data.inputs is None else "stationary"
+    best = Trial(data, prior or first, solver, seed)
+    scores = {best.name: _score(best, progress)}
+    if prior is None and data.inputs is None:
+        progress.say("Used the position prior, the only one for scalars alone.")
+    if prior is not None or data.inputs is None:
+        return best, scores
+
+    for name in CANDIDATES[1:]:
+        reason = _needless(name, best, scores[best.name], solver)
+        try:
+            trial = None if reason else Trial(data, name, solver, seed)
+        except TooLargeError:
+            trial = None
+        if trial is None or trial.plan.solver.work(trial.gram, trial.missing) > _MOST_WORK[name]:
+            reason = reason or "the job is too large"
+            progress.say(f'Skipped the {name} prior, as {reason}. prior="{name}" asks for it.')
+            continue
+        scores[name] = _score(trial, progress)
+        if scores[name] < _MARGIN * scores[best.name]:
+            best = trial
+    listed = ", ".join(f"{name} {score:.3g}" for name, score in scores.items())
+    progress.say(f"Kept the {best.name} prior. Held-out error over the outputs' spread: {listed}.")
+    return best, scores
+
+
+def _score(trial: Trial, progress: Progress) -> float:
+    trial.search(_STARTS[trial.name], progress.tracker(f"{trial.name} prior, starts"))
+    score = trial.score()
+    return score if np.isfinite(score) else np.inf
+
+
+def _needless(name: str, best: Trial, score: float, solver: str | Solver) -> str | None:
+    """Why a candidate cannot pay off, if it cannot."""
+    requested = solver if isinstance(solver, str) else solver.name
+    if (name, requested) in (("local", "spectral"), ("deep", "inducing")):
+        return f"the {requested} solver cannot evaluate it"
+    if score < _ACCURATE.get(name, 0):
+        return f"the {best.name} prior's error is already below {_ACCURATE[name]:g}"
+    if name == "deep" and best.name != "stationary":
+        return f"it builds on the stationary prior, which the {best.name} one beat"
+    return None

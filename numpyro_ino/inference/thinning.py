@@ -1,0 +1,21 @@
+"""How many of a posterior's draws each job can afford."""
+
+import numpy as np
+
+from numpyro_ino.distributions.ensemble import Ensemble
+
+# For each job: the work to spend on factorisations, the draws wanted even if they cost more, and
+# the work that even those may not exceed. Work of 2e10 takes about a second on two cores.
+_BUDGETS = {"prediction": (2e10, 8, 3e11), "log_likelihood": (4e11, 32, np.inf)}
+
+
+def evenly(total: int, count: int) -> np.ndarray:
+    """At most `count` evenly spaced indices below `total`."""
+    count = min(count, total)
+    return ((np.arange(count) + 0.5) * total / count).astype(int)
+
+
+def affordable(ensemble: Ensemble, job: str) -> int:
+    """The number of draws for `"prediction"` or the `"log_likelihood"`."""
+    work, (budget, wanted, limit) = ensemble.outline.work, _BUDGETS[job]
+    return int(max(budget / work, min(wanted, limit / work), 1))

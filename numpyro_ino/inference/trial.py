@@ -1,0 +1,172 @@
+"""One prior on one data set: its model, its mode, and how well it predicts held-out functions."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax import Array
+from numpyro import handlers
+from numpyro.infer.util import constrain_fn
+
+from numpyro_ino.distributions import InfiniteNO
+from numpyro_ino.distributions.arguments import as_observed
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.process import Process, map_groups, merge_groups
+from numpyro_ino.inference import priors
+from numpyro_ino.inference.dataset import Dataset
+from numpyro_ino.inference.landscape import Landscape, Mode
+from numpyro_ino.inference.plan import Stage, make_plan
+from numpyro_ino.inference.replay import replay
+from numpyro_ino.inference.validation import Validation, validate
+from numpyro_ino.kernels import Kernel
+from numpyro_ino.kernels.base import check_kernel
+from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.solvers import Solver
+
+SITE = "outputs"
+_IMPUTATION_ROUNDS = 3
+
+
+class Trial:
+    """`prior` is the name of a candidate, or the user's function. Call `search` first."""
+
+    landscape: Landscape
+    mode: Mode
+    rival: Mode | None = None
+
+    def __init__(
+        self, data: Dataset, prior: str | Callable[[], Kernel], solver: str | Solver, seed: int
+    ) -> None:
+        self.data, self.seed, self.rng = data, seed, np.random.default_rng(seed)
+        self.name = prior if isinstance(prior, str) else "custom"
+        local = self.name == "local"
+        self.grid = priors.padded(data.grid) if local else data.grid
+        self.units = data.units(local)
+        self.inputs = np.asarray(
+            self.units.standard_inputs(data.inputs, data.parameters, data.grid)[0]
+        )
+        self.outputs = self.units.outputs.standardise(data.outputs)
+        self.observed = data.observed & data.grid.free[..., None]
+        self.floor, self.noise = priors.noise_floor(data.grid), None
+        if data.noise is not None:
+            self.noise = np.maximum(data.noise / self.units.outputs.scale, self.floor)
+        if isinstance(prior, str):
+            prior = priors.Candidate(
+                prior, self.grid, self.inputs.shape[-1], data.inputs is not None
+            )
+        self.prior = prior
+        self.missing = as_observed(self.observed, self.outputs.shape, self.grid)[1] or 0
+        noise_shape = (1, 1) if self.noise is None else self.noise.shape[:-1]
+        self.gram = Gram(self._example_kernel(), self.inputs, self.grid)
+        varying = self.outputs[..., data.varying]
+        self.plan = make_plan(
+            self.gram, varying, noise_shape, self.missing, self.floor, solver, seed
+        )
+        self._order = self.rng.permutation(len(self.inputs))
+        self._imputed = self.outputs
+
+    def _example_kernel(self) -> Kernel:
+        with handlers.trace() as sites, handlers.seed(rng_seed=self.seed):
+            kernel = self.prior()
+        check_kernel(kernel, "What prior returns")
+        if taken := {"noise", SITE} & set(sites):
+            raise ValueError(
+                f"prior has a site named {taken.pop()!r}, which fit adds itself. Rename it. A known "
+                "noise goes in noise=; for a prior of your own on it, write a model with InfiniteNO."
+            )
+        return kernel
+
+    def hyperparameters(self) -> tuple[Kernel, Any]:
+        """Sample the kernel and the standardised noise."""
+        if self.noise is not None:
+            return self.prior(), self.noise
+        return self.prior(), priors.bounded("noise", self.floor, priors.LARGEST_NOISE)
+
+    def _model(
+        self, solver: Solver, observed: Any, part: Callable, inputs: Array, outputs: Array
+    ) -> None:
+        kernel, noise = self.hyperparameters()
+        operator = InfiniteNO(
+            kernel,
+            inputs,
+            self.grid,
+            noise=part(noise) if jnp.ndim(noise) else noise,
+            out_channels=outputs.shape[-1],
+            observed=observed,
+            solver=solver,
+        )
+        numpyro.sample(SITE, operator, obs=outputs)
+
+    def _part(self, stage: Stage, values: np.ndarray) -> np.ndarray:
+        """The functions and output channels that a stage counts, of an array that broadcasts."""
+        values = values[np.sort(self._order[: stage.functions])] if len(values) > 1 else values
+        return values[..., self.data.varying] if values.shape[-1] > 1 else values
+
+    def _enter(self, stage: Stage) -> None:
+        self.stage, part = stage, partial(self._part, stage)
+        observed = None if stage.imputed else part(self.observed)
+        self.model = partial(self._model, stage.solver, observed, part)
+        data = self.inputs[np.sort(self._order[: stage.functions])], part(self._imputed)
+        self.landscape = Landscape(self.model, (), {}, self.seed, data)
+
+    def search(self, starts: int, track: Callable[[Iterable], Iterable]) -> None:
+        """Find the mode of the plan's cheaper likelihood."""
+        self._enter(self.plan.search)
+        self.mode, self.rival = self.landscape.search(track(self.landscape.starts(starts)))
+        for _ in range(_IMPUTATION_ROUNDS * self.stage.imputed):
+            ensemble = self.ensemble(self.values(self.mode.position[None]))
+            white = self.rng.normal(size=self.outputs.shape)
+            self._imputed = np.asarray(_complete(ensemble, white))
+            self.landscape.data = (self.landscape.data[0], self._part(self.stage, self._imputed))
+            self.mode = self.landscape.polish(self.mode.position)
+
+    def refine(self) -> bool:
+        """Move to the mode of the plan's final likelihood. False if that is the one in hand."""
+        if self.plan.final == self.stage:
+            return False
+        self._enter(self.plan.final)
+        self.mode = self.landscape.polish(self.mode.position, self.mode.root)
+        return True
+
+    def values(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        """The values `(draws, ...)` of all the hyperparameters' sites."""
+
+        def constrain(position: Array) -> dict[str, Array]:
+            model, unconstrained = (
+                handlers.seed(self.hyperparameters, 0),
+                self.landscape.unravel(position),
+            )
+            return constrain_fn(model, (), {}, unconstrained, return_deterministic=True)
+
+        return jax.tree.map(np.asarray, jax.jit(jax.vmap(constrain))(positions))
+
+    def ensemble(self, values: dict[str, np.ndarray]) -> Ensemble:
+        """The process on all the data, at each draw."""
+        model = partial(self._model, self.plan.solver, self.observed, lambda noise: noise)
+        ensemble = replay(model, values, (self.inputs, self.outputs), {}, SITE)[1]
+        processes = replace(ensemble.processes, out_channels=self.data.out_channels)
+        return Ensemble(processes, ensemble.outputs)
+
+    def score(self) -> float:
+        """The error on held-out functions at the mode, as a share of the outputs' spread."""
+        self.at_mode = self.ensemble(self.values(self.mode.position[None])).with_factors()
+        self.validation: Validation = validate(self.at_mode, self.data.groups)
+        outputs, varying = self.data.outputs, self.data.varying
+        spread = outputs.std(0)[self.data.grid.free][:, varying]
+        errors = (self.validation.errors * self.units.outputs.scale)[..., varying]
+        squares = (errors / np.sqrt(np.mean(spread**2, 0))).reshape(len(errors), -1) ** 2
+        return float(np.sqrt(np.nanmean(squares[np.isfinite(squares).any(1)], axis=1)).mean())
+
+
+@jax.jit
+def _complete(ensemble: Ensemble, white: Array) -> Array:
+    """The outputs, with their gaps drawn given the rest."""
+    process: Process
+    process, factors = ensemble.member(jnp.array(0))
+    white = jnp.moveaxis(white.reshape(*white.shape[:-1], process.groups, -1), -2, 0)
+    return merge_groups(map_groups(lambda pair: pair[0].completed(pair[1]), (factors, white)))

@@ -1,0 +1,86 @@
+"""Predicting each training function from the others."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.query import Query
+from numpyro_ino.inference.thinning import evenly
+from numpyro_ino.solvers import HeldOut
+
+_MOST_DRAWS = 4
+_FOLDS = 4
+
+
+class Validation(NamedTuple):
+    """Held-out predictions in the process's units, each `(n, *grid.shape, channels)`.
+
+    Attributes:
+        errors: The outputs less the predicted `mean`; NaN where nothing was observed.
+        latent, noise: The two parts of the predicted variance.
+    """
+
+    mean: np.ndarray
+    errors: np.ndarray
+    latent: np.ndarray
+    noise: np.ndarray
+
+
+def observed_values(ensemble: Ensemble) -> np.ndarray:
+    """Which of the outputs `(n, *grid.shape, channels)` count in densities."""
+    processes = ensemble.processes
+    observed = True if processes.observed is None else np.asarray(processes.observed[0])
+    return np.broadcast_to(processes.grid.free[..., None] & observed, ensemble.outputs.shape[1:])
+
+
+def validate(ensemble: Ensemble, groups: np.ndarray | None) -> Validation:
+    """Hold out each function, with the others of its group, under a few of the draws."""
+    grid, parts = ensemble.processes.grid, []
+    for draw in evenly(len(ensemble), _MOST_DRAWS):
+        member = ensemble.select(slice(draw, draw + 1))
+        if groups is None or member.processes.solver.exact:
+            errors, variance = held_out(member, groups)[1:]
+        else:
+            errors, variance = _by_fold(member, groups)
+        noise = member.processes.noise[0] ** 2 * grid.noise_factor[..., None]
+        parts.append(np.broadcast_arrays(member.outputs[0], errors, variance, noise))
+    outputs, errors, variance, noise = np.moveaxis(np.array(parts), 1, 0)
+    return Validation(
+        np.nan_to_num(outputs - errors).mean(0),
+        np.where(observed_values(ensemble), errors.mean(0), np.nan),
+        np.maximum(variance - noise, 0).mean(0) + errors.var(0),
+        noise.mean(0),
+    )
+
+
+@jax.jit
+def held_out(member: Ensemble, groups: Array | None = None) -> HeldOut:
+    """The solver's leave-out results, for an ensemble of one draw."""
+    process, factors = member.member(jnp.array(0))
+    return process.held_out(factors, groups)
+
+
+def _by_fold(member: Ensemble, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Errors and variances for a solver that cannot leave out groups: hide some, and refit."""
+    process, outputs = member.processes, np.asarray(member.outputs[0])
+    errors, variance = np.zeros((2, *outputs.shape))
+    observed = process.observed
+    if observed is None:
+        observed = np.ones((1, *outputs.shape[:-1], 1), bool)
+    for fold in np.unique(groups % _FOLDS):
+        out = groups % _FOLDS == fold
+        hidden = observed & ~out.reshape(-1, *[1] * (outputs.ndim - 1))
+        rest = Ensemble(replace(process, observed=hidden, missing=None), member.outputs)
+        noise = np.broadcast_to(process.noise[0], (len(outputs), *process.noise.shape[2:]))[out]
+        query = Query(
+            rest, process.inputs[0][out], None, noise, None, process.grid, process.grid, False
+        )
+        chunks = list(query.marginals())
+        mean, variance[out] = (np.concatenate(x, 1)[0] for x in zip(*chunks, strict=True))
+        errors[out] = outputs[out] - mean
+    return errors, variance
