@@ -15,15 +15,19 @@ import numpy as np
 import numpyro_ino as ino
 
 
-def command_line(description: str | None, cases: list[str] | None = None) -> argparse.Namespace:
+def command_line(
+    description: str | None, cases: list[str], options: dict | None = None
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", help=f"some of {cases}; by default all")
     parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of the .npz data sets")
     parser.add_argument("--out", type=Path, default="results", metavar="DIR", help="for the files")
     parser.add_argument("--quick", action="store_true", help="a small run, to check that it works")
     parser.add_argument("--child", help=argparse.SUPPRESS)
+    for flag, settings in (options or {}).items():
+        parser.add_argument(flag, **settings)
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(cases or ()):
+    if unknown := set(arguments.cases) - set(cases):
         parser.error(f"unknown cases {sorted(unknown)}: choose from {cases}")
     arguments.cases = arguments.cases or cases
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,213 @@
+"""Plots of predictions and priors. Each takes Matplotlib axes, or makes some, and returns them."""
 
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from numpyro_ino.checks import as_floats, check_count
+from numpyro_ino.distributions import InfiniteNO, Prediction
+from numpyro_ino.distributions.query import as_batch
+from numpyro_ino.grid import Grid
+from numpyro_ino.inference import Posterior
+from numpyro_ino.inference.thinning import evenly
+from numpyro_ino.kernels import Kernel, LocalConv
+from numpyro_ino.kernels.convolutions import Convolution
+from numpyro_ino.kernels.integrals import MaternIntegral
+from numpyro_ino.precision import in_float64
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["calibration", "prediction", "prior_draws", "spectrum"]
+
+_MOST_SPECTRA = 200
+
+
+def prediction(
+    prediction: Prediction,
+    truth: ArrayLike | None = None,
+    *,
+    index: int = 0,
+    channel: int = 0,
+    prob: float = 0.9,
+    ax: Any = None,
+) -> Any:
+    """One predicted function, with its band.
+
+    In one dimension it draws on one axes. In two it draws maps of the mean and of the band's
+    half-width, and with `truth` of that and of the error: two or four axes.
+
+    Args:
+        truth: The true outputs, of all the predicted functions or of this one.
+        index, channel: Which function and which output channel to draw.
+        prob: The band's probability.
+
+    Example:
+        >>> import numpyro_ino as ino
+        >>> f = np.random.default_rng(0).normal(size=(5, 16))
+        >>> prior = ino.InfiniteNO(ino.MaternConv(1.0, 1.5), f, Grid(16), noise=0.1)
+        >>> ax = ino.plot.prediction(prior.condition(f).predict(f), f, index=2)
+    """
+    grid = _drawable(prediction.grid)
+
+    def pick(values: Any) -> np.ndarray:
+        values = np.broadcast_to(values, prediction.shape())
+        values = values.reshape(-1, *grid.shape, np.prod(prediction.event_shape) // grid.size)
+        if not (-len(values) <= index < len(values) and 0 <= channel < values.shape[-1]):
+            raise ValueError(
+                f"There are {len(values)} functions of {values.shape[-1]} channels, so "
+                f"index={index} or channel={channel} is out of range."
+            )
+        return values[index, ..., channel]
+
+    mean, lower, upper = map(pick, (prediction.mean, *prediction.interval(prob)))
+    actual = None if truth is None else pick(_like(prediction, truth, prediction.event_shape))
+    if grid.ndim == 1:
+        ax, x = _axes(ax), grid.coordinates[0]
+        (line,) = ax.plot(x, mean, label="mean")
+        ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.3, lw=0, label=f"{prob:.0%} band")
+        if actual is not None:
+            ax.plot(x, actual, "k--", lw=1, label="truth")
+        ax.set(xlabel="x", ylabel="output")
+        ax.legend()
+        return ax
+    levels, widths = {"mean": mean}, {f"half-width of the {prob:.0%} band": (upper - lower) / 2}
+    if actual is not None:
+        levels, widths = {"truth": actual} | levels, widths | {"absolute error": abs(mean - actual)}
+    axes = _row(ax, 2 * len(levels))
+    _maps(axes[: len(levels)], levels, grid, "viridis")
+    _maps(axes[len(levels) :], widths, grid, "magma")
+    return axes
+
+
+def prior_draws(
+    kernel: Kernel, inputs: ArrayLike, grid: Grid, *, count: int = 4, seed: int = 0, ax: Any = None
+) -> Any:
+    """The outputs of `count` operators from the prior, for one input function (or the first).
+
+    In one dimension it draws on one axes, and in two on `count` of them.
+
+    Example:
+        >>> from numpyro_ino import MaternConv
+        >>> ax = prior_draws(MaternConv(1.0, 1.5), np.sin(np.arange(32)), Grid(32))
+    """
+    check_count("count", count)
+
+    @in_float64
+    def sample() -> Any:
+        first = as_batch(inputs, _drawable(grid))[0][:1]
+        return InfiniteNO(kernel, first, grid).sample(jax.random.key(seed), (count,))[:, 0]
+
+    draws = np.asarray(sample())
+    if grid.ndim == 1:
+        ax = _axes(ax)
+        ax.plot(grid.coordinates[0], draws.T)
+        ax.set(xlabel="x", ylabel="output")
+        return ax
+    axes = _row(ax, count)
+    _maps(axes, {f"draw {k + 1}": draw for k, draw in enumerate(draws)}, grid, "viridis")
+    return axes
+
+
+def calibration(
+    prediction: Prediction, truth: ArrayLike, *, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The share of the true values inside each central band, against the band's probability.
+
+    Honest bands lie on the diagonal, and bands that are too narrow below it. Use functions that the
+    surrogate was not fitted to. NaN values are left out.
+    """
+    truth = _like(prediction, truth)
+    probs = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99])
+    counted = np.isfinite(truth) & (np.asarray(prediction.std) > 0)
+    bands = (map(np.asarray, prediction.interval(prob)) for prob in probs)
+    shares = [((lower <= truth) & (truth <= upper))[counted].mean() for lower, upper in bands]
+    ax = _axes(ax)
+    ax.plot(probs, shares, "o-", ms=4, label=label)
+    ax.axline((0, 0), (1, 1), color="0.6", lw=1, zorder=0)
+    ax.set(xlabel="probability of the band", ylabel="share of values inside", xlim=(0, 1), ylim=(0, 1))
+    if label:
+        ax.legend()
+    return ax
+
+
+def spectrum(
+    posterior: Posterior, *, axis: int = 0, prob: float = 0.9, ax: "Axes | None" = None
+) -> "Axes":
+    """The power that each spatial layer passes at each frequency: the draws' median and band.
+
+    Frequencies run along one `axis` of the grid, and are 0 along the others.
+    """
+    grid, kept = posterior._ensemble.processes.grid, evenly(len(posterior), _MOST_SPECTRA)
+    kernels = jax.tree.map(lambda *draws: np.stack(draws), *map(posterior.kernel, kept))
+    if not 0 <= axis < grid.ndim:
+        raise ValueError(f"The grid has {grid.ndim} axes, so axis={axis} is out of range.")
+    kinds = Convolution | LocalConv | MaternIntegral
+    layers = [layer for layer in kernels.layers() if isinstance(layer, kinds)]
+    if not layers:
+        raise ValueError("The kernel has no convolution or Matérn layer, and so no spectrum.")
+
+    def power(layer: Any) -> Any:
+        factors = enumerate(layer.power(grid.torus))
+        return layer.variance * math.prod(x if k == axis else x[0] for k, x in factors)
+
+    ax = _axes(ax)
+    for number, layer in enumerate(layers, start=1):
+        powers = np.asarray(in_float64(jax.jit(jax.vmap(power)))(layer))
+        lower, median, upper = np.quantile(powers, [0.5 - prob / 2, 0.5, 0.5 + prob / 2], axis=0)
+        cycles = np.arange(len(median)) / grid.torus.period[axis]
+        name = type(layer).__name__ + f" (layer {number})" * (len(layers) > 1)
+        (line,) = ax.plot(cycles, median, ".-", label=name)
+        ax.fill_between(cycles, lower, upper, color=line.get_color(), alpha=0.3, lw=0)
+    ax.set_yscale("log", nonpositive="mask")
+    ax.set_ylim(bottom=max(ax.dataLim.minposy / 2, 1e-12 * ax.dataLim.y1), top=3 * ax.dataLim.y1)
+    ax.set(xlabel="cycles per unit length", ylabel="power passed")
+    ax.legend()
+    return ax
+
+
+def _like(prediction: Prediction, truth: ArrayLike, *other_shapes: tuple[int, ...]) -> np.ndarray:
+    values = np.asarray(in_float64(as_floats)("truth", truth))
+    if values.shape not in (prediction.shape(), *other_shapes):
+        raise ValueError(
+            f"truth has shape {values.shape}, but the prediction has {prediction.shape()}. Pass "
+            "the outputs for the inputs that were predicted."
+        )
+    return values
+
+
+def _drawable(grid: Grid) -> Grid:
+    if grid.ndim > 2:
+        raise ValueError(
+            f"Functions of {grid.ndim} dimensions cannot be drawn. Plot a slice of the arrays."
+        )
+    return grid
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=(6, 3.6), layout="constrained")[1] if ax is None else ax
+
+
+def _row(axes: Any, count: int) -> np.ndarray:
+    from matplotlib import pyplot
+
+    if axes is None:
+        axes = pyplot.subplots(1, count, figsize=(3.3 * count, 2.9), layout="constrained")[1]
+    if np.size(axes) != count:
+        raise ValueError(f"These maps need {count} axes, but ax has {np.size(axes)}.")
+    return np.ravel(axes)
+
+
+def _maps(axes: Sequence | np.ndarray, fields: dict[str, np.ndarray], grid: Grid, colours: str) -> None:
+    """Draw the fields on one colour scale."""
+    low, high = np.nanmin(list(fields.values())), np.nanmax(list(fields.values()))
+    for ax, (title, field) in zip(axes, fields.items(), strict=True):
+        mesh = ax.pcolormesh(*grid.coordinates, field.T, cmap=colours, vmin=low, vmax=high)
+        ax.set(title=title, xlabel="x", ylabel="y")
+        ax.figure.colorbar(mesh, ax=ax)

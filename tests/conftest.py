@@ -8,6 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_enable_x64", True)
+# The problems are tiny, so nearly all of a test's time would go into optimising its program.
+jax.config.update("jax_disable_most_optimizations", True)
 matplotlib.use("Agg")
 settings.register_profile(
     "quick",

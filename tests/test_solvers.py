@@ -6,6 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 import threadpoolctl
+from problems import close
 from scipy.stats import multivariate_normal
 
 import numpyro_ino as ino
@@ -30,11 +31,6 @@ def shallow(theta):
 def problem(grid, n=4, channels=2, seed=0):
     rng = np.random.default_rng(seed)
     return rng.normal(size=(n + 2, *grid.shape)), rng.normal(size=(n, *grid.shape, channels))
-
-
-def close(actual, expected, tolerance=1e-8):
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
 
 
 def by_hand(kernel, f, u, grid, noise, observed, new):

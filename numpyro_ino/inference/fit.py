@@ -91,7 +91,7 @@ def fit(
     report = Progress(progress)
     data = Dataset.of(inputs, outputs, grid, input_grid, parameters, noise, groups, report.say)
     trial, scores = select_prior(data, prior, solver, seed, report)
-    moved = method != "nuts" and trial.refine()
+    trial.converge(final=method != "nuts", curvature=method != "map")
     _describe_plan(trial, report)
     _warn_of_trouble(trial, scores[trial.name])
 
@@ -107,20 +107,16 @@ def fit(
     else:
         draws = methods.at_mode(trial)
 
-    if method == "map" and not moved:
-        ensemble = predictor = trial.at_mode
-        used, validation = np.arange(1), trial.validation
-    else:
-        ensemble = trial.ensemble(draws.flat())
-        used = evenly(len(draws), min(affordable(ensemble, "prediction"), _MOST_PREDICTING_DRAWS))
-        predictor = ensemble.select(used).with_factors()
-        validation = validate(predictor, data.groups)
+    ensemble = trial.ensemble(draws.flat())
+    used = evenly(len(draws), min(affordable(ensemble, "prediction"), _MOST_PREDICTING_DRAWS))
+    predictor = ensemble.select(used).with_factors()
+    validation = validate(predictor, data.groups)
     rescaling, units = None, trial.units
     if calibrate:
         mean = centred(units.outputs.restore(validation.mean), units.outputs)
         rescaling = calibration.calibrate(mean, *validation[1:], data.grid, noise is not None)
     posterior = Posterior(
-        replace(ensemble, factors=None),
+        ensemble,
         _for_user(draws, trial),
         used,
         SITE,

@@ -19,6 +19,9 @@ _NEGLIGIBLE_GAIN = 2e-3
 _PATIENCE = 4
 _PRIOR_DRAWS = 63
 
+# A position, and its energy.
+End = tuple[np.ndarray, float]
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -97,10 +100,12 @@ class Landscape:
     @single_threaded_blas()
     def descend(
         self, start: np.ndarray, root: np.ndarray | None = None, steps: int = 300
-    ) -> tuple[np.ndarray, float]:
+    ) -> End:
         """Run L-BFGS, in the coordinates that `root` whitens, until the energy stops falling."""
         from scipy.optimize import minimize
 
+        if not self.size:
+            return start, self(start)[0]
         basis = np.eye(self.size) if root is None else root
         best, history = [start, self(start)[0]], [np.inf] * _PATIENCE
 
@@ -145,22 +150,23 @@ class Landscape:
         values, vectors = np.linalg.eigh(inverse.T @ (inner + inner.T) @ inverse / 2)
         return width[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 1))
 
-    def polish(self, position: np.ndarray, guess: np.ndarray | None = None) -> Mode:
+    def polish(self, position: np.ndarray, root: np.ndarray | None = None) -> Mode:
         """Converge on the mode near `position`, and take the curvature at the posterior's scale.
 
-        `guess` is the root at the mode of a similar landscape.
+        `root` is that at the mode of a similar landscape, if one is known.
         """
         if not self.size:
             return Mode(position, self(position)[0], np.eye(0))
-        root = self.curvature(position, None if guess is None else guess / 100)
+        root = self.curvature(position) if root is None else root
         position, energy = self.descend(position, root)
         return Mode(position, energy, self.curvature(position, root / 4))
 
-    def search(self, starts: Iterable[np.ndarray]) -> tuple[Mode, Mode | None]:
-        """The best mode from `starts`, and another that holds comparable mass, if one was found."""
-        if not self.size:
-            return self.polish(np.zeros(0)), None
-        ends = sorted((self.descend(start) for start in starts), key=lambda end: end[1])
+    def search(self, starts: Iterable[np.ndarray], steps: int = 300) -> list[End]:
+        """Where the descent from each start ends, the lowest first."""
+        return sorted((self.descend(x, steps=steps) for x in starts), key=lambda end: end[1])
+
+    def modes(self, ends: list[End]) -> tuple[Mode, Mode | None]:
+        """The best mode among `ends`, and another that holds comparable mass, if there is one."""
         best = self.polish(ends[0][0])
         for position, energy in ends[1:]:
             if energy < best.energy + 20 and best.distance(position) > 4:

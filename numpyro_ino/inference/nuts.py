@@ -53,7 +53,7 @@ def warm_nuts(
             "you left out the observations, pass them as to MCMC.run. For latent functions, use "
             "numpyro.infer.NUTS(model)."
         )
-    mode, rival = landscape.search(landscape.starts(starts))
+    mode, rival = landscape.modes(landscape.search(landscape.starts(starts)))
     if rival is not None:
         quiet = handlers.seed(model, seed)
         best, other = (

@@ -28,6 +28,7 @@ from numpyro_ino.inference.thinning import affordable, evenly
 from numpyro_ino.inference.units import ToUser, Units
 from numpyro_ino.inference.updating import with_more_data
 from numpyro_ino.inference.validation import Validation, validate
+from numpyro_ino.kernels import Kernel
 from numpyro_ino.precision import in_float64, to_numpy
 from numpyro_ino.solvers import Solver
 
@@ -142,6 +143,15 @@ class Posterior:
     def samples(self) -> dict[str, np.ndarray]:
         """The draws of each site, `(draws, ...)`."""
         return self._draws.flat()
+
+    def __len__(self) -> int:
+        """The number of draws."""
+        return len(self._draws)
+
+    def kernel(self, draw: int = 0) -> Kernel:
+        """One draw's kernel. From `fit`, it is for standardised data."""
+        draw = range(len(self))[draw]
+        return jax.tree.map(lambda x: x[draw if len(x) > 1 else 0], self._ensemble.processes.kernel)
 
     @in_float64
     def predict(

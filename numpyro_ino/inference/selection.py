@@ -12,7 +12,7 @@ from numpyro_ino.kernels import Kernel
 from numpyro_ino.memory import TooLargeError
 from numpyro_ino.solvers import Solver
 
-_STARTS = {"stationary": 3, "position": 2, "local": 1, "deep": 1, "custom": 4}
+_STARTS = {"stationary": 3, "position": 1, "local": 1, "deep": 1, "custom": 4}
 # A later, more elaborate candidate must cut the error to this share of the best so far.
 _MARGIN = 0.98
 # Errors are shares of the outputs' spread. Below the first, the local prior's approximate solver

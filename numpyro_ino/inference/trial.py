@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -30,10 +30,11 @@ from numpyro_ino.solvers import Solver
 
 SITE = "outputs"
 _IMPUTATION_ROUNDS = 3
+_SEARCH_STEPS = 60
 
 
 class Trial:
-    """`prior` is the name of a candidate, or the user's function. Call `search` first."""
+    """`prior` is the name of a candidate, or the user's function. Call `search`, then `converge`."""
 
     landscape: Landscape
     mode: Mode
@@ -115,35 +116,42 @@ class Trial:
         self.landscape = Landscape(self.model, (), {}, self.seed, data)
 
     def search(self, starts: int, track: Callable[[Iterable], Iterable]) -> None:
-        """Find the mode of the plan's cheaper likelihood."""
+        """Come near the mode of the plan's cheaper likelihood."""
         self._enter(self.plan.search)
-        self.mode, self.rival = self.landscape.search(track(self.landscape.starts(starts)))
+        landscape = self.landscape
+        self._ends = landscape.search(track(landscape.starts(starts)), _SEARCH_STEPS)
         for _ in range(_IMPUTATION_ROUNDS * self.stage.imputed):
-            ensemble = self.ensemble(self.values(self.mode.position[None]))
             white = self.rng.normal(size=self.outputs.shape)
-            self._imputed = np.asarray(_complete(ensemble, white))
-            self.landscape.data = (self.landscape.data[0], self._part(self.stage, self._imputed))
-            self.mode = self.landscape.polish(self.mode.position)
+            self._imputed = np.asarray(_complete(self._at_best_end(), white))
+            landscape.data = (landscape.data[0], self._part(self.stage, self._imputed))
+            self._ends = landscape.search([self._ends[0][0]], _SEARCH_STEPS)
 
-    def refine(self) -> bool:
-        """Move to the mode of the plan's final likelihood. False if that is the one in hand."""
-        if self.plan.final == self.stage:
-            return False
-        self._enter(self.plan.final)
-        self.mode = self.landscape.polish(self.mode.position, self.mode.root)
-        return True
+    def converge(self, final: bool, curvature: bool) -> None:
+        """Find `mode`: of the `final` likelihood or the cheaper one, with or without its own root."""
+        self.mode, self.rival = self.landscape.modes(self._ends)
+        if final and self.plan.final != self.stage:
+            self._enter(self.plan.final)
+            position, root = self.mode.position, self.mode.root
+            if curvature:
+                self.mode = self.landscape.polish(position, root)
+            else:
+                self.mode = Mode(*self.landscape.descend(position, root), root)
+
+    def _at_best_end(self) -> Ensemble:
+        return self.ensemble(self.values(self._ends[0][0][None])).with_factors()
 
     def values(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         """The values `(draws, ...)` of all the hyperparameters' sites."""
+        draws = [self._constrain(position) for position in positions]
+        return jax.tree.map(lambda *values: np.stack(values), *draws)
 
+    @cached_property
+    def _constrain(self) -> Callable[[np.ndarray], dict[str, Array]]:
         def constrain(position: Array) -> dict[str, Array]:
-            model, unconstrained = (
-                handlers.seed(self.hyperparameters, 0),
-                self.landscape.unravel(position),
-            )
-            return constrain_fn(model, (), {}, unconstrained, return_deterministic=True)
+            model = handlers.seed(self.hyperparameters, 0)
+            return constrain_fn(model, (), {}, self.landscape.unravel(position), True)
 
-        return jax.tree.map(np.asarray, jax.jit(jax.vmap(constrain))(positions))
+        return jax.jit(constrain)
 
     def ensemble(self, values: dict[str, np.ndarray]) -> Ensemble:
         """The process on all the data, at each draw."""
@@ -153,13 +161,11 @@ class Trial:
         return Ensemble(processes, ensemble.outputs)
 
     def score(self) -> float:
-        """The error on held-out functions at the mode, as a share of the outputs' spread."""
-        self.at_mode = self.ensemble(self.values(self.mode.position[None])).with_factors()
-        self.validation: Validation = validate(self.at_mode, self.data.groups)
+        """The error on held-out functions, as a share of the outputs' spread."""
         outputs, varying = self.data.outputs, self.data.varying
         spread = outputs.std(0)[self.data.grid.free][:, varying]
-        errors = (self.validation.errors * self.units.outputs.scale)[..., varying]
-        squares = (errors / np.sqrt(np.mean(spread**2, 0))).reshape(len(errors), -1) ** 2
+        errors = validate(self._at_best_end(), self.data.groups).errors * self.units.outputs.scale
+        squares = (errors[..., varying] / np.sqrt(np.mean(spread**2, 0))).reshape(len(errors), -1) ** 2
         return float(np.sqrt(np.nanmean(squares[np.isfinite(squares).any(1)], axis=1)).mean())
 
 

@@ -78,6 +78,10 @@ class Convolution(Kernel):
         """The coefficients' variances are a product over axes: each axis's, for s = 0…size//2."""
         raise NotImplementedError
 
+    def power(self, torus: Torus) -> list[Array]:
+        """Each axis's factor of the power that passes at s = 0…size//2, for `variance` 1."""
+        return [period**2 * x for period, x in zip(torus.period, self.spectra(torus), strict=True)]
+
     def bind(self, own: Form) -> Step:
         if isinstance(own, Patches):
             torus = own.sites.torus
@@ -212,17 +216,22 @@ class LocalConv(Kernel):
             for window, spectrum in zip(self.windows(torus), spectra, strict=True)
         ]
 
+    def power(self, torus: Torus) -> list[Array]:
+        """As `Convolution.power`: the response to opposite frequencies in the two arguments."""
+        halves = [np.arange(size // 2 + 1) for size in torus.shape]
+        return [response[s, -s] for response, s in zip(self._responses(torus), halves, strict=True)]
+
+    def _responses(self, torus: Torus) -> list[Array]:
+        return [jnp.fft.fft2(entry).real for entry in self.filter_covariances(torus)]
+
     def bind(self, own: Form) -> Step:
         if isinstance(own, Patches):
             return _on_patches(self.filter_covariances(own.sites.torus), self.variance)
         torus = own.torus
-        responses = [jnp.fft.fft2(entry).real for entry in self.filter_covariances(torus)]
         if isinstance(own, Lags):
-            # A stationary covariance holds opposite frequencies in its two arguments.
-            halves = [np.arange(size // 2 + 1) for size in torus.shape]
-            opposite = [response[s, -s] for response, s in zip(responses, halves, strict=True)]
-            gains = self.variance * torus.separable(opposite)
+            gains = self.variance * torus.separable(self.power(torus))
             return lambda form: _filtered(form, gains)
+        responses = self._responses(torus)
 
         def convolve(form: Form) -> Full:
             values = form.full().at_every_point()

@@ -69,6 +69,10 @@ class MaternIntegral(Kernel):
             torus, lengthscale, self.nu if self.input_nu is None else self.input_nu
         )
 
+    def power(self, torus: Torus) -> list[Array]:
+        """Each axis's factor of the inputs' power that passes at s = 0…size//2."""
+        return [p**2 * x for p, x in zip(torus.period, self.input_spectra(torus), strict=True)]
+
     def bind(self, own: Form) -> Step:
         torus = own.torus
         # Summing over frequencies is evaluating at lag 0, where only cosines count.

@@ -1,0 +1,213 @@
+"""What error bars are for: inverse problems, rollouts, active learning and counts."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from common import command_line, load, relative_error, relative_errors, report
+from fno import train_fno
+
+import numpyro_ino as ino
+
+numpyro.enable_x64()
+KEY = jax.random.key(0)
+QUICKLY = {"method": "map", "prior": "stationary", "progress": False}
+
+
+def run_nuts(sampler, draws, *args):
+    mcmc = numpyro.infer.MCMC(sampler, num_warmup=draws // 2, num_samples=draws, progress_bar=False)
+    mcmc.run(KEY, *args)
+    return mcmc
+
+
+def band(draws, truth):
+    """The share of `truth` inside the draws' 90% band, and that band's widths."""
+    lower, upper = np.quantile(draws, [0.05, 0.95], axis=0)
+    return float(np.mean((lower <= truth) & (truth <= upper))), upper - lower
+
+
+def inverse(arguments):
+    """A Burgers initial condition, from eight sensors at the final time with 2% noise."""
+    f, u, grid = ino.datasets.burgers(101, points=64)
+    start = time.perf_counter()
+    surrogate = ino.fit(f[:100], u[:100], grid, **QUICKLY)
+    fitted = time.perf_counter()
+    # The prior on the input is the training inputs' own: their first principal components.
+    centre = f[:100].mean(0)
+    basis = np.linalg.svd((f[:100] - centre) / 10, full_matrices=False)
+    basis = (basis.S[:, None] * basis.Vh)[:20]
+    sensors, noise = np.eye(64)[4::8], 0.02 * u[:100].std()
+    readings = sensors @ u[100] + noise * np.random.default_rng(0).normal(size=8)
+
+    def model():
+        weights = numpyro.sample("weights", dist.Normal().expand([len(basis)]).to_event(1))
+        measured = surrogate.predict(centre + weights @ basis).project(sensors, noise)
+        numpyro.sample("readings", measured, obs=readings)
+
+    mcmc = run_nuts(ino.warm_nuts(model), 40 if arguments.quick else 600)
+    weights = np.asarray(mcmc.get_samples()["weights"])
+    seconds = time.perf_counter() - fitted
+    # The sensors see a direction if one prior standard deviation along it moves them by 3 noises.
+    response = jax.jacfwd(lambda w: sensors @ surrogate.predict(centre + w @ basis).mean)
+    _, strengths, directions = np.linalg.svd(response(np.zeros(len(basis))) / noise, False)
+    seen = directions[strengths > 3]
+    truth = np.linalg.lstsq(basis.T, f[100] - centre)[0]
+    inside, widths = band(weights @ seen.T, seen @ truth)
+    return {
+        "fit_seconds": fitted - start,
+        "nuts_seconds": seconds,
+        "divergences": int(mcmc.get_extra_fields()["diverging"].sum()),
+        "points_inside_band": band(centre + weights @ basis, f[100])[0],
+        "seen_components": len(seen),
+        "seen_inside_band": inside,
+        "largest_seen_width_over_prior": float(widths.max() / (2 * dist.Normal().icdf(0.95))),
+    }
+
+
+def rollout(arguments):
+    """16 steps of `burgers_16`, learnt from all the steps of a few trajectories."""
+    _, states = load(arguments.data, "burgers_16")
+    train, test = states[:12], states[-(5 if arguments.quick else 100) :]
+    f, u = train[:, :-1].reshape(-1, 16), train[:, 1:].reshape(-1, 16)
+    groups = np.repeat(np.arange(len(train)), 16)
+    start = time.perf_counter()
+    posterior = ino.fit(f, u, ino.Grid(16, length=1.0), groups=groups, method="map", progress=False)
+    fitted = time.perf_counter()
+    paths = np.asarray(posterior.rollout(test[:, 0], 16, key=KEY, count=60))[:, :, -1]
+    seconds = time.perf_counter() - fitted
+    predict, state = train_fno(f, u, epochs=5 if arguments.quick else 500)[0], test[:, 0]
+    for _ in range(16):
+        state = predict(state)
+    # These quantiles of 60 paths hold a 61st path with probability 0.9.
+    lower, upper = np.quantile(paths, [0.05, 0.95], axis=0, method="weibull")
+    return {
+        "prior": posterior.prior,
+        "fit_seconds": fitted - start,
+        "rollout_seconds": seconds,
+        "error": relative_error(paths.mean(0), test[:, -1]),
+        "fno_error": relative_error(state, test[:, -1]),
+        "coverage": float(np.mean((lower <= test[:, -1]) & (test[:, -1] <= upper))),
+    }
+
+
+def active(arguments):
+    """From 20 runs, add 50 out of a pool of 300: each the one with the widest band, or at random.
+
+    The hyperparameters are those of the first 20 runs.
+    """
+    problems = {
+        "burgers": ino.datasets.burgers(520, points=32),
+        "kdv": ino.datasets.kdv(520, points=64, time=0.1),
+    }
+    numbers, added = {}, 3 if arguments.quick else 50
+    for name, (f, u, grid) in problems.items():
+        results = {"chosen": [], "random": []}
+        for seed in range(1 if arguments.quick else 5):
+            first, pool, test = np.split(np.random.default_rng(seed).permutation(520), [20, 320])
+            posterior = ino.fit(f[first], u[first], grid, seed=seed, **QUICKLY)
+            for rule, rows in (
+                ("chosen", widest(posterior, f[first], f[pool], added)),
+                ("random", np.arange(added)),
+            ):
+                mean = posterior.update(f[pool[rows]], u[pool[rows]]).predict(f[test]).mean
+                errors = relative_errors(mean, u[test])
+                results[rule].append([errors.mean(), errors.max()])
+        for rule, values in results.items():
+            mean, worst = np.mean(values, axis=0)
+            numbers |= {f"{name}_{rule}_mean": mean, f"{name}_{rule}_worst": worst}
+        wins = np.sum(np.less(results["chosen"], results["random"]), axis=0)
+        numbers[f"{name}_seeds_won_mean_and_worst"] = wins.tolist()
+    return numbers
+
+
+def widest(posterior, known, pool, count):
+    """The pool's inputs that a loop of `predict` and `update` would choose, with one compilation.
+
+    A variance does not depend on the outputs, and a run with a huge noise is a run not yet made.
+    """
+    standard = (np.concatenate([known, pool]) - known.mean()) / known.std()
+    noise = posterior.samples["noise"][0] / posterior._units.outputs.scale.item()
+    rows, made = np.zeros(len(known) + count, int), np.arange(len(known) + count) < len(known)
+    rows[made] = np.arange(len(known))
+    for slot in range(len(known), len(rows)):
+        noises = np.where(made, noise, 1e3)[:, None]
+        widths = np.array(
+            variances(posterior.kernel(), standard[rows], noises, standard, posterior.grid)
+        )
+        widths[rows[made]] = 0
+        rows[slot], made[slot] = widths.argmax(), True
+    return rows[len(known) :] - len(known)
+
+
+@jax.jit(static_argnums=4)
+def variances(kernel, inputs, noises, candidates, grid):
+    conditioned = ino.InfiniteNO(kernel, inputs, grid, noise=noises).condition(0 * inputs)
+    return conditioned.predict(candidates, include_noise=False).variance.mean(1)
+
+
+def counts(arguments):
+    """Poisson counts whose log rate is drawn from a latent operator with an unknown lengthscale."""
+    f, _, grid = ino.datasets.burgers(20, points=16)
+    f = f / f.std()
+
+    def model(f, y=None):
+        lengthscale = numpyro.sample("lengthscale", dist.LogNormal(-2.0, 0.5))
+        kernel = ino.MaternConv(lengthscale, 1.5, 5.0) + ino.Bias(0.1) >> ino.Erf() >> ino.Linear()
+        log_rate = ino.sample_operator("log_rate", kernel, f, grid, loc=2.0)
+        numpyro.sample("y", dist.Poisson(jnp.exp(log_rate)).to_event(2), obs=y)
+
+    prior = numpyro.infer.Predictive(model, num_samples=1000)(jax.random.key(1), f)
+    mcmc = numpyro.infer.MCMC(
+        numpyro.infer.NUTS(model),
+        num_warmup=300,
+        num_samples=400,
+        progress_bar=False,
+        jit_model_args=True,
+    )
+    results = []
+    for draw in range(1 if arguments.quick else 5):
+        mcmc.run(KEY, f, prior["y"][draw])
+        inside, widths = band(mcmc.get_samples()["log_rate"], prior["log_rate"][draw])
+        results.append([inside, widths.mean() / band(prior["log_rate"], 0)[1].mean()])
+    coverages, ratios = np.transpose(results)
+    return {
+        "coverage": coverages.mean(),
+        "coverages": coverages.round(3),
+        "width_over_prior": ratios.mean(),
+    }
+
+
+def inducing(arguments):
+    """The inducing solver's predictions against the dense solver's, under one local kernel."""
+    f, u, grid = ino.datasets.kuramoto_sivashinsky(
+        20 if arguments.quick else 60, points=64, length=16 * np.pi
+    )
+    kernel = ino.LocalConv(4.0, 2.0, 2.5, 3.0) + ino.Bias(0.1) >> ino.Erf() >> ino.Linear(5.0)
+
+    def predict(solver):
+        operator = ino.InfiniteNO(kernel, f[:-10], grid, noise=0.01, solver=solver)
+        prediction = operator.condition(u[:-10]).predict(f[-10:])
+        return np.asarray(prediction.mean), np.asarray(prediction.std)
+
+    mean, std = predict("dense")
+    numbers = {"values": u[:-10].size, "dense_error": relative_error(mean, u[-10:])}
+    for count in (250, 500, 1000, 2000):
+        near, spread = predict(ino.Inducing(count))
+        numbers[f"{count}_error"] = relative_error(near, u[-10:])
+        numbers[f"{count}_from_dense"] = relative_error(near, mean)
+        numbers[f"{count}_std_over_dense"] = float(np.mean(spread / std))
+    return numbers
+
+
+CASES = {case.__name__: case for case in (inverse, rollout, active, counts, inducing)}
+
+if __name__ == "__main__":
+    arguments = command_line(__doc__, list(CASES))
+    for name in arguments.cases:
+        try:
+            report(arguments, "applications", name, CASES[name](arguments))
+        except FileNotFoundError as error:
+            print(f"{name}: skipped, as {error}")

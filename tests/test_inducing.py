@@ -1,0 +1,97 @@
+"""Single entries of a covariance, and the inducing solver against the dense one."""
+
+import jax
+import numpy as np
+import pytest
+from problems import GRID, F, close
+
+import numpyro_ino as ino
+from numpyro_ino.kernels.entries import Entries
+
+GRIDS = {
+    "periodic": ino.Grid((4, 3), length=(2.0, 3.0)),
+    "walls": ino.Grid((4, 3), 3.0, boundary=("dirichlet", "neumann"), points="both"),
+    "padded": ino.Grid(6, 3.0, boundary="padded"),
+}
+
+
+def local(radius=0.5):
+    return ino.LocalConv(radius, 0.4, np.inf) + ino.Bias(0.1) >> ino.Erf() >> ino.Linear()
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_entries_are_those_of_the_covariance(name, rng):
+    grid = GRIDS[name]
+    f = rng.normal(size=(2, *grid.shape, 2))
+    spatial = ino.LocalConv(0.5, 0.4, np.inf) + ino.FourierConv(
+        2 if grid.ndim == 1 else (2, 1), 0.1
+    )
+    first = (
+        (ino.Scale([1.0, 0.3]) >> spatial) + ino.Linear(0.5) + (ino.Coordinates() >> ino.Linear())
+    )
+    kernel = first >> ino.ReLU() >> ino.Linear(2.0) + ino.Bias(0.1)
+    expected = np.reshape(kernel.covariance(f, f, grid), (2 * grid.size, -1))
+    rows, columns = rng.permutation(len(expected))[:7], rng.permutation(len(expected))[:5]
+
+    @jax.jit
+    def some():
+        entries = Entries(kernel, f, grid)
+        return entries.between(rows, columns), entries.between(rows), entries.variance(rows)
+
+    close(some(), (expected[rows][:, columns], expected[rows][:, rows], np.diag(expected)[rows]))
+
+
+def test_a_padded_axis_is_a_longer_periodic_one_with_zeros(rng):
+    f = rng.normal(size=(2, 6))
+    longer = local().covariance(*[np.pad(f, ((0, 0), (0, 3)))] * 2, ino.Grid(9, 4.5))
+    close(local().covariance(f, f, GRIDS["padded"]), longer[:, :6, :, :6])
+
+
+@pytest.mark.parametrize("name", ["walls", "padded"])
+def test_with_every_site_it_equals_the_dense_solver(name, rng):
+    grid = GRIDS[name]
+    f, u = rng.normal(size=(2, 5, *grid.shape))
+    observed = rng.random(u[:3].shape) > 0.2
+
+    def results(solver):
+        def operator(radius):
+            return ino.InfiniteNO(
+                local(radius), f[:3], grid, noise=0.2, observed=observed, solver=solver
+            )
+
+        conditioned = operator(0.5).condition(u[:3])
+        prediction = conditioned.predict(f[3:])
+        density = jax.value_and_grad(lambda radius: operator(radius).log_prob(u[:3]))(0.5)
+        return (
+            density,
+            conditioned.loo(),
+            prediction.mean,
+            prediction.std,
+            prediction.log_prob(u[3:]),
+        )
+
+    close(*(jax.jit(results, static_argnums=0)(s) for s in ("inducing", "dense")), 1e-7)
+
+
+def test_it_converges_on_the_dense_solver_as_sites_are_added(rng):
+    grid = ino.Grid(16)
+    f = np.cumsum(rng.normal(size=(25, 16)), 1) / 4
+    u = np.tanh(f) + np.roll(f, 1, 1) / 2
+
+    def mean(solver):
+        operator = ino.InfiniteNO(local(0.3), f[:20], grid, noise=0.05, solver=solver)
+        return operator.condition(u[:20]).predict(f[20:]).mean
+
+    exact = mean("dense")
+    few, many = (np.std(mean(ino.Inducing(count)) - exact) / np.std(exact) for count in (10, 160))
+    assert many < min(few / 3, 0.02)
+
+
+def test_log_prob_counts_a_subset():
+    operator = ino.InfiniteNO(ino.Linear(0.0), F, GRID, noise=1, solver=ino.Inducing(subset=10))
+    close(operator.log_prob(0 * F), -5 * np.log(2 * np.pi))
+
+
+def test_a_second_spatial_layer_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"cannot evaluate FourierConv\(2\)"):
+        ino.InfiniteNO(local() >> ino.FourierConv(2), F, GRID, solver="inducing")

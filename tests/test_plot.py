@@ -1,0 +1,58 @@
+"""The plots draw the numbers that they claim to."""
+
+import jax
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from problems import GRID, NEW, F, U, close, kernel, model
+
+import numpyro_ino as ino
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    pyplot.close("all")
+
+
+@pytest.fixture(scope="module")
+def posterior():
+    return ino.Posterior.from_samples(model, {"variance": [9.0], "noise": [0.1]}, F, U)
+
+
+def test_a_line_has_the_mean_the_band_and_the_truth(posterior):
+    prediction, given = posterior.predict(NEW), pyplot.subplots()[1]
+    ax = ino.plot.prediction(prediction, U[:3], index=1, ax=given)
+    assert ax is given
+    close([line.get_ydata() for line in ax.lines], [prediction.mean[1], U[1]])
+    close(
+        ax.collections[0].get_paths()[0].vertices[:, 1].max(), prediction.interval(0.9)[1][1].max()
+    )
+    with pytest.raises(ValueError, match="out of range"):
+        ino.plot.prediction(prediction, index=3)
+    with pytest.raises(ValueError, match="truth has shape"):
+        ino.plot.prediction(prediction, U)
+
+
+def test_maps_put_the_first_axis_across(rng):
+    grid, (f, u) = ino.Grid((4, 3), boundary="open"), rng.normal(size=(2, 3, 4, 3))
+    prediction = ino.InfiniteNO(ino.FourierConv(1), f, grid, noise=0.1).condition(u).predict(f[0])
+    axes = ino.plot.prediction(prediction, u[0])
+    close(np.asarray(axes[1].collections[0].get_array()), prediction.mean.T)
+    assert len(ino.plot.prior_draws(ino.FourierConv(1), f, grid, count=2)) == 2
+
+
+def test_prior_draws_are_distinct():
+    lines = ino.plot.prior_draws(kernel(), F[0], GRID, count=3).lines
+    assert len({tuple(line.get_ydata()) for line in lines}) == 3
+
+
+def test_honest_bands_lie_on_the_diagonal(posterior):
+    prediction = posterior.predict(np.tile(NEW, (100, 1)))
+    line = ino.plot.calibration(prediction, prediction.sample(jax.random.key(0))).lines[0]
+    np.testing.assert_allclose(*line.get_data(), atol=0.06)
+
+
+def test_the_spectrum_is_the_layers_gain(posterior):
+    line = ino.plot.spectrum(posterior).lines[0]
+    close(line.get_data(), (np.arange(5) / 2, np.full(5, 4.0)))

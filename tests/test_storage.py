@@ -1,0 +1,110 @@
+"""Saving and loading, and damaged files."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import pytest
+import xarray
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from problems import GRID, NEW, F, U, close, model
+
+import numpyro_ino as ino
+
+FILES = Path(__file__).parent / "files"
+
+
+@pytest.fixture(scope="module")
+def posterior():
+    samples = {"variance": np.array([0.3, 3.0]), "noise": np.array([0.1, 0.4])}
+    return ino.Posterior.from_samples(model, samples, F, U)
+
+
+@pytest.fixture(scope="module")
+def saved(posterior, tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "posterior.nc"
+    posterior.save(path)
+    return path
+
+
+def test_a_new_process_predicts_the_same(posterior, saved, tmp_path):
+    script = (
+        "import sys, numpy as np, numpyro_ino as ino;"
+        f"p = ino.load(sys.argv[1]).predict({NEW.tolist()}); np.save(sys.argv[2], [p.mean, p.std])"
+    )
+    subprocess.run([sys.executable, "-c", script, saved, tmp_path / "out.npy"], check=True)
+    prediction = posterior.predict(NEW)
+    close(tuple(np.load(tmp_path / "out.npy")), (prediction.mean, prediction.std))
+    with xarray.open_dataset(saved, group="posterior", engine="h5netcdf") as draws:
+        assert draws["noise"].values.tolist() == [[0.1, 0.4]]
+
+
+@pytest.mark.parametrize("name", ["spectral", "inducing"])
+def test_files_of_format_1_open_whole(name, tmp_path):
+    """`files/README.md` says what they hold. They must open in every later release."""
+    ino.load(FILES / f"format_1_{name}.nc").save(tmp_path / "again.nc")
+    posterior = ino.load(tmp_path / "again.nc")
+    with np.load(FILES / f"format_1_{name}.npz") as expected:
+        prediction = posterior.predict(expected["inputs"], parameters=expected["parameters"])
+        close((prediction.mean, prediction.std), (expected["mean"], expected["std"]), 1e-5)
+    assert posterior.solver.name == name
+    assert posterior.notes
+    assert posterior.idata.posterior["weights"].dims == ("chain", "draw", "input_channel")
+
+
+def test_foreign_newer_and_edited_files_are_named(saved, tmp_path):
+    path = tmp_path / "other.nc"
+    path.write_text("x, y\n1, 2\n")
+    with pytest.raises(ValueError, match="not written by"):
+        ino.load(path)
+    xarray.Dataset({"x": 1}).to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(ValueError, match="not written by"):
+        ino.load(path)
+    path.write_bytes(saved.read_bytes())
+    with h5py.File(path, "r+") as file:
+        file["posterior/noise"][0, 0] = 0.2
+    with pytest.raises(ValueError, match="damaged"):
+        ino.load(path)
+    with h5py.File(path, "r+") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(ValueError, match=r"newer.*Upgrade"):
+        ino.load(path)
+
+
+@settings(max_examples=150)
+@given(st.floats(0, 1), st.binary(max_size=40), st.sampled_from(["cut", "overwrite", "insert"]))
+def test_damage_gives_a_clear_error_or_the_right_result(saved, where, junk, kind):
+    whole, path = saved.read_bytes(), saved.with_name("damaged.nc")
+    at = int(where * len(whole))
+    tail = {"cut": b"", "overwrite": junk + whole[at + len(junk) :], "insert": junk + whole[at:]}
+    path.write_bytes(whole[:at] + tail[kind])
+    try:
+        outcome = ino.load(path).samples["noise"].tolist()
+    except ValueError as error:
+        outcome = "damaged" in str(error) or "not written by" in str(error)
+    assert outcome in (True, [0.1, 0.4])
+
+
+def test_a_failed_save_leaves_the_old_file(posterior, tmp_path, monkeypatch):
+    path = tmp_path / "posterior.nc"
+    path.write_bytes(b"old")
+
+    def with_function(f, u):
+        kernel = ino.FourierConv(1, 0.01) >> ino.Activation(jnp.sin) >> ino.Linear()
+        numpyro.sample("u", ino.InfiniteNO(kernel, f, GRID, noise=0.1), obs=u)
+
+    with pytest.raises(TypeError, match="Activation holds a function"):
+        ino.Posterior.from_samples(with_function, {}, F, U).save(path)
+
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        posterior.save(path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
