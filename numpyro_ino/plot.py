@@ -69,7 +69,9 @@ def prediction(
     if grid.ndim == 1:
         ax, x = _axes(ax), grid.coordinates[0]
         (line,) = ax.plot(x, mean, label="mean")
-        ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.3, lw=0, label=f"{prob:.0%} band")
+        ax.fill_between(
+            x, lower, upper, color=line.get_color(), alpha=0.3, lw=0, label=f"{prob:.0%} band"
+        )
         if actual is not None:
             ax.plot(x, actual, "k--", lw=1, label="truth")
         ax.set(xlabel="x", ylabel="output")
@@ -129,7 +131,9 @@ def calibration(
     ax = _axes(ax)
     ax.plot(probs, shares, "o-", ms=4, label=label)
     ax.axline((0, 0), (1, 1), color="0.6", lw=1, zorder=0)
-    ax.set(xlabel="probability of the band", ylabel="share of values inside", xlim=(0, 1), ylim=(0, 1))
+    ax.set(
+        xlabel="probability of the band", ylabel="share of values inside", xlim=(0, 1), ylim=(0, 1)
+    )
     if label:
         ax.legend()
     return ax
@@ -204,7 +208,9 @@ def _row(axes: Any, count: int) -> np.ndarray:
     return np.ravel(axes)
 
 
-def _maps(axes: Sequence | np.ndarray, fields: dict[str, np.ndarray], grid: Grid, colours: str) -> None:
+def _maps(
+    axes: Sequence | np.ndarray, fields: dict[str, np.ndarray], grid: Grid, colours: str
+) -> None:
     """Draw the fields on one colour scale."""
     low, high = np.nanmin(list(fields.values())), np.nanmax(list(fields.values()))
     for ax, (title, field) in zip(axes, fields.items(), strict=True):

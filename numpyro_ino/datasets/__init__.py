@@ -3,6 +3,7 @@
 Each returns `(inputs, outputs, grid)`, with float64 NumPy arrays of shape `(n, *grid.shape)`.
 """
 
+from numpyro_ino.datasets.flows import navier_stokes
 from numpyro_ino.datasets.periodic import burgers, kdv, kuramoto_sivashinsky, reaction_diffusion
 from numpyro_ino.datasets.reader import read
 from numpyro_ino.datasets.shocks import burgers_shocks
@@ -15,6 +16,7 @@ __all__ = [
     "heat",
     "kdv",
     "kuramoto_sivashinsky",
+    "navier_stokes",
     "poisson",
     "reaction_diffusion",
     "read",

@@ -65,7 +65,7 @@ class Dataset:
             noise = np.asarray(as_noise(noise, shape, grid))
         if groups is not None and np.shape(groups) != (count,):
             raise ValueError(
-                f"groups has shape {np.shape(groups)}, but needs one label per function, ({count},)."
+                f"groups has shape {np.shape(groups)}, not ({count},): give one label per function."
             )
         grid = with_seams(grid, values, observed)
         if input_grid is not None:
@@ -155,7 +155,7 @@ def _check_learnable(values: np.ndarray, observed: np.ndarray, grid: Grid) -> No
 
 
 def _differ(values: np.ndarray) -> np.ndarray:
-    """For each channel of `(n, points, channels)`, whether functions differ by more than rounding."""
+    """For each channel of `(n, points, channels)`, whether functions differ beyond rounding."""
     return np.ptp(values, axis=0).max(0) > 8 * np.finfo(float).eps * np.abs(values).max((0, 1))
 
 

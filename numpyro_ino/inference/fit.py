@@ -42,7 +42,7 @@ def fit(
     input_grid: Grid | None = None,
     calibrate: bool = True,
     solver: str | Solver = "auto",
-    num_warmup: int = 50,
+    num_warmup: int = 40,
     num_samples: int = 150,
     num_chains: int = 2,
     target_accept_prob: float = 0.85,
@@ -168,9 +168,10 @@ def _describe_plan(trial: Trial, report: Progress) -> None:
             "predictions from all."
         )
     if isinstance(stage.solver, Spectral) and stage.solver.band is not None:
+        band = ", ".join(map(str, np.ravel(stage.solver.band)))
         report.say(
-            f"Hyperparameters come from the frequencies up to {', '.join(map(str, stage.solver.band))}; "
-            "the outputs have next to no energy above."
+            f"Hyperparameters come from the frequencies up to {band}; the outputs have next to no "
+            "energy above."
         )
     if stage.imputed:
         report.say(
@@ -180,7 +181,7 @@ def _describe_plan(trial: Trial, report: Progress) -> None:
 
 
 def _warn_of_trouble(trial: Trial, score: float) -> None:
-    """Most bounds are harmless: a simulator's noise rests on its floor, and smooth data push ν up."""
+    """Most bounds are harmless: a simulator's noise rests on its floor, and ν often on its top."""
     values = trial.values(trial.mode.position[None])
     shortest = 1.1 * priors.SHORTEST_LENGTHSCALE * np.array(trial.grid.length)
     resolved = np.array([axis.spacing for axis in trial.grid.axes]) < shortest

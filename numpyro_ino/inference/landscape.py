@@ -98,9 +98,7 @@ class Landscape:
 
     # SciPy's optimiser would wake BLAS's threads, which then spin while the model needs the cores.
     @single_threaded_blas()
-    def descend(
-        self, start: np.ndarray, root: np.ndarray | None = None, steps: int = 300
-    ) -> End:
+    def descend(self, start: np.ndarray, root: np.ndarray | None = None, steps: int = 300) -> End:
         """Run L-BFGS, in the coordinates that `root` whitens, until the energy stops falling."""
         from scipy.optimize import minimize
 

@@ -33,7 +33,7 @@ def bounded(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) 
     """Sample multiples of `unit` between two bounds, about uniformly in the logarithm.
 
     The logarithm is the sine of a normal angle. A value that rests on a bound, as the noise of a
-    simulator does, then has a Gaussian posterior in the angle, and not a wall that NUTS diverges at.
+    simulator does, then has a Gaussian posterior in the angle, not a wall where NUTS diverges.
     """
     normal = dist.Normal(0, 0.8).expand(np.shape(unit)).to_event(np.ndim(unit))
     share = (1 + jnp.sin(numpyro.sample(name + ANGLE_SUFFIX, normal))) / 2

@@ -12,7 +12,7 @@ from numpyro_ino.grid.modes import modes_of
 
 # A jump at the seam is plain when it is this many times the largest step elsewhere.
 _PLAIN_JUMP = 3
-# A wall plainly varies when it has this share of the outputs' spread; doubled if it is extrapolated.
+# A wall plainly varies when it has this share of the outputs' spread; twice it, if extrapolated.
 _PLAIN_VARIATION = 0.15
 
 

@@ -1,6 +1,7 @@
 """Choosing among the default priors by their errors on held-out functions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from numpyro_ino.inference.progress import Progress
 from numpyro_ino.inference.trial import Trial
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.memory import TooLargeError
-from numpyro_ino.solvers import Solver
+from numpyro_ino.solvers import Inducing, Solver
 
 _STARTS = {"stationary": 3, "position": 1, "local": 1, "deep": 1, "custom": 4}
 # A later, more elaborate candidate must cut the error to this share of the best so far.
 _MARGIN = 0.98
+# The inducing solver is first scored with fewer sites, and with all only if it then loses narrowly.
+_SCREENING_SITES, _CLOSE = 800, 1.4
 # Errors are shares of the outputs' spread. Below the first, the local prior's approximate solver
 # could not do better; below the second, a second layer has never been seen to.
 _ACCURATE = {"local": 1e-3, "deep": 0.1}
@@ -54,7 +57,7 @@ def select_prior(
             reason = reason or "the job is too large"
             progress.say(f'Skipped the {name} prior, as {reason}. prior="{name}" asks for it.')
             continue
-        scores[name] = _score(trial, progress)
+        scores[name] = _score(trial, progress, scores[best.name])
         if scores[name] < _MARGIN * scores[best.name]:
             best = trial
     listed = ", ".join(f"{name} {score:.3g}" for name, score in scores.items())
@@ -62,9 +65,13 @@ def select_prior(
     return best, scores
 
 
-def _score(trial: Trial, progress: Progress) -> float:
+def _score(trial: Trial, progress: Progress, to_beat: float | None = None) -> float:
     trial.search(_STARTS[trial.name], progress.tracker(f"{trial.name} prior, starts"))
-    score = trial.score()
+    solver, score = trial.plan.solver, np.nan
+    if to_beat and isinstance(solver, Inducing) and trial.outputs[..., 0].size > _SCREENING_SITES:
+        score = trial.score(replace(solver, count=min(solver.count, _SCREENING_SITES)))
+    if not to_beat or not (score < _MARGIN * to_beat or score > _CLOSE * to_beat):
+        score = trial.score()
     return score if np.isfinite(score) else np.inf
 
 

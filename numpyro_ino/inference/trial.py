@@ -22,7 +22,7 @@ from numpyro_ino.inference.dataset import Dataset
 from numpyro_ino.inference.landscape import Landscape, Mode
 from numpyro_ino.inference.plan import Stage, make_plan
 from numpyro_ino.inference.replay import replay
-from numpyro_ino.inference.validation import Validation, validate
+from numpyro_ino.inference.validation import validate
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.base import check_kernel
 from numpyro_ino.kernels.gram import Gram
@@ -30,11 +30,11 @@ from numpyro_ino.solvers import Solver
 
 SITE = "outputs"
 _IMPUTATION_ROUNDS = 3
-_SEARCH_STEPS = 60
+_FIRST_STEPS, _SEARCH_STEPS = 20, 60
 
 
 class Trial:
-    """`prior` is the name of a candidate, or the user's function. Call `search`, then `converge`."""
+    """`prior` is a candidate's name, or the user's function. Call `search`, then `converge`."""
 
     landscape: Landscape
     mode: Mode
@@ -77,8 +77,8 @@ class Trial:
         check_kernel(kernel, "What prior returns")
         if taken := {"noise", SITE} & set(sites):
             raise ValueError(
-                f"prior has a site named {taken.pop()!r}, which fit adds itself. Rename it. A known "
-                "noise goes in noise=; for a prior of your own on it, write a model with InfiniteNO."
+                f"prior has a site named {taken.pop()!r}, which fit adds itself. Rename it. A "
+                "known noise goes in noise=; for your own prior on it, use InfiniteNO in a model."
             )
         return kernel
 
@@ -119,7 +119,11 @@ class Trial:
         """Come near the mode of the plan's cheaper likelihood."""
         self._enter(self.plan.search)
         landscape = self.landscape
-        self._ends = landscape.search(track(landscape.starts(starts)), _SEARCH_STEPS)
+        # A few steps tell the starts apart. Only the best goes on, unless rivals are of interest.
+        steps = _SEARCH_STEPS if self.name == "custom" or starts == 1 else _FIRST_STEPS
+        self._ends = landscape.search(track(landscape.starts(starts)), steps)
+        if steps == _FIRST_STEPS:
+            self._ends = landscape.search([self._ends[0][0]], _SEARCH_STEPS)
         for _ in range(_IMPUTATION_ROUNDS * self.stage.imputed):
             white = self.rng.normal(size=self.outputs.shape)
             self._imputed = np.asarray(_complete(self._at_best_end(), white))
@@ -127,7 +131,7 @@ class Trial:
             self._ends = landscape.search([self._ends[0][0]], _SEARCH_STEPS)
 
     def converge(self, final: bool, curvature: bool) -> None:
-        """Find `mode`: of the `final` likelihood or the cheaper one, with or without its own root."""
+        """Find `mode`, of the `final` likelihood or the cheaper one, and if asked its curvature."""
         self.mode, self.rival = self.landscape.modes(self._ends)
         if final and self.plan.final != self.stage:
             self._enter(self.plan.final)
@@ -137,8 +141,10 @@ class Trial:
             else:
                 self.mode = Mode(*self.landscape.descend(position, root), root)
 
-    def _at_best_end(self) -> Ensemble:
-        return self.ensemble(self.values(self._ends[0][0][None])).with_factors()
+    def _at_best_end(self, solver: Solver | None = None) -> Ensemble:
+        ensemble = self.ensemble(self.values(self._ends[0][0][None]))
+        processes = replace(ensemble.processes, solver=solver or self.plan.solver)
+        return Ensemble(processes, ensemble.outputs).with_factors()
 
     def values(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         """The values `(draws, ...)` of all the hyperparameters' sites."""
@@ -160,12 +166,16 @@ class Trial:
         processes = replace(ensemble.processes, out_channels=self.data.out_channels)
         return Ensemble(processes, ensemble.outputs)
 
-    def score(self) -> float:
+    def score(self, solver: Solver | None = None) -> float:
         """The error on held-out functions, as a share of the outputs' spread."""
         outputs, varying = self.data.outputs, self.data.varying
         spread = outputs.std(0)[self.data.grid.free][:, varying]
-        errors = validate(self._at_best_end(), self.data.groups).errors * self.units.outputs.scale
-        squares = (errors[..., varying] / np.sqrt(np.mean(spread**2, 0))).reshape(len(errors), -1) ** 2
+        errors = (
+            validate(self._at_best_end(solver), self.data.groups).errors * self.units.outputs.scale
+        )
+        squares = (errors[..., varying] / np.sqrt(np.mean(spread**2, 0))).reshape(
+            len(errors), -1
+        ) ** 2
         return float(np.sqrt(np.nanmean(squares[np.isfinite(squares).any(1)], axis=1)).mean())
 
 

@@ -90,15 +90,15 @@ class Gram(eqx.Module):
         batch = max(1, tile_entries() // self.pair_entries)
         return jnp.maximum(jax.lax.map(one, self.inputs, batch_size=batch), 0)
 
-    def triangle_rows(self) -> np.ndarray:
-        """The rows of `Triangle` in each tile of `blocks`, `(tiles, rows)`."""
-        total, row = (self.count + 1) // 2, self.pair_entries * (self.count + 1)
+    def triangle_rows(self, devices: int = 1) -> np.ndarray:
+        """The rows of `Triangle` in each tile, `(tiles, rows)`: as many tiles for each device."""
+        total, row = math.ceil(self.count / 2 / devices), self.pair_entries * (self.count + 1)
         # Several tiles are computed twice for a derivative, and then smaller ones do better.
         most = tile_entries() // row
         tiles, rows = split_evenly(total, most if most >= total else int(0.4 * most))
-        return np.minimum(np.arange(tiles * rows), self.count - 1).reshape(tiles, rows)
+        return np.minimum(np.arange(devices * tiles * rows), self.count - 1).reshape(-1, rows)
 
-    def blocks(self, modes: Modes) -> Array:
+    def blocks(self, modes: Modes, tiles: Array | None = None) -> Array:
         """A stationary covariance by mode and pair: `(tiles, modes, parts, rows, n + 1)`."""
         evaluate = self._evaluator(self._place(self.inputs, self.grid))
 
@@ -106,7 +106,7 @@ class Gram(eqx.Module):
             form = evaluate(Triangle(self.count, rows))
             return _spread(self.subsampled_blocks(form, modes), len(rows), self.count + 1)
 
-        return _map_tiles(tile, self.triangle_rows())
+        return _map_tiles(tile, self.triangle_rows() if tiles is None else tiles)
 
     def subsampled_blocks(self, form: Form, modes: Modes) -> Array:
         """The blocks `(modes, parts, *tile)` of a stationary `form` at the grid's own lags."""
@@ -190,7 +190,7 @@ def _spread(values: Array, rows: int, columns: int) -> Array:
     return jnp.broadcast_to(values, (*values.shape[:-2], rows, columns))
 
 
-def _map_tiles(tile: Callable[[Array], Array], rows: np.ndarray) -> Array:
+def _map_tiles(tile: Callable[[Array], Array], rows: np.ndarray | Array) -> Array:
     """Stack the tiles. Derivatives recompute each one, so that only the stack is ever whole."""
     if len(rows) == 1:
         return tile(jnp.asarray(rows[0]))[None]

@@ -91,7 +91,7 @@ def kept_log_density(
 ) -> Array:
     """The log density of the `kept` rows of `residuals`, under `matrix` plus `noise`."""
     block = _as_block(matrix, noise, residuals, kept)
-    value = log_density(Blocks(Whole(), np.ones(1), algebra), *block)
+    value = log_density(Blocks(Whole(), algebra), jnp.ones(1), *block)
     if kept is None:
         return value
     padding = jnp.sum(~kept * (jnp.log(jnp.where(kept, 1, block[1])) + LOG_2PI))

@@ -27,62 +27,61 @@ LOG_2PI = math.log(2 * math.pi)
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """What is fixed about a stack of covariances.
-
-    Attributes:
-        weights: `(count,)`, how many times each block counts.
-    """
+    """How a stack of covariances is stored and factorised."""
 
     layout: Layout
-    weights: np.ndarray
     algebra: Algebra
 
-    def total(self, pivots: Array, whitened: Array) -> Array:
-        """The log density from the factors' diagonals and L⁻¹r: −inf if a block is singular."""
-        _, size, channels = whitened.shape
-        constant = channels * (2 * jnp.log(pivots).sum(1) + size * LOG_2PI)
-        value = -0.5 * jnp.sum(self.weights * (squared(whitened).sum((1, 2)) + constant))
-        return jnp.where(is_regular(pivots), value, -jnp.inf)
+
+def total(weights: Array | np.ndarray, pivots: Array, whitened: Array) -> Array:
+    """The log density from the factors' diagonals and L⁻¹r: −inf if a block is singular."""
+    _, size, channels = whitened.shape
+    constant = channels * (2 * jnp.log(pivots).sum(1) + size * LOG_2PI)
+    value = -0.5 * jnp.sum(weights * (squared(whitened).sum((1, 2)) + constant))
+    return jnp.where(is_regular(pivots), value, -jnp.inf)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def log_density(blocks: Blocks, stored: Array, diagonal: Array, residuals: Array) -> Array:
+def log_density(
+    blocks: Blocks, weights: Array, stored: Array, diagonal: Array, residuals: Array
+) -> Array:
     """The weighted sum of log N(residuals; 0, matrix + diagonal) over blocks and channels.
 
     Args:
+        weights: `(count,)`, how many times each block counts. They have no derivative.
         stored: The matrices, in `blocks.layout`.
         diagonal: `(n,)`.
         residuals: `(count, n, channels)`, complex if the matrices are.
     """
     if not blocks.algebra.direct:
         factors = blocks.algebra.cholesky(plus_diagonal(blocks.layout.unpack(stored), diagonal))
-        return blocks.total(diagonals(factors), blocks.algebra.solve(factors, residuals))
+        return total(weights, diagonals(factors), blocks.algebra.solve(factors, residuals))
     results = [stored, residuals[..., 0].real, residuals]
     work = partial(_host_value, blocks)
-    return blocks.total(*on_host(work, results, stored, diagonal, residuals, reuse=True)[1:])
+    return total(weights, *on_host(work, results, stored, diagonal, residuals, reuse=True)[1:])
 
 
 @log_density.defjvp
 def _log_density_jvp(blocks: Blocks, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     value, gradients = _value_and_gradients(blocks, *primals)
-    pairs = zip(gradients, tangents, strict=True)
+    pairs = zip(gradients, tangents[1:], strict=True)
     return value, sum(jnp.sum((gradient.conj() * tangent).real) for gradient, tangent in pairs)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _value_and_gradients(
-    blocks: Blocks, stored: Array, diagonal: Array, residuals: Array
+    blocks: Blocks, weights: Array, stored: Array, diagonal: Array, residuals: Array
 ) -> tuple[Array, tuple[Array, Array, Array]]:
     if not blocks.algebra.direct:
-        return _portable(blocks, stored, diagonal, residuals)
+        return _portable(blocks, weights, stored, diagonal, residuals)
     vectors = residuals[..., 0].real
     results = [stored, vectors, residuals, residuals, vectors]
     work = partial(_host_gradients, blocks)
     gradient, pivots, whitened, alpha, trace = on_host(
-        work, results, stored, diagonal, residuals, reuse=True
+        work, results, stored, diagonal, residuals, weights, reuse=True
     )
-    gradients = (gradient, trace.sum(0), -blocks.weights[:, None, None] * alpha)
-    return blocks.total(pivots, whitened), gradients
+    gradients = (gradient, trace.sum(0), -weights[:, None, None] * alpha)
+    return total(weights, pivots, whitened), gradients
 
 
 @_value_and_gradients.defjvp
@@ -91,9 +90,9 @@ def _second_order(blocks: Blocks, primals: tuple, tangents: tuple) -> tuple:
 
 
 def _portable(
-    blocks: Blocks, stored: Array, diagonal: Array, residuals: Array
+    blocks: Blocks, weights: Array, stored: Array, diagonal: Array, residuals: Array
 ) -> tuple[Array, tuple[Array, Array, Array]]:
-    algebra, weights = blocks.algebra, blocks.weights[:, None, None]
+    algebra, counts = blocks.algebra, weights[:, None, None]
     factors = algebra.cholesky(plus_diagonal(blocks.layout.unpack(stored), diagonal))
     # One solve serves the inverse and the residuals: JAX's CPU backend can deadlock on two at once.
     size, channels = residuals.shape[1:]
@@ -101,9 +100,9 @@ def _portable(
     halfway = algebra.solve(factors, jnp.concatenate([identity, residuals], -1))
     inverse, alpha = jnp.split(algebra.solve_adjoint(factors, halfway), [size], -1)
     outer = alpha * adjoint(alpha) if channels == 1 else alpha @ adjoint(alpha)
-    gradient = weights / 2 * (outer - channels * inverse)
-    gradients = (blocks.layout.pack(gradient), diagonals(gradient).sum(0), -weights * alpha)
-    return blocks.total(diagonals(factors), halfway[..., size:]), gradients
+    gradient = counts / 2 * (outer - channels * inverse)
+    gradients = (blocks.layout.pack(gradient), diagonals(gradient).sum(0), -counts * alpha)
+    return total(weights, diagonals(factors), halfway[..., size:]), gradients
 
 
 def _host_value(
@@ -120,18 +119,21 @@ def _host_gradients(
     whitened: np.ndarray,
     alpha: np.ndarray,
     trace: np.ndarray,
-    *given: np.ndarray,
+    _: np.ndarray,
+    diagonal: np.ndarray,
+    residuals: np.ndarray,
+    weights: np.ndarray,
 ) -> None:
     """Overwrite `stored` with the gradient, a few blocks at a time so that they stay in cache."""
 
     def work(chunk: slice) -> None:
-        matrices = _whiten(blocks, stored, pivots, whitened, *given[1:], chunk)
+        matrices = _whiten(blocks, stored, pivots, whitened, diagonal, residuals, chunk)
         alpha[chunk] = whitened[chunk].conj()
         lapack.solve(matrices, alpha[chunk], b"T")
         np.conjugate(alpha[chunk], out=alpha[chunk])
         lapack.invert(matrices)
         lapack.subtract_outer(matrices, alpha.shape[-1], alpha[chunk])
-        scales = -0.5 * blocks.weights[chunk]
+        scales = -0.5 * weights[chunk]
         trace[chunk] = scales[:, None] * _diagonal_view(matrices).real
         blocks.layout.pack_lower(matrices, scales, stored, chunk)
 

@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from numpyro_ino.grid import Grid
 from numpyro_ino.grid.modes import Modes, modes_of
@@ -17,10 +19,11 @@ from numpyro_ino.solvers.base import ENTRY_WORK, Data, Solver
 from numpyro_ino.solvers.covariances import (
     varies_in_space,
 )
-from numpyro_ino.solvers.density import Blocks, log_density
+from numpyro_ino.solvers.density import Blocks, log_density, total
 from numpyro_ino.solvers.gaps import Gaps
-from numpyro_ino.solvers.layouts import Whole, folded
+from numpyro_ino.solvers.layouts import folded
 from numpyro_ino.solvers.linalg import diagonals, plus_diagonal
+from numpyro_ino.solvers.sharding import sharded_log_density
 from numpyro_ino.solvers.spectral_factor import SpectralFactor, analyse, by_chunk, synthesise
 
 
@@ -32,12 +35,20 @@ class Spectral(Solver):
         band: The highest frequency at which the outputs are read: one, or one per axis. `log_prob`
             is the exact density of the frequencies up to it, and beyond it predictions keep to
             the prior. Time and memory fall in proportion.
+        mesh: Devices, of one machine or several, that share `log_prob` and its derivatives.
+            Drawing and conditioning stay on one device.
     """
 
     name: ClassVar[str] = "spectral"
     band: int | Sequence[int] | None = None
+    mesh: Mesh | None = field(default=None, kw_only=True, metadata={"saved": False})
 
     def __post_init__(self) -> None:
+        if not isinstance(self.mesh, Mesh | None):
+            raise TypeError(
+                f"mesh must be a jax.sharding.Mesh, not {type(self.mesh).__name__}. Use "
+                'jax.make_mesh((jax.device_count(),), ("devices",)).'
+            )
         if self.band is not None:
             band = tuple(map(operator.index, np.ravel(self.band)))
             if min(band) < 1:
@@ -76,8 +87,13 @@ class Spectral(Solver):
                 "band takes one frequency, or one per axis, and needs outputs with no missing "
                 "values. Leave it out to use every frequency."
             )
+        if self.mesh is not None and missing:
+            raise ValueError("Missing values cannot be shared among devices. Leave mesh out.")
         packed = 4 * gram.count**2 * self.modes(gram.grid).multiplicity.sum()
         blocks = packed * (20 if missing or not self.algebra.direct else 1.3)
+        if self.mesh is not None:  # the exchange holds a second copy, and CPUs share one memory
+            sharing = len(self.mesh.local_devices) if jax.default_backend() == "cpu" else 1
+            blocks = (blocks + 2 * packed) * sharing / self.mesh.size
         require_memory(
             blocks + 8 * (6 * (missing or 0) ** 2 + 12 * gram.count * gram.pair_entries),
             f"The spectral solver on {gram.count} functions of {gram.grid.size} points"
@@ -94,14 +110,16 @@ class Spectral(Solver):
         if data.missing:
             factor = self.factorise(gram, data)
             assert factor.gaps is not None
-            blocks = Blocks(Whole(), modes.multiplicity, self.algebra)
-            complete = blocks.total(diagonals(factor.factors), factor.whitened)
+            complete = total(modes.multiplicity, diagonals(factor.factors), factor.whitened)
             value = constant + complete + data.residuals.shape[-1] * factor.gaps.log_volume()
             return jnp.where(factor.is_regular(), value, -jnp.inf)
-        stored = gram.blocks(modes)
-        blocks = Blocks(folded(stored.shape), modes.multiplicity, self.algebra)
-        noise = jnp.broadcast_to(data.noise.reshape(-1), gram.count)
-        return constant + log_density(blocks, stored, noise, analyse(modes, data.residuals))
+        given = jnp.broadcast_to(data.noise.ravel(), gram.count), analyse(modes, data.residuals)
+        if self.mesh is not None:
+            return constant + sharded_log_density(self.mesh, self.algebra, gram, modes, *given)
+        stored, weights = gram.blocks(modes), jnp.asarray(modes.multiplicity, float)
+        return constant + log_density(
+            Blocks(folded(stored.shape), self.algebra), weights, stored, *given
+        )
 
     def colour(self, gram: Gram, noise: Array, white: Array) -> Array:
         modes = modes_of(gram.grid)
