@@ -144,7 +144,7 @@ def test_many_gaps_and_many_functions_take_cheaper_routes(monkeypatch, rng):
 
 def test_walls_hold_their_shared_value_and_known_noise_is_kept():
     f, u, grid = ino.datasets.poisson(30, points=9)
-    posterior = fit(f[:N], u[:N] + 300, grid, noise=1e-3)
+    posterior = fit(f[:N], u[:N] + 300, grid, noise=1e-3, prior="stationary")
     prediction = posterior.predict(f[N:])
     assert error(prediction, u[N:] + 300) < 0.05
     close(prediction.sample(KEY)[:, [0, -1]], np.full((6, 2), 300.0), 1e-14)
@@ -164,7 +164,8 @@ def test_scalars_alone_give_a_field(rng):
         posterior.predict()
 
 
-def test_a_local_operator_gets_the_local_prior(rng):
+def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
+    monkeypatch.setattr(plan, "_INDUCING", ino.Inducing(count=100, subset=150))
     grid = ino.Grid(12, boundary="dirichlet", points="both")
     f = rng.normal(size=(24, 12))
     u = np.sin(2 * f) * grid.free
@@ -255,4 +256,5 @@ def test_calibration_recovers_a_known_rescaling(rng):
 def test_real_burgers_data(real_data):
     x, y = real_data("burgers_16")
     posterior = fit(x[:100], y[:100, -1], ino.Grid(16, length=1.0), prior="stationary")
-    assert error(posterior.predict(x[100:200]), y[100:200, -1]) < 0.001
+    errors = np.linalg.norm(posterior.predict(x[100:200]).mean - y[100:200, -1], axis=1)
+    assert np.mean(errors / np.linalg.norm(y[100:200, -1], axis=1)) < 0.001

@@ -7,6 +7,7 @@ which the inputs are zero.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -91,7 +92,7 @@ class Axis:
         """The sign that outputs take under reflection in a wall."""
         return -1 if self.boundary == "dirichlet" else 1
 
-    def mirror(self, index: np.ndarray) -> np.ndarray:
+    def mirror(self, index: Any) -> Any:
         """Reflect points of the circle in the walls."""
         return (-index - round(2 * self.shift)) % self.circle_size
 

@@ -12,8 +12,9 @@ from numpyro_ino.grid.resampling import multiply
 
 # The slope is also averaged over this fraction of each axis: a front's position is uncertain.
 _NEIGHBOURHOOD = 1 / 40
-# Held-out 90% bands are made to cover a share in this range, whatever the errors' tails.
-_COVERAGE = (0.895, 0.91)
+# Held-out 90% bands are made to cover this many standard errors more than that, up to a limit: the
+# prior was fitted to the same functions, and bands that are too narrow do the more harm.
+_CAUTION, _LARGEST_MARGIN = 0.75, 0.025
 # The values of one function err together, and count as about this many independent ones.
 _VALUES_PER_FUNCTION = 4
 _MOST_VALUES = 200_000
@@ -88,10 +89,11 @@ def calibrate(
         keep_noise: Whether the noise is known, and must not be rescaled.
     """
     steep = jax.jit(steepness, static_argnums=1)(mean, grid)
-    arrays = np.stack(np.broadcast_arrays(errors**2, latent, noise, *steep))
+    owner = np.arange(len(mean)).reshape(-1, *[1] * (mean.ndim - 1))
+    arrays = np.stack(np.broadcast_arrays(errors**2, latent, noise, *steep, owner))
     channels = []
     for channel in np.moveaxis(arrays, -1, 0):
-        values = channel.reshape(5, -1)
+        values = channel.reshape(len(channel), -1)
         values = values[:, np.isfinite(values[0]) & (values[1] + values[2] > 0)]
         if values.shape[1] > _MOST_VALUES:
             values = values[
@@ -105,7 +107,7 @@ def _fit_channel(values: np.ndarray, functions: int, keep_noise: bool) -> tuple[
     from scipy.optimize import minimize
     from scipy.special import softmax
 
-    squares, latent, noise, local, nearby = values
+    squares, latent, noise, local, nearby, owner = values
     if not squares.size:
         return 1.0, 1.0, 0.0, 0.0, np.nan, np.nan
     shapes = latent * np.stack([np.ones_like(local), local, nearby])
@@ -125,7 +127,10 @@ def _fit_channel(values: np.ndarray, functions: int, keep_noise: bool) -> tuple[
     x = minimize(loss, np.zeros(4), bounds=bounds, method="L-BFGS-B").x
     if functions >= 10:
         direction = np.array([1, not keep_noise, 0, 0])
-        target = np.clip(coverage(variance(x)), *_COVERAGE)
+        inside = squares <= ndtri(0.95) ** 2 * variance(x)
+        error = np.linalg.norm(np.bincount(owner.astype(int), inside - inside.mean())) / inside.size
+        least = 0.9 + min(_CAUTION * error, _LARGEST_MARGIN)
+        target = np.clip(inside.mean(), least, least + 0.005)
         low, high = -3.0, 3.0
         while high - low > 1e-3:
             middle = (low + high) / 2

@@ -47,9 +47,8 @@ class Draws:
     def single_chain(cls, samples: dict[str, np.ndarray], stats: dict[str, np.ndarray]) -> "Draws":
         """From arrays `(draws, ...)`."""
         count = max(map(len, (*samples.values(), *stats.values())), default=1)
-        return cls(
-            (1, count), *({k: x[None] for k, x in group.items()} for group in (samples, stats))
-        )
+        samples, stats = ({k: x[None] for k, x in group.items()} for group in (samples, stats))
+        return cls((1, count), samples, stats)
 
     def __len__(self) -> int:
         return self.shape[0] * self.shape[1]

@@ -45,7 +45,7 @@ def fit(
     num_warmup: int = 40,
     num_samples: int = 150,
     num_chains: int = 2,
-    target_accept_prob: float = 0.85,
+    target_accept_prob: float = 0.9,
     progress: bool = True,
     seed: int = 0,
 ) -> Posterior:
@@ -209,7 +209,7 @@ def _warn_of_trouble(trial: Trial, score: float) -> None:
 
 def _judge_laplace(pareto_k: float, report: Progress) -> None:
     report.say(f"Laplace's approximation has Pareto k̂ = {pareto_k:.2f} under importance sampling.")
-    if not pareto_k <= methods.LARGEST_PARETO_K:
+    if pareto_k > methods.LARGEST_PARETO_K:
         warnings.warn(
             f"Pareto k̂ is {pareto_k:.2f}, above {methods.LARGEST_PARETO_K}: the posterior is not "
             'close to Gaussian. If the hyperparameters\' intervals matter, use method="nuts".',

@@ -55,7 +55,7 @@ class Landscape:
 
         # Concrete values let the model's own checks speak before anything is traced.
         first = prior_draw(jax.random.key(seed))
-        self.unravel = ravel_pytree(first)[1]
+        self.unravel: Callable = ravel_pytree(first)[1]
         keys = jax.random.split(jax.random.key(seed), _PRIOR_DRAWS)
         self._draws = np.asarray(
             jax.jit(jax.vmap(lambda key: ravel_pytree(prior_draw(key))[0]))(keys), float
@@ -84,7 +84,8 @@ class Landscape:
 
     def starts(self, count: int) -> list[np.ndarray]:
         """The prior's median, then its draws in opposite pairs, all of finite energy."""
-        median, found = np.median(self._draws, axis=0), []
+        median = np.median(self._draws, axis=0)
+        found: list[np.ndarray] = []
         opposite = (median + sign * (draw - median) for draw in self._draws for sign in (1, -1))
         for position in (median, *opposite):
             if len(found) < count and np.isfinite(self(position)[0]):
@@ -105,35 +106,36 @@ class Landscape:
         if not self.size:
             return start, self(start)[0]
         basis = np.eye(self.size) if root is None else root
-        best, history = [start, self(start)[0]], [np.inf] * _PATIENCE
+        best, lowest, history = start, self(start)[0], [np.inf] * _PATIENCE
 
         def objective(step: np.ndarray, origin: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal best, lowest
             position = origin + basis @ step
             energy, gradient = self(position)
-            if energy < best[1]:
-                best[:] = position, energy
+            if energy < lowest:
+                best, lowest = position, energy
             # The line search backs away from a finite wall, but gives up at an infinite one.
-            return min(energy, best[1] + 1e3 * (1 + abs(best[1]))), gradient @ basis
+            return min(energy, lowest + 1e3 * (1 + abs(lowest))), gradient @ basis
 
         def stop_if_flat(_: np.ndarray) -> None:
-            history.append(best[1])
-            if history[-1 - _PATIENCE] - best[1] < _NEGLIGIBLE_GAIN or len(history) > steps:
+            history.append(lowest)
+            if history[-1 - _PATIENCE] - lowest < _NEGLIGIBLE_GAIN or len(history) > steps:
                 raise StopIteration
 
         before = np.inf
         # Curvature learnt far from the mode misleads near it, so start afresh until nothing gains.
-        while before - best[1] > 1 and len(history) <= steps:
-            before = best[1]
+        while before - lowest > 1 and len(history) <= steps:
+            before = lowest
             minimize(
                 objective,
                 np.zeros(self.size),
-                args=(best[0],),
+                args=(best,),
                 jac=True,
                 method="L-BFGS-B",
                 callback=stop_if_flat,
                 options={"maxcor": 30, "ftol": 0, "gtol": 1e-4, "maxls": 12},
             )
-        return best[0], best[1]
+        return best, lowest
 
     def curvature(self, position: np.ndarray, probe: np.ndarray | None = None) -> np.ndarray:
         """A root of the inverse Hessian, from differences of gradients along `probe`'s columns.

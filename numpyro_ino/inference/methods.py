@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 from numpyro.infer import MCMC
+from scipy.special import logsumexp
 
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.nuts import WarmNUTS
@@ -53,10 +54,13 @@ def by_nuts(trial: Trial, target_accept_prob: float, **options: int) -> Draws:
 def by_laplace(
     trial: Trial, count: int, track: Callable[[Iterable], Iterable]
 ) -> tuple[Draws, float]:
-    """Draws from the Gaussian at the mode, resampled by their smoothed importance; and k̂."""
+    """Draws from the Gaussian at the mode, resampled by their smoothed importance; and k̂.
+
+    The Gaussian is widened a little: at the posterior's own width, any skew makes weights erratic.
+    """
     mode, rng = trial.mode, trial.rng
     white = rng.normal(size=(count, len(mode.position)))
-    positions = mode.position + white @ mode.root.T
+    positions = mode.position + white @ mode.root.T * (1 + 0.4 / np.sqrt(len(mode.position)))
     energies = np.array([trial.landscape.energy(position) for position in track(positions)])
     log_ratios = np.sum(white**2, 1) / 2 - energies
     if not np.isfinite(log_ratios).any():
@@ -82,4 +86,6 @@ def smooth_importance(log_ratios: np.ndarray) -> tuple[np.ndarray, float]:
 
         # This one takes log likelihoods, whose reciprocals are the ratios.
         log_weights, pareto_k = array_stats.psislw(-log_ratios)
+    if not np.isfinite([*log_weights, pareto_k]).all():  # a few draws hold all the weight
+        return log_ratios - logsumexp(log_ratios), np.inf
     return np.asarray(log_weights), float(pareto_k)

@@ -5,7 +5,6 @@ Sizes follow from counts of operations, never from the clock, so a seed fixes th
 
 from dataclasses import dataclass, replace
 
-import jax
 import numpy as np
 
 from numpyro_ino.inference.screening import bandwidth
@@ -28,6 +27,7 @@ _LARGEST_FACTOR = 3.2e9
 _MOST_GAPS = {"inference": 300, "conditioning": 6000}
 _INDUCING = Inducing(count=2000, subset=700)
 _INDUCING_MODE_SUBSET = 1500
+_MANY_VALUES, _MORE_SITES = 16_000, 3000
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,8 @@ def _conditioning_solver(
     seed: int,
 ) -> Solver:
     solver, inducing = requested, replace(_INDUCING, seed=seed)
+    if gram.count * gram.grid.size > _MANY_VALUES:
+        inducing = replace(inducing, count=_MORE_SITES)
     if requested == "auto":
         local = any(isinstance(layer, LocalConv) for layer in gram.kernel.layers())
         if Spectral().obstacle(gram, noise_shape, missing) is None:
@@ -119,4 +121,4 @@ def _conditioning_solver(
 
 
 def _first(gram: Gram, count: int) -> Gram:
-    return replace(gram, inputs=jax.ShapeDtypeStruct((count, *gram.inputs.shape[1:]), float))
+    return replace(gram, inputs=gram.inputs[:count])

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_ino.grid import Grid
+from numpyro_ino.grid import Grid, Torus
 from numpyro_ino.kernels import (
     Bias,
     Coordinates,
@@ -27,6 +29,7 @@ CANDIDATES = ("stationary", "position", "local", "deep")
 ANGLE_SUFFIX = "__angle"
 LARGEST_NOISE = 1.5
 SHORTEST_LENGTHSCALE = 1 / 400
+_FUNCTIONS_FOR_POWER = 200
 
 
 def bounded(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) -> Array:
@@ -40,6 +43,16 @@ def bounded(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) 
     return numpyro.deterministic(name, unit * low * (high / low) ** share)
 
 
+def amplitude(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) -> Array:
+    """As `bounded`, but about uniform in the value, for a term that the data may have no use for.
+
+    In its logarithm such a term's posterior would be a plateau that ends at a cliff.
+    """
+    value = bounded(name, low, high, unit)
+    numpyro.factor(f"{name}__tilt", jnp.log(value).sum())
+    return value
+
+
 def noise_floor(grid: Grid) -> float:
     """The least standardised noise. The covariance's largest eigenvalue grows with the grid."""
     return 1e-4 * max(1, math.sqrt(grid.size / 128))
@@ -50,19 +63,27 @@ def padded(grid: Grid) -> Grid:
     return Grid.from_axes([replace(a, boundary="padded") if a.walled else a for a in grid.axes])
 
 
-@dataclass(frozen=True)
+def input_power(inputs: np.ndarray, grid: Grid) -> np.ndarray:
+    """The inputs' mean power at each frequency of the torus. It sums to 1."""
+    space = tuple(range(1, grid.ndim + 1))
+    extended = np.asarray(jax.jit(grid.extend)(inputs[:_FUNCTIONS_FOR_POWER]))
+    power = np.mean(np.abs(np.fft.fftn(extended, axes=space)) ** 2, (0, -1)) + 1e-12
+    return power / power.sum()
+
+
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """One of `CANDIDATES`. Calling it samples its hyperparameters, and returns the kernel.
 
     Attributes:
         channels: The number of input channels and parameters.
-        functions: Whether any of those vary in space.
+        power: Their `input_power`, or None if there are parameters alone.
     """
 
     name: str
     grid: Grid
     channels: int
-    functions: bool
+    power: np.ndarray | None
 
     def __call__(self) -> Kernel:
         first = self._local() if self.name == "local" else self._global()
@@ -71,7 +92,7 @@ class Candidate:
             first = Scale(weights) >> first
         first += Bias(bounded("bias", 1e-3, 10))
         if self.name in ("position", "local"):
-            weights = jnp.repeat(bounded("position", 1e-3, 100, self._per_axis(1.0)), 2)
+            weights = jnp.repeat(amplitude("position", 1e-3, 100, self._per_axis(1.0)), 2)
             mixing = FourierConv(1, 1 / self.grid.torus.volume**2)
             first += (
                 Coordinates() >> Scale(weights) >> (Linear() if self.name == "local" else mixing)
@@ -79,7 +100,7 @@ class Candidate:
         hidden = first >> Erf()
         if self.name == "deep":
             second = self._matern("second_", bounded("second_gain", 1e-3, 300))
-            hidden >>= second + Linear(bounded("skip", 1e-3, 100)) >> Erf()
+            hidden >>= second + Linear(amplitude("skip", 1e-3, 100)) >> Erf()
         return hidden >> Linear(bounded("scale", 1e-2, 1e3))
 
     def _per_axis(self, values: float | tuple[float, ...]) -> np.ndarray:
@@ -91,17 +112,17 @@ class Candidate:
 
     def _global(self) -> Kernel:
         gain = self._gain("gain", 300)
-        if self.functions:
+        if self.power is not None:
             return self._matern("", gain)
         return FourierConv(0, gain / self.grid.torus.volume**2)
 
     def _matern(self, prefix: str, gain: Array | float) -> Kernel:
-        """`gain` is the variance that a constant input of 1 gives."""
+        """`gain` is the variance given by typical inputs: data fix it whatever the lengthscale."""
         torus, lengths = self.grid.torus, self._per_axis(self.grid.length)
         lengthscale = bounded(f"{prefix}lengthscale", SHORTEST_LENGTHSCALE, 2, lengths)
         nu = bounded(f"{prefix}nu", 0.25, 25, self._per_axis(1.0))
-        at_zero = math.prod(spectrum[0] for spectrum in matern_spectra(torus, lengthscale, nu))
-        variance = numpyro.deterministic(f"{prefix}variance", gain / (torus.volume**2 * at_zero))
+        passed = _power_passed(torus, lengthscale, nu, self.power)
+        variance = numpyro.deterministic(f"{prefix}variance", gain / (torus.volume**2 * passed))
         return MaternConv(lengthscale, nu, variance)
 
     def _local(self) -> Kernel:
@@ -117,8 +138,16 @@ class Candidate:
                 radius, numpyro.deterministic(f"{name}_lengthscale", lengthscale), nu, gain
             )
 
-        wide = window("wide", 2 * cell, 1, bounded("wide_gain", 1e-5, 1e3))
+        wide = window("wide", 2 * cell, 1, amplitude("wide_gain", 1e-5, 1e3))
         return wide + window("narrow", 0.3 * cell, 0.25, self._gain("narrow_gain", 1e3))
+
+
+@partial(jax.jit, static_argnums=0)
+def _power_passed(torus: Torus, lengthscale: Array, nu: Array, power: Array) -> Array:
+    for spectrum, size in zip(matern_spectra(torus, lengthscale, nu), torus.shape, strict=True):
+        frequency = np.minimum(np.arange(size), size - np.arange(size))
+        power = jnp.tensordot(spectrum[frequency], power, 1)
+    return power
 
 
 def dimensions(name: str) -> list[str]:

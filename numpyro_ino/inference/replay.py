@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import handlers
@@ -101,9 +100,11 @@ def _check_no_closure(layer: Kernel, ndim: int) -> None:
     """Refuse a layer whose function closes over a sampled value, which a replay would freeze."""
     if not callable(fn := getattr(layer, "fn", None)):
         return
-    example = [jnp.zeros(1)] if callable(layer) else [jnp.zeros(ndim)] * 4
+    example = [np.zeros(1)] if callable(layer) else [np.zeros(ndim)] * 4
     leaves, structure = jax.tree.flatten(fn)
-    traced = jax.make_jaxpr(lambda held: jax.tree.unflatten(structure, held)(*example))(leaves)
+    traced = jax.make_jaxpr(lambda held, at: jax.tree.unflatten(structure, held)(*at))(
+        leaves, example
+    )
     if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
         raise ValueError(
             f"The function in {layer} closes over sampled values, which a Posterior cannot see. "

@@ -44,7 +44,7 @@ def inference_data(
     kept = evenly(length, -(-in_float64(affordable)(ensemble, "log_likelihood") // chains))
     densities = _LeaveOneOut(ensemble, units, np.arange(chains)[:, None] * length + kept)
     functions = {"function": np.arange(densities.shape[-1])}
-    groups = datasets(draws)
+    groups: dict[str, Any] = datasets(draws)
     groups["log_likelihood"] = xarray.Dataset(
         {
             site: xarray.Variable(
@@ -112,7 +112,7 @@ def summary(idata: Any, chains: bool, extra: dict[str, float]) -> "pandas.DataFr
 
     posterior = idata.posterior
     if posterior.data_vars and posterior.sizes["chain"] * posterior.sizes["draw"] > 1:
-        kind = "all" if chains and posterior.sizes["draw"] >= 4 else "stats"
+        kind: Any = "all" if chains and posterior.sizes["draw"] >= 4 else "stats"
         with np.errstate(all="ignore"):  # a site may be constant
             table = pandas.DataFrame(arviz.summary(idata, kind=kind, round_to="none"))
     else:

@@ -22,6 +22,8 @@ from numpyro_ino.solvers.paths import Path, advance
 
 # The paths that advance together hold about this many bytes.
 _TILE_BYTES = 2**25
+# Without noise, this share of its variance stays, to keep a path's covariance regular.
+_TRACE_OF_NOISE = 1e-4
 
 
 def roll_out(
@@ -98,7 +100,7 @@ def _paths(
     def one_draw(draw: Array, keys: Array) -> Array:
         process, factors = ensemble.member(draw)
         grid = process.grid if units is None else units.grid
-        noise = process.noise[:1] ** 2 * include_noise
+        noise = process.noise[:1] ** 2 * (1 if include_noise else _TRACE_OF_NOISE)
         noises = jnp.moveaxis(jnp.broadcast_to(noise, (*noise.shape[:-1], process.groups)), -1, 0)
 
         def one_step(parameters: Any, carry: tuple, step: tuple) -> tuple:

@@ -36,10 +36,11 @@ def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np
         known, function = seen[i, :, channel], filled[i, :, channel]
         pull = energy[~known][:, known] @ (function[known] - centre[channel])
         function[~known] = centre[channel] - spsolve(energy[~known][:, ~known].tocsc(), pull)
-    filled = filled.reshape(values.shape)
     # What a Dirichlet wall holds is known from the functions in which it was observed.
     walls = (grid.noise_factor == 0)[..., None] & observed.any(0) & ~observed
-    return np.where(walls, values.sum(0) / np.maximum(observed.sum(0), 1), filled)
+    return np.where(
+        walls, values.sum(0) / np.maximum(observed.sum(0), 1), filled.reshape(values.shape)
+    )
 
 
 def with_seams(grid: Grid, values: np.ndarray, observed: np.ndarray) -> Grid:

@@ -48,7 +48,7 @@ class Trial:
         local = self.name == "local"
         self.grid = priors.padded(data.grid) if local else data.grid
         self.units = data.units(local)
-        self.inputs = np.asarray(
+        self.inputs: Any = np.asarray(
             self.units.standard_inputs(data.inputs, data.parameters, data.grid)[0]
         )
         self.outputs = self.units.outputs.standardise(data.outputs)
@@ -57,9 +57,8 @@ class Trial:
         if data.noise is not None:
             self.noise = np.maximum(data.noise / self.units.outputs.scale, self.floor)
         if isinstance(prior, str):
-            prior = priors.Candidate(
-                prior, self.grid, self.inputs.shape[-1], data.inputs is not None
-            )
+            power = None if data.inputs is None else priors.input_power(self.inputs, self.grid)
+            prior = priors.Candidate(prior, self.grid, self.inputs.shape[-1], power)
         self.prior = prior
         self.missing = as_observed(self.observed, self.outputs.shape, self.grid)[1] or 0
         noise_shape = (1, 1) if self.noise is None else self.noise.shape[:-1]
@@ -86,7 +85,7 @@ class Trial:
         """Sample the kernel and the standardised noise."""
         if self.noise is not None:
             return self.prior(), self.noise
-        return self.prior(), priors.bounded("noise", self.floor, priors.LARGEST_NOISE)
+        return self.prior(), priors.amplitude("noise", self.floor, priors.LARGEST_NOISE)
 
     def _model(
         self, solver: Solver, observed: Any, part: Callable, inputs: Array, outputs: Array

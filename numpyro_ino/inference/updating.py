@@ -46,7 +46,7 @@ def with_more_data(
         if noise is not None:
             noise = np.maximum(noise / units.outputs.scale, noise_floor(grid))
 
-    def join(before: Any, added: Any) -> np.ndarray:
+    def join(before: Any, added: Any) -> Any:
         """Arrays `(draws, functions, ...)` and `(functions, ...)`, which broadcast."""
         if added is None:
             return before

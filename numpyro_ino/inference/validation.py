@@ -1,7 +1,7 @@
 """Predicting each training function from the others."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ def _by_fold(member: Ensemble, groups: np.ndarray) -> tuple[np.ndarray, np.ndarr
     """Errors and variances for a solver that cannot leave out groups: hide some, and refit."""
     process, outputs = member.processes, np.asarray(member.outputs[0])
     errors, variance = np.zeros((2, *outputs.shape))
-    observed = process.observed
+    observed: Any = process.observed
     if observed is None:
         observed = np.ones((1, *outputs.shape[:-1], 1), bool)
     for fold in np.unique(groups % _FOLDS):

@@ -22,7 +22,7 @@ from numpyro_ino.kernels.pairs import Diagonal, Pairs, Rectangle, Triangle
 from numpyro_ino.memory import require_memory
 
 # Entries per tile. On a CPU a tile's arrays should stay in cache; an accelerator wants them large.
-TILE_ENTRIES = {"cpu": 600_000}
+TILE_ENTRIES = {"cpu": 800_000}
 ACCELERATOR_TILE_ENTRIES = 64_000_000
 
 
@@ -95,7 +95,7 @@ class Gram(eqx.Module):
         total, row = math.ceil(self.count / 2 / devices), self.pair_entries * (self.count + 1)
         # Several tiles are computed twice for a derivative, and then smaller ones do better.
         most = tile_entries() // row
-        tiles, rows = split_evenly(total, most if most >= total else int(0.4 * most))
+        tiles, rows = split_evenly(total, most if most >= total else int(0.3 * most))
         return np.minimum(np.arange(devices * tiles * rows), self.count - 1).reshape(-1, rows)
 
     def blocks(self, modes: Modes, tiles: Array | None = None) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ def log_density(
 def _log_density_jvp(blocks: Blocks, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     value, gradients = _value_and_gradients(blocks, *primals)
     pairs = zip(gradients, tangents[1:], strict=True)
-    return value, sum(jnp.sum((gradient.conj() * tangent).real) for gradient, tangent in pairs)
+    return value, reduce(jnp.add, (jnp.sum((slope.conj() * step).real) for slope, step in pairs))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -108,8 +108,9 @@ def _portable(
 def _host_value(
     blocks: Blocks, stored: np.ndarray, pivots: np.ndarray, whitened: np.ndarray, *given: np.ndarray
 ) -> None:
-    work = partial(_whiten, blocks, stored, pivots, whitened, *given[1:])
-    in_chunks(work, *pivots.shape, pivots.shape[1])
+    _, diagonal, residuals = given
+    work = partial(_whiten, blocks, stored, pivots, whitened, diagonal, residuals)
+    in_chunks(work, len(pivots), len(diagonal), len(diagonal))
 
 
 def _host_gradients(
@@ -137,7 +138,7 @@ def _host_gradients(
         trace[chunk] = scales[:, None] * _diagonal_view(matrices).real
         blocks.layout.pack_lower(matrices, scales, stored, chunk)
 
-    in_chunks(work, *pivots.shape, pivots.shape[1])
+    in_chunks(work, len(pivots), len(diagonal), len(diagonal))
 
 
 def _whiten(

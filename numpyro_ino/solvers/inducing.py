@@ -100,9 +100,9 @@ class Inducing(Solver):
         root = algebra.cholesky(plus_diagonal(matrix[None], jitter))
         basis = Basis(algebra, sites, real, root)
         sample = self._choose(kept, _TILE // 2, 2)
-        typical = basis.features(entries, sample)[1].mean() + jitter
+        typical = jnp.mean(basis.features(entries, sample)[1] * kept[sample]) + jitter
 
-        def add_tile(totals: tuple[Array, Array], tile: Array) -> tuple:
+        def add_tile(totals: tuple, tile: Array) -> tuple[tuple, Array]:
             at = jnp.minimum(tile, len(kept) - 1)
             features, unexplained = basis.features(entries, at)
             # Weighing by a site's own share alone would all but ignore those that are not inducing.

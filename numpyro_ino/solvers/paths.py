@@ -20,7 +20,7 @@ from numpyro_ino.solvers.spectral_factor import SpectralFactor
 # Paths are many and small, which suits JAX's own batched routines.
 _ALGEBRA = Algebra(lapack=False)
 # A path that comes to rest repeats its input. This share of the prior's variance keeps it regular.
-_JITTER = 1e-11
+_JITTER = 1e-14
 
 
 class Path(eqx.Module):

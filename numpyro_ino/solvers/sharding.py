@@ -5,6 +5,7 @@ device every pair at some frequencies, whose blocks it factorises.
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -36,7 +37,7 @@ def sharded_log_density(
         return log_density(blocks, weights, stored, noise, coefficients)[None]
 
     whole, split = PartitionSpec(), PartitionSpec(_AXIS)
-    shares = jax.shard_map(
+    shares: Callable = jax.shard_map(
         share,
         mesh=Mesh(mesh.devices.ravel(), (_AXIS,)),
         in_specs=(whole, whole, split, split, split),

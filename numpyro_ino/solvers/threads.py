@@ -22,7 +22,7 @@ _THREAD_CONTROLS = (
 )
 
 
-def in_chunks(work: Callable[[slice], None], count: int, size: int, width: int) -> None:
+def in_chunks(work: Callable[[slice], object], count: int, size: int, width: int) -> None:
     """Call `work` on slices of `count` matrices of order `size`, each solved for `width` columns.
 
     The slices are shared among as many threads as BLAS is set to use, while BLAS itself keeps to
@@ -30,7 +30,8 @@ def in_chunks(work: Callable[[slice], None], count: int, size: int, width: int) 
     """
     small = count * size * size * width < _LEAST_SHARED_WORK
     if count == 1 and size > 500:
-        return work(slice(0, 1))
+        work(slice(0, 1))
+        return
     with single_threaded_blas() as threads:
         step = max(
             1, min(_CHUNK_BYTES // (16 * size * size), count // (1 if small else 4 * threads))
