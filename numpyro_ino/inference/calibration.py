@@ -14,7 +14,7 @@ from numpyro_ino.grid.resampling import multiply
 _NEIGHBOURHOOD = 1 / 40
 # Held-out 90% bands are made to cover this many standard errors more than that, up to a limit: the
 # prior was fitted to the same functions, and bands that are too narrow do the more harm.
-_CAUTION, _LARGEST_MARGIN = 0.75, 0.025
+_CAUTION, _LARGEST_MARGIN = 1.5, 0.02
 # The values of one function err together, and count as about this many independent ones.
 _VALUES_PER_FUNCTION = 4
 _MOST_VALUES = 200_000
