@@ -175,6 +175,7 @@ def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
     prediction = posterior.predict(f[16:])
     assert error(prediction, u[16:]) < 0.5
     assert np.abs(prediction.sample(KEY)[:, [0, -1]]).max() < 1e-12
+    assert np.abs(posterior.rollout(f[16], 2, key=KEY, count=2)[..., [0, -1]]).max() < 1e-12
 
 
 def test_groups_are_held_out_together():

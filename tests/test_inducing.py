@@ -73,6 +73,17 @@ def test_with_every_site_it_equals_the_dense_solver(name, rng):
     close(*(jax.jit(results, static_argnums=0)(s) for s in ("inducing", "dense")), 1e-7)
 
 
+def test_a_padded_operator_predicts_on_a_grid_with_walls(rng):
+    walls = ino.Grid(6, 3.0, boundary="dirichlet")
+    f, u = rng.normal(size=(2, 3, 6))
+    for solver in ("dense", "inducing"):
+        conditioned = ino.InfiniteNO(
+            local(), f, GRIDS["padded"], noise=0.2, solver=solver
+        ).condition(u)
+        own, walled = (conditioned.predict(f[:1], grid=grid) for grid in (None, walls))
+        close((walled.mean, walled.std), (own.mean * walls.free, own.std * walls.free))
+
+
 def test_it_converges_on_the_dense_solver_as_sites_are_added(rng):
     grid = ino.Grid(16)
     f = np.cumsum(rng.normal(size=(25, 16)), 1) / 4

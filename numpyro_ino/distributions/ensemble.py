@@ -59,7 +59,7 @@ class Ensemble(eqx.Module):
 
     def refined(self, refinement: tuple[int, ...]) -> "Ensemble":
         """The same draws with the layers evaluated on a finer grid, which changes the factors."""
-        if max(refinement) == 1:
+        if max(refinement) == 1 or refinement == self.processes.refinement:
             return self
         return Ensemble(replace(self.processes, refinement=refinement), self.outputs)
 

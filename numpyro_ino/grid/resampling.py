@@ -55,6 +55,18 @@ def check_same_domain(grid: Grid, other: Grid) -> None:
         )
 
 
+def same_points(grid: Grid, other: Grid) -> bool:
+    """Whether two grids have the same boundaries and coordinates, however those are described."""
+    return (
+        isinstance(other, Grid)
+        and (grid.shape, grid.boundary) == (other.shape, other.boundary)
+        and all(
+            np.abs(axis.coordinates - x).max() < 1e-9 * axis.spacing
+            for axis, x in zip(grid.axes, other.coordinates, strict=True)
+        )
+    )
+
+
 def refinement(grid: Grid, other: Grid) -> tuple[int, ...]:
     """How many times to split each axis's cells so that `grid` is as fine as `other`."""
     return tuple(

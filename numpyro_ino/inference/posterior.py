@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from numpyro_ino.distributions.arguments import as_noise
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.grid import Grid
-from numpyro_ino.grid.resampling import check_same_domain
+from numpyro_ino.grid.resampling import check_same_domain, same_points
 from numpyro_ino.inference import report, storage
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
@@ -180,10 +180,12 @@ class Posterior:
         """
         units, calibration = self._units, self.calibration if calibrate else None
         self._check_arguments(parameters, loc)
+        grid = self.grid if grid is not None and same_points(self.grid, grid) else grid
+        target = self.grid if grid is None else grid
+        check_same_domain(self.grid, target)
+        predictor = self._predictor_on(target)
         if units is None:
-            return Prediction(Query.of(self._predictor, inputs, grid, loc, noise, include_noise))
-        target = units.grid if grid is None else grid
-        check_same_domain(units.grid, target)
+            return Prediction(Query.of(predictor, inputs, grid, loc, noise, include_noise))
         standard, single = units.standard_inputs(inputs, parameters, grid)
         outputs, own = units.outputs.on(units.grid, target), self._ensemble.processes
         if noise is not None:
@@ -194,7 +196,7 @@ class Posterior:
             noise = noise if channels else noise[..., 0]
             if calibration is not None:
                 calibration = replace(calibration, noise_scale=np.ones(1))
-        query = Query.of(self._predictor, standard, target, None, noise, include_noise, own.grid)
+        query = Query.of(predictor, standard, target, None, noise, include_noise, own.grid)
         return Prediction(replace(query, finish=ToUser(outputs, calibration), single=single))
 
     @in_float64
@@ -285,9 +287,7 @@ class Posterior:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one netCDF file, which `load` reads. If that fails, an older file stays whole."""
-        storage.write(
-            path, {name.lstrip("_"): getattr(self, name) for name in self.__annotations__}
-        )
+        storage.write(path, {key: getattr(self, name) for name, key in _STORED_NAMES.items()})
 
     def __repr__(self) -> str:
         functions = self._ensemble.outputs.shape[1]
@@ -299,9 +299,22 @@ class Posterior:
 
     @cached_property
     def _predictor(self) -> Ensemble:
-        """The draws that predict, factorised once even if first needed under `jit`."""
+        return self._factorised(self._ensemble)
+
+    def _predictor_on(self, grid: Grid) -> Ensemble:
+        """A finer grid needs factors of its own. Those for the latest one are kept."""
+        refinement = self.solver.refinement(self._ensemble.processes.grid, grid)
+        if max(refinement) == 1:
+            return self._predictor
+        kept = vars(self).get("_refined")
+        if kept is None or kept.processes.refinement != refinement:
+            kept = vars(self)["_refined"] = self._factorised(self._ensemble.refined(refinement))
+        return kept
+
+    def _factorised(self, ensemble: Ensemble) -> Ensemble:
+        """The draws that predict, with concrete factors even if first needed under `jit`."""
         with jax.core.eval_context():
-            return self._ensemble.select(self._used).with_factors()
+            return ensemble.select(self._used).with_factors()
 
     @cached_property
     def _validation(self) -> Validation:
@@ -321,11 +334,15 @@ class Posterior:
             raise ValueError("A surrogate from fit has its own mean, so leave loc out.")
 
 
+# Each field's name in a file.
+_STORED_NAMES = {entry.name: entry.name.lstrip("_") for entry in fields(Posterior)}
+
+
 def load(path: str | os.PathLike) -> Posterior:
     """Read a file that `Posterior.save` wrote. It runs no code from the file.
 
     Raises:
         ValueError: If the file is damaged, of another kind, or from a newer release.
     """
-    fields = storage.read(path)
-    return Posterior(**{name: fields[name.lstrip("_")] for name in Posterior.__annotations__})
+    stored = storage.read(path)
+    return Posterior(**{name: stored[key] for name, key in _STORED_NAMES.items()})

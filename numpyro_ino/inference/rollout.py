@@ -116,11 +116,12 @@ def _paths(
             paths, (mean, variance, deviation) = map_groups(
                 one_group, (paths, factors, noises, white)
             )
-            mean, variance = merge_groups(mean) + process.loc, jnp.moveaxis(variance, 0, -1)
+            off_walls = (grid.noise_factor > 0)[..., None]
+            mean, deviation = merge_groups(mean) * off_walls + process.loc, deviation * off_walls
+            variance = jnp.moveaxis(variance, 0, -1)
             gaussian = Gaussian(grid, mean, variance, noise, jnp.ones(()), None)
             if units is not None:
                 gaussian = ToUser(units.outputs, calibration)(gaussian)
-                deviation *= (grid.noise_factor > 0)[..., None]
             states = gaussian.mean + gaussian.stretch * merge_groups(deviation)
             return (paths, states), states
 

@@ -1,6 +1,6 @@
 """The exact solver for any kernel: a Cholesky factor of the whole covariance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import equinox as eqx
@@ -129,10 +129,13 @@ class DenseFactor(Factor):
     def predict(
         self, gram: Gram, inputs: Array, input_grid: Grid, grid: Grid, joint: bool
     ) -> tuple[Array, Array, Covariance | None]:
-        cross, count = gram.against(inputs, input_grid, grid), len(inputs)
+        # Where the operator is padded it has no mirror images, whatever walls the new grid has.
+        axes = [replace(a, boundary=b) for a, b in zip(grid.axes, gram.grid.boundary, strict=True)]
+        cross, count = gram.against(inputs, input_grid, Grid.from_axes(axes)), len(inputs)
         mean, explained = self._explained(cross)
-        prior = cross.own_variance()
+        prior, off_walls = cross.own_variance(), grid.noise_factor > 0
         variance = jnp.maximum(prior - jnp.sum(explained**2, 0).reshape(prior.shape), 0)
+        mean, variance = mean * off_walls[..., None], variance * off_walls
         if not joint:
             return mean, variance, None
         explained = explained.reshape(-1, count, grid.size)
