@@ -1,4 +1,4 @@
-"""Ideas for Burgers with shocks, the open problem: each fitted to 100 simulated pairs, by its mode."""
+"""Ideas for Burgers with shocks, the open problem. Each is fitted to 100 simulated pairs."""
 
 import numpyro
 import numpyro.distributions as dist

@@ -26,6 +26,8 @@ from numpyro_ino.solvers import Inducing, Solver, Spectral
 _METHODS = ("nuts", "laplace", "map")
 # Calibration matters more to the bands than further draws would.
 _MOST_PREDICTING_DRAWS = 32
+# With fewer there is no tail to estimate k̂ from.
+_FEWEST_LAPLACE_DRAWS = 25
 
 
 @in_float64
@@ -58,7 +60,7 @@ def fit(
         inputs: `(n, *grid.shape[, channels])`, or None to predict from `parameters` alone.
         outputs: `(n, *grid.shape[, channels])`. NaN marks a missing value.
         method: `"nuts"`, `"laplace"` (a Gaussian at the mode, checked by importance sampling) or
-            `"map"` (the mode alone).
+            `"map"` (the mode alone). Where `fit` picks the inducing solver, Laplace replaces NUTS.
         prior: `"stationary"`, `"position"`, `"local"` or `"deep"`; by default the one that predicts
             held-out functions best. Or a function of no arguments that samples hyperparameters
             and returns a kernel, for standardised data in the grid's units.
@@ -84,13 +86,19 @@ def fit(
         raise ValueError(f"method must be one of {list(_METHODS)}, not {method!r}.")
     sizes = {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": num_chains}
     for name, value in (sizes | {"seed": seed}).items():
-        least = 25 if (name, method) == ("num_samples", "laplace") else 1
-        check_count(name, value, 0 if name in ("num_warmup", "seed") else least)
+        check_count(name, value, 0 if name in ("num_warmup", "seed") else 1)
     if not 0 < target_accept_prob < 1:
         raise ValueError(f"target_accept_prob must lie between 0 and 1, not {target_accept_prob}.")
     report = Progress(progress)
     data = Dataset.of(inputs, outputs, grid, input_grid, parameters, noise, groups, report.say)
     trial, scores = select_prior(data, prior, solver, seed, report)
+    substituted = method == "nuts" and not trial.plan.nuts
+    if substituted:
+        method = "laplace"
+        report.say(
+            "Used Laplace's approximation: with the inducing solver it can afford twice the values "
+            "that NUTS can. For NUTS, pass solver=ino.Inducing(count=2000, subset=700)."
+        )
     trial.converge(final=method != "nuts", curvature=method != "map")
     _describe_plan(trial, report)
     _warn_of_trouble(trial, scores[trial.name])
@@ -102,13 +110,19 @@ def fit(
     if method == "nuts":
         draws = methods.by_nuts(trial, target_accept_prob, progress_bar=progress, **sizes)
     elif method == "laplace":
-        draws, pareto_k = methods.by_laplace(trial, num_samples, report.tracker("Laplace's check"))
-        _judge_laplace(pareto_k, report)
+        draws, pareto_k = methods.by_laplace(
+            trial, max(num_samples, _FEWEST_LAPLACE_DRAWS), report.tracker("Laplace's check")
+        )
+        report.say(f"Laplace's approximation has Pareto k̂ = {pareto_k:.2f}; below 0.7 is good.")
+        if not substituted:
+            _judge_laplace(pareto_k)
     else:
         draws = methods.at_mode(trial)
 
     ensemble = trial.ensemble(draws.flat())
     used = evenly(len(draws), min(affordable(ensemble, "prediction"), _MOST_PREDICTING_DRAWS))
+    if len(used) == 1:
+        used = np.array([draws.stats["lp"].argmax()])
     predictor = ensemble.select(used).with_factors()
     validation = validate(predictor, data.groups)
     rescaling, units = None, trial.units
@@ -207,8 +221,7 @@ def _warn_of_trouble(trial: Trial, score: float) -> None:
         warnings.warn(message, stacklevel=4)
 
 
-def _judge_laplace(pareto_k: float, report: Progress) -> None:
-    report.say(f"Laplace's approximation has Pareto k̂ = {pareto_k:.2f} under importance sampling.")
+def _judge_laplace(pareto_k: float) -> None:
     if pareto_k > methods.LARGEST_PARETO_K:
         warnings.warn(
             f"Pareto k̂ is {pareto_k:.2f}, above {methods.LARGEST_PARETO_K}: the posterior is not "

@@ -15,6 +15,8 @@ from numpyro_ino.inference.trial import Trial
 
 LARGEST_R_HAT = 1.05
 LARGEST_PARETO_K = 0.7
+# From the curvature at the mode NUTS needs about 7 steps. This limit of 31 bounds a bad run's time.
+_TREE_DEPTH = 5
 
 
 def at_mode(trial: Trial) -> Draws:
@@ -25,7 +27,11 @@ def at_mode(trial: Trial) -> Draws:
 def by_nuts(trial: Trial, target_accept_prob: float, **options: int) -> Draws:
     """`options` are those of `MCMC`. It warns of divergences and of chains that disagree."""
     sampler = WarmNUTS(
-        trial.model, trial.landscape, trial.mode, target_accept_prob=target_accept_prob
+        trial.model,
+        trial.landscape,
+        trial.mode,
+        target_accept_prob=target_accept_prob,
+        max_tree_depth=_TREE_DEPTH,
     )
     parallel = jax.local_device_count() >= options["num_chains"] and jax.enable_x64.get_global()
     mcmc = MCMC(sampler, chain_method="parallel" if parallel else "sequential", **options)

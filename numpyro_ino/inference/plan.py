@@ -45,11 +45,16 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
-    """`search` serves the search and NUTS, and `final` the mode. `solver` conditions on all."""
+    """`search` serves the search and NUTS, and `final` the mode. `solver` conditions on all.
+
+    Attributes:
+        nuts: Whether NUTS is worth its time.
+    """
 
     search: Stage
     final: Stage
     solver: Solver
+    nuts: bool = True
 
 
 def make_plan(
@@ -65,7 +70,9 @@ def make_plan(
     solver = _conditioning_solver(gram, outputs, noise_shape, missing, requested, seed)
     if isinstance(solver, Inducing):
         larger = solver if solver is requested else replace(solver, subset=_INDUCING_MODE_SUBSET)
-        return Plan(Stage(solver, gram.count), Stage(larger, gram.count), solver)
+        return Plan(
+            Stage(solver, gram.count), Stage(larger, gram.count), solver, solver is requested
+        )
     likelihood, imputed = solver, False
     if isinstance(solver, Spectral):
         band = bandwidth(outputs, gram.grid, _NEGLIGIBLE_ENERGY, 10 * floor)
