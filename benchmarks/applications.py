@@ -109,7 +109,7 @@ def active(arguments):
             first, pool, test = np.split(np.random.default_rng(seed).permutation(520), [20, 320])
             posterior = ino.fit(f[first], u[first], grid, seed=seed, **QUICKLY)
             for rule, rows in (
-                ("chosen", widest(posterior, f[first], f[pool], added)),
+                ("chosen", widest(posterior, f[first], u[first], f[pool], added)),
                 ("random", np.arange(added)),
             ):
                 mean = posterior.update(f[pool[rows]], u[pool[rows]]).predict(f[test]).mean
@@ -123,13 +123,13 @@ def active(arguments):
     return numbers
 
 
-def widest(posterior, known, pool, count):
+def widest(posterior, known, outputs, pool, count):
     """The pool's inputs that a loop of `predict` and `update` would choose, with one compilation.
 
     A variance does not depend on the outputs, and a run with a huge noise is a run not yet made.
     """
     standard = (np.concatenate([known, pool]) - known.mean()) / known.std()
-    noise = posterior.samples["noise"][0] / posterior._units.outputs.scale.item()
+    noise = posterior.samples["noise"][0] / outputs.std()
     rows, made = np.zeros(len(known) + count, int), np.arange(len(known) + count) < len(known)
     rows[made] = np.arange(len(known))
     for slot in range(len(known), len(rows)):
