@@ -10,7 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ENVIRONMENT = os.environ | {"INO_QUICK": "1", "MPLBACKEND": "Agg"}
+ENVIRONMENT = os.environ | {
+    "INO_QUICK": "1",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # small examples spend their time compiling
+    "MPLBACKEND": "Agg",
+}
 DOCTESTS = """
 import doctest, importlib, pkgutil, sys, numpyro, numpyro_ino
 numpyro.enable_x64()

@@ -81,7 +81,10 @@ plt.show()
 # ## Predictions
 #
 # A prediction mixes over the draws. Here is the test function with the largest error, and how
-# often the bands hold the truth. These are the model's own bands; `fit` also calibrates them.
+# often the bands hold the truth. They are too narrow, although the sampler did its job: the empty
+# high frequencies of noise-free outputs have pushed ν up and the noise down to its floor. Good
+# diagnostics say that the posterior was sampled, not that the model is right. `fit` leaves those
+# frequencies out of the likelihood, and calibrates the bands.
 
 # %%
 prediction = posterior.predict(f_test)

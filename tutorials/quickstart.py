@@ -12,10 +12,11 @@ import numpyro_ino as ino
 numpyro.enable_x64()
 QUICK = os.environ.get("INO_QUICK") == "1"  # a smaller run, for continuous integration
 
-print("Simulating 150 pairs of initial and final states ...")
+print("Simulating 150 pairs of initial and final states, measured with 1% noise ...")
 inputs, outputs, grid = ino.datasets.burgers(150, points=16 if QUICK else 32)
 inputs, outputs = inputs / inputs[:100].std(), outputs / outputs[:100].std()
-f, u, f_test, u_test = inputs[:100], outputs[:100], inputs[100:], outputs[100:]
+f, f_test, u_test = inputs[:100], inputs[100:], outputs[100:]
+u = outputs[:100] + 0.01 * np.random.default_rng(0).normal(size=f.shape)
 
 
 def model(f, u=None):
@@ -41,7 +42,7 @@ mcmc.run(jax.random.key(0), f, u)
 posterior = ino.Posterior.from_mcmc(mcmc, f, u)
 print(posterior.summary().to_string(float_format="{:.3g}".format, na_rep=""))
 
-prediction = posterior.predict(f_test)
+prediction = posterior.predict(f_test, include_noise=False)
 errors = np.linalg.norm(prediction.mean - u_test, axis=1) / np.linalg.norm(u_test, axis=1)
 print(f"Relative error on 50 test functions: {errors.mean():.4f}")
 

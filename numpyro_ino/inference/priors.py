@@ -53,6 +53,16 @@ def amplitude(name: str, low: float, high: float, unit: np.ndarray | float = 1.0
     return value
 
 
+def smoothness(name: str, shape: tuple[int, ...]) -> Array:
+    """Sample ν between 0.25 and 100: log-normal about 2.5, and levelling off at both ends.
+
+    It moves together with the lengthscale, and the fold in `bounded` would bend that ridge double.
+    """
+    normal = dist.Normal(0, 0.8).expand(shape).to_event(len(shape))
+    free = 2.25 * jnp.exp(1.25 * numpyro.sample(name + ANGLE_SUFFIX, normal))
+    return numpyro.deterministic(name, 0.25 + 1 / (1 / free + 1 / 99.75))
+
+
 def noise_floor(grid: Grid) -> float:
     """The least standardised noise. The covariance's largest eigenvalue grows with the grid."""
     return 1e-4 * max(1, math.sqrt(grid.size / 128))
@@ -120,7 +130,7 @@ class Candidate:
         """`gain` is the variance given by typical inputs: data fix it whatever the lengthscale."""
         torus, lengths = self.grid.torus, self._per_axis(self.grid.length)
         lengthscale = bounded(f"{prefix}lengthscale", SHORTEST_LENGTHSCALE, 2, lengths)
-        nu = bounded(f"{prefix}nu", 0.25, 25, self._per_axis(1.0))
+        nu = smoothness(f"{prefix}nu", self._per_axis(1.0).shape)
         passed = _power_passed(torus, lengthscale, nu, self.power)
         variance = numpyro.deterministic(f"{prefix}variance", gain / (torus.volume**2 * passed))
         return MaternConv(lengthscale, nu, variance)
