@@ -51,8 +51,8 @@ plt.show()
 
 # %% [markdown]
 # The widest bands belong to the most extreme inputs. Simulating those does most for the worst case,
-# and less for the typical input. One run of this experiment is noisy: the manual's page on
-# applications has five seeds on two problems.
+# and less for the typical input. One run of this experiment is noisy:
+# `benchmarks/applications.py` repeats it for five seeds on two problems.
 #
 # Choose one run at a time, or `update` with the predicted mean between choices: the five widest
 # bands are often five copies of one question. Once the data have doubled, `fit` again.

@@ -128,4 +128,4 @@ def _conditioning_solver(
 
 
 def _first(gram: Gram, count: int) -> Gram:
-    return replace(gram, inputs=gram.inputs[:count])
+    return replace(gram, inputs=np.asarray(gram.inputs)[:count])  # type: ignore[arg-type]

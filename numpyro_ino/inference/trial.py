@@ -48,7 +48,7 @@ class Trial:
         local = self.name == "local"
         self.grid = priors.padded(data.grid) if local else data.grid
         self.units = data.units(local)
-        self.inputs: Any = np.asarray(
+        self.inputs = np.asarray(
             self.units.standard_inputs(data.inputs, data.parameters, data.grid)[0]
         )
         self.outputs = self.units.outputs.standardise(data.outputs)
@@ -62,7 +62,7 @@ class Trial:
         self.prior = prior
         self.missing = as_observed(self.observed, self.outputs.shape, self.grid)[1] or 0
         noise_shape = (1, 1) if self.noise is None else self.noise.shape[:-1]
-        self.gram = Gram(self._example_kernel(), self.inputs, self.grid)
+        self.gram = Gram(self._example_kernel(), jnp.asarray(self.inputs), self.grid)
         varying = self.outputs[..., data.varying]
         self.plan = make_plan(
             self.gram, varying, noise_shape, self.missing, self.floor, solver, seed
