@@ -1,8 +1,9 @@
 # %% [markdown]
 # # A rollout, with its band
 #
-# Learn one time step, and apply it again and again. Errors compound, so the band must grow. The
-# data are eight trajectories of Burgers' equation, cut into pairs of consecutive states.
+# Learn one time step, and apply it again and again. Each step's error is carried into the next,
+# and the band must carry it too. The data are eight trajectories of Burgers' equation,
+# cut into pairs of consecutive states.
 
 # %%
 import os
@@ -34,7 +35,8 @@ paths.shape
 
 # %% [markdown]
 # Each path is one operator from the posterior: if it errs one way at the first step, it tends to
-# err the same way at the next, as the surrogate's real errors do.
+# err the same way at the next, as the surrogate's real errors do. Here viscosity also damps them, so
+# that error and band both shrink in the end.
 
 # %%
 truth, (x,) = test[:, 1:], grid.coordinates

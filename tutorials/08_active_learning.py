@@ -50,9 +50,9 @@ left.legend()
 plt.show()
 
 # %% [markdown]
-# The widest bands belong to the most extreme inputs. Simulating those does most for the worst case,
-# and less for the typical input. One run of this experiment is noisy:
-# `benchmarks/applications.py` repeats it for five seeds on two problems.
+# In this short run neither rule wins: the widest bands end with the lower mean error, and chance
+# with the lower worst one. Wide bands mark large inputs, whose errors need not be large relative to
+# their size. One run says little: `benchmarks/applications.py` repeats it for five seeds.
 #
 # Choose one run at a time, or `update` with the predicted mean between choices: the five widest
 # bands are often five copies of one question. Once the data have doubled, `fit` again.
