@@ -1,5 +1,6 @@
 """Saving and loading, and damaged files."""
 
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -90,7 +91,7 @@ def test_damage_gives_a_clear_error_or_the_right_result(saved, where, junk, kind
     assert outcome in (True, [0.1, 0.4])
 
 
-def test_a_failed_save_leaves_the_old_file(posterior, tmp_path, monkeypatch):
+def test_a_kernel_with_a_function_is_refused_and_leaves_the_old_file(tmp_path):
     path = tmp_path / "posterior.nc"
     path.write_bytes(b"old")
 
@@ -100,11 +101,28 @@ def test_a_failed_save_leaves_the_old_file(posterior, tmp_path, monkeypatch):
 
     with pytest.raises(TypeError, match="Activation holds a function"):
         ino.Posterior.from_samples(with_function, {}, F, U).save(path)
-
-    def full_disk(_):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
-        posterior.save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.9999])
+def test_a_save_that_runs_out_of_space_leaves_the_old_file(posterior, saved, tmp_path, share):
+    resource = pytest.importorskip("resource")
+    path, limits = tmp_path / "posterior.nc", resource.getrlimit(resource.RLIMIT_FSIZE)
+    path.write_bytes(b"old")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * saved.stat().st_size), limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            posterior.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_over_a_file_keeps_its_permissions(posterior, tmp_path, mode):
+    path = tmp_path / "posterior.nc"
+    path.touch()
+    path.chmod(mode)
+    posterior.save(path)
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+    assert len(ino.load(path)) == 2

@@ -9,8 +9,10 @@ damage must be caught before it reads any.
 """
 
 import hashlib
+import io
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -56,14 +58,25 @@ def write(path: str | os.PathLike, fields: dict[str, Any]) -> None:
         "format_version": FORMAT_VERSION,
         "sha256": _digest(arrays, *stored.values()),
     }
+    tree = xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=header), **groups})
+    # HDF5 crashes the process if one of its own writes fails, so it only ever writes to memory.
+    buffer = io.BytesIO()
+    tree.to_netcdf(buffer, engine="h5netcdf")
+    buffer.seek(0, io.SEEK_END)
+    buffer.write(_SEAL + hashlib.sha256(buffer.getbuffer()).hexdigest().encode())
+    _replace(path, buffer.getbuffer())
+
+
+def _replace(path: Path, contents: memoryview) -> None:
+    """Give `path` these contents, or else leave it as it was. It keeps its permissions."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to save in. Create it first.")
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
-        tree = xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=header), **groups})
-        tree.to_netcdf(temporary, engine="h5netcdf")
-        with temporary.open("r+b") as file:
-            file.write(_SEAL + hashlib.file_digest(file, "sha256").hexdigest().encode())
+        with temporary.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
+            file.write(contents)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
