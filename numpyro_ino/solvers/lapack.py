@@ -7,11 +7,24 @@ that it leaves there is, read in C order, the L of A = L Lᴴ.
 import ctypes
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
+import scipy
 from scipy.linalg import cython_blas, cython_lapack
 
 _PREFIX = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+
+
+def build_config() -> dict[str, Any]:
+    """What SciPy records of the BLAS that it was built with."""
+    return scipy.show_config(mode="dicts")["Build Dependencies"]["blas"]
+
+
+@cache
+def _integer_type() -> type[ctypes.c_int] | type[ctypes.c_int64]:
+    """The routines' integers. Before SciPy 1.18 they have 32 bits, whatever the BLAS behind has."""
+    return ctypes.c_int64 if build_config().get("cython blas ilp64") else ctypes.c_int
 
 
 @cache
@@ -25,7 +38,7 @@ def _routine(name: str, dtype: np.dtype, arguments: int) -> Callable[..., None]:
 
 
 def _integer(value: int) -> object:
-    return ctypes.byref(ctypes.c_int(value))
+    return ctypes.byref(_integer_type()(value))
 
 
 def _addresses(stack: np.ndarray) -> range:
@@ -34,7 +47,8 @@ def _addresses(stack: np.ndarray) -> range:
 
 
 def _run_on_triangles(name: str, stack: np.ndarray) -> None:
-    routine, size, status = _routine(name, stack.dtype, 5), _integer(stack.shape[1]), ctypes.c_int()
+    routine, size = _routine(name, stack.dtype, 5), _integer(stack.shape[1])
+    status = _integer_type()()
     for index, address in enumerate(_addresses(stack)):
         routine(b"U", size, address, size, ctypes.byref(status))
         if status.value:

@@ -16,6 +16,7 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
 from numpyro_ino.solvers import lapack
+from numpyro_ino.solvers.interrupts import stop_if_interrupted, watch_for_interrupts
 from numpyro_ino.solvers.threads import in_chunks
 
 
@@ -23,8 +24,11 @@ def on_host(work: Callable[..., None], results: Any, *arrays: Array, reuse: bool
     """Run `work(*results, *arrays)` on NumPy views. With `reuse`, the first of each are one."""
 
     def callback(_: object, outputs: tuple, *inputs: Any) -> None:
+        watch_for_interrupts()  # Jupyter puts the default handler back for each cell
         work(*map(np.asarray, (*outputs, *inputs)))
+        stop_if_interrupted()
 
+    watch_for_interrupts()
     shapes = tuple(jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results)
     aliases = {0: 0} if reuse else None
     call = buffer_callback(callback, shapes, vmap_method="sequential", input_output_aliases=aliases)

@@ -11,13 +11,18 @@ from functools import cache
 import numpy as np
 from scipy.linalg import cython_lapack
 
+from numpyro_ino.solvers.interrupts import stop_if_interrupted
+from numpyro_ino.solvers.lapack import build_config
+
 # The matrices that one thread takes at a time should stay in its cache.
 _CHUNK_BYTES = 2**19
 # Below this many multiplications, waking a second thread costs more than it saves.
 _LEAST_SHARED_WORK = 10**6
 _THREAD_CONTROLS = (
     ("scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"),
+    ("scipy_openblas_get_num_threads64_", "scipy_openblas_set_num_threads64_"),
     ("openblas_get_num_threads", "openblas_set_num_threads"),
+    ("openblas_get_num_threads64_", "openblas_set_num_threads64_"),
     ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads"),
 )
 
@@ -41,12 +46,14 @@ def in_chunks(work: Callable[[slice], object], count: int, size: int, width: int
         def drain() -> None:
             with np.errstate(all="ignore"):
                 for chunk in chunks:
+                    stop_if_interrupted()
                     work(chunk)
 
         helpers = [_pool().submit(drain) for _ in range(0 if small else min(threads, count) - 1)]
         try:
             drain()
         finally:
+            list(chunks)  # after an error, this leaves the other threads nothing more to start
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()
@@ -67,7 +74,15 @@ def _thread_control() -> tuple[Callable[[], int], Callable[[int], None]]:
     for getter, setter in _THREAD_CONTROLS:
         if hasattr(library, getter):
             return getattr(library, getter), getattr(library, setter)
+    if "accelerate" in build_config()["name"].lower():
+        return _accelerate_threads, lambda _: None
     return lambda: 1, lambda _: None
+
+
+def _accelerate_threads() -> int:
+    """Apple's BLAS cannot be asked for a number of threads. It takes one from the environment."""
+    limit = os.environ.get("VECLIB_MAXIMUM_THREADS", "")
+    return (int(limit) if limit.isdecimal() else 0) or os.cpu_count() or 1
 
 
 class _BlasThreads:
