@@ -45,17 +45,33 @@ def test_a_new_process_predicts_the_same(posterior, saved, tmp_path):
         assert draws["noise"].values.tolist() == [[0.1, 0.4]]
 
 
-@pytest.mark.parametrize("name", ["spectral", "inducing"])
-def test_files_of_format_1_open_whole(name, tmp_path):
+@pytest.mark.parametrize("path", sorted(FILES.glob("*.nc")), ids=lambda path: path.stem)
+def test_released_files_predict_what_they_did(path, tmp_path):
     """`files/README.md` says what they hold. They must open in every later release."""
-    ino.load(FILES / f"format_1_{name}.nc").save(tmp_path / "again.nc")
-    posterior = ino.load(tmp_path / "again.nc")
-    with np.load(FILES / f"format_1_{name}.npz") as expected:
-        prediction = posterior.predict(expected["inputs"], parameters=expected["parameters"])
-        close((prediction.mean, prediction.std), (expected["mean"], expected["std"]), 1e-5)
-    assert posterior.solver.name == name
-    assert posterior.notes
-    assert posterior.idata.posterior["weights"].dims == ("chain", "draw", "input_channel")
+    ino.load(path).save(tmp_path / "again.nc")
+    with np.load(path.with_suffix(".npz")) as arrays:
+        arguments = dict(arrays)
+    expected = arguments.pop("mean"), arguments.pop("std")
+    prediction = ino.load(tmp_path / "again.nc").predict(**arguments)
+    close((prediction.mean, prediction.std), expected, 1e-5)
+
+
+def test_released_files_keep_what_predictions_do_not_show(tmp_path):
+    def load(name):
+        ino.load(FILES / f"format_1_{name}.nc").save(tmp_path / "again.nc")
+        return ino.load(tmp_path / "again.nc")
+
+    assert load("custom").solver == ino.Spectral(band=2, lapack=False)
+    assert load("position").solver == ino.Dense(lapack=False)
+    assert "first/variance" in load("custom").samples
+    assert load("mcmc").solver == ino.Inducing(count=10, subset=12, seed=3, lapack=False)
+    with xarray.open_dataset(tmp_path / "again.nc", group="sample_stats", engine="h5netcdf") as run:
+        assert run["diverging"].shape == (2, 2)
+    local = load("inducing")
+    assert (local.prior, local.method, list(local.scores)) == ("local", "laplace", ["local"])
+    assert local.notes
+    assert local.pareto_k is not None
+    assert local.idata.posterior["weights"].dims == ("chain", "draw", "input_channel")
 
 
 def test_foreign_newer_and_edited_files_are_named(saved, tmp_path):
