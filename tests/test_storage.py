@@ -1,5 +1,6 @@
 """Saving and loading, and damaged files."""
 
+import dataclasses
 import stat
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from hypothesis import strategies as st
 from problems import GRID, NEW, F, U, close, model
 
 import numpyro_ino as ino
+from numpyro_ino.io import schema, storage
+from numpyro_ino.io.encoding import unlisted_fields
 
 FILES = Path(__file__).parent / "files"
 
@@ -74,6 +77,68 @@ def test_released_files_keep_what_predictions_do_not_show(tmp_path):
     assert local.idata.posterior["weights"].dims == ("chain", "draw", "input_channel")
 
 
+def test_the_schema_has_every_class_and_every_field():
+    rows = [*schema.SCHEMA.values(), schema.DRAWS]
+    for row in (*rows, dataclasses.replace(schema.POSTERIOR, kind=ino.Posterior)):
+        assert not unlisted_fields(row, row.kind), row.kind
+        attributes = {field.name for field in dataclasses.fields(row.kind)}
+        assert {*row.fields.values(), *row.unsaved} - {None} <= attributes, row.kind
+        assert row.defaults.keys() <= row.fields.keys(), row.kind
+    public = {getattr(ino.kernels, name) for name in ino.kernels.__all__}
+    missing = (public | set(ino.solvers.SOLVERS.values())) - {row.kind for row in rows}
+    assert missing == {ino.Kernel, ino.Activation, ino.KernelIntegral}
+
+
+class Renamed(ino.Kernel):
+    """`Linear` in some later release, with another name for its variance and a new field."""
+
+    gain: float
+    shift: float = 0.5
+
+
+def test_a_class_can_be_renamed_and_gain_a_field(saved, tmp_path, monkeypatch):
+    path, released = tmp_path / "later.nc", schema.SCHEMA["Linear"]
+
+    def last_layer(path):
+        layer = list(ino.load(path).kernel(1).layers())[-1]
+        return type(layer), layer.gain, layer.shift
+
+    monkeypatch.setitem(schema.SCHEMA, "Linear", schema.Row(Renamed, {"variance": "gain"}))
+    assert last_layer(saved) == (Renamed, 1, 0.5)
+    ino.load(saved).save(path)
+
+    row = schema.Row(Renamed, {"variance": "gain", "offset": "shift"}, defaults={"offset": 2.0})
+    monkeypatch.setitem(schema.SCHEMA, "Linear", row)
+    shifted = ino.load(saved)
+    shifted.save(path)
+    monkeypatch.setitem(row.defaults, "offset", 3.0)
+    assert (last_layer(path), last_layer(saved)) == ((Renamed, 1, 2), (Renamed, 1, 3))
+
+    monkeypatch.setitem(schema.SCHEMA, "Linear", schema.Row(Renamed, {"variance": "gain"}))
+    with pytest.raises(TypeError, match=r"would lose Renamed\.shift"):
+        shifted.save(path)
+
+    monkeypatch.setitem(schema.SCHEMA, "Linear", released)
+    with pytest.raises(ValueError, match=r"'offset'.*newer.*Upgrade"):
+        ino.load(path)
+    monkeypatch.delitem(schema.SCHEMA, "Linear")
+    with pytest.raises(ValueError, match=r"'Linear'.*newer.*Upgrade"):
+        ino.load(saved)
+
+
+def test_format_1_is_verified_by_either_checksum(tmp_path):
+    whole, path = (FILES / "format_1_custom.nc").read_bytes(), tmp_path / "old.nc"
+    path.write_bytes(whole[:-1] + b"?")
+    with pytest.raises(ValueError, match="damaged"):
+        ino.load(path)
+    path.write_bytes(whole[: whole.rindex(b"numpyro_ino sha256")])
+    assert ino.load(path).prior == "custom"
+    with h5py.File(path, "r+") as file:
+        file["posterior/noise"][0, 0] = 0.2
+    with pytest.raises(ValueError, match="damaged"):
+        ino.load(path)
+
+
 def test_foreign_newer_and_edited_files_are_named(saved, tmp_path):
     path = tmp_path / "other.nc"
     path.write_text("x, y\n1, 2\n")
@@ -88,7 +153,7 @@ def test_foreign_newer_and_edited_files_are_named(saved, tmp_path):
     with pytest.raises(ValueError, match="damaged"):
         ino.load(path)
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = storage.FORMAT_VERSION + 1
     with pytest.raises(ValueError, match=r"newer.*Upgrade"):
         ino.load(path)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import xarray
 from numpyro.infer import MCMC
 
 from numpyro_ino.inference.priors import ANGLE_SUFFIX
@@ -69,3 +70,19 @@ class Draws:
         """Without the angles behind bounded sites."""
         kept = {name: x for name, x in self.samples.items() if not name.endswith(ANGLE_SUFFIX)}
         return replace(self, samples=kept)
+
+
+def datasets(draws: Draws) -> dict[str, xarray.Dataset]:
+    """The groups `posterior` and, if there are statistics, `sample_stats`."""
+
+    def dataset(arrays: dict[str, np.ndarray]) -> xarray.Dataset:
+        variables = {}
+        for name, values in arrays.items():
+            default = [f"{name}_dim_{k}" for k in range(values.ndim - 2)]
+            variables[name] = ["chain", "draw", *draws.dims.get(name, default)], values
+        result = xarray.Dataset(variables)
+        sizes = {"chain": draws.shape[0], "draw": draws.shape[1]} | dict(result.sizes)
+        return result.assign_coords({name: np.arange(size) for name, size in sizes.items()})
+
+    groups = {"posterior": dataset(draws.samples)}
+    return groups | ({"sample_stats": dataset(draws.stats)} if draws.stats else {})

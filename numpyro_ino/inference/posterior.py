@@ -19,7 +19,7 @@ from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.grid import Grid
 from numpyro_ino.grid.resampling import check_same_domain, same_points
-from numpyro_ino.inference import report, storage
+from numpyro_ino.inference import report
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.replay import replay
@@ -28,6 +28,7 @@ from numpyro_ino.inference.thinning import affordable, evenly
 from numpyro_ino.inference.units import ToUser, Units
 from numpyro_ino.inference.updating import with_more_data
 from numpyro_ino.inference.validation import Validation, validate
+from numpyro_ino.io import storage
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.precision import in_float64, to_numpy
 from numpyro_ino.solvers import Solver
@@ -287,7 +288,7 @@ class Posterior:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one netCDF file, which `load` reads. If that fails, an older file stays whole."""
-        storage.write(path, {key: getattr(self, name) for name, key in _STORED_NAMES.items()})
+        storage.write(path, self)
 
     def __repr__(self) -> str:
         functions = self._ensemble.outputs.shape[1]
@@ -329,15 +330,11 @@ class Posterior:
             raise ValueError("A surrogate from fit has its own mean, so leave loc out.")
 
 
-# Each field's name in a file. The fields are therefore part of the file format.
-_STORED_NAMES = {entry.name: entry.name.lstrip("_") for entry in fields(Posterior)}
-
-
 def assemble(
     predictor: Ensemble | None = None, validation: Validation | None = None, **parts: Any
 ) -> Posterior:
-    """A posterior from its `parts`, by their stored names, with any results that are in hand."""
-    posterior = Posterior(**{name: parts[key] for name, key in _STORED_NAMES.items()})
+    """A posterior from its `parts`, named without underscores, with any results in hand."""
+    posterior = Posterior(**{key.name: parts[key.name.lstrip("_")] for key in fields(Posterior)})
     if predictor is not None:
         vars(posterior).update(_predictor=predictor, _validation=validation)
     return posterior
@@ -357,4 +354,4 @@ def load(path: str | os.PathLike) -> Posterior:
     Examples:
         >>> prediction = load("surrogate.nc").predict(new_inputs)  # doctest: +SKIP
     """
-    return assemble(**storage.read(path))
+    return storage.read(path, Posterior)

@@ -9,7 +9,7 @@ from xarray.core import indexing
 
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.grid import Grid
-from numpyro_ino.inference.draws import Draws
+from numpyro_ino.inference.draws import Draws, datasets
 from numpyro_ino.inference.thinning import affordable, evenly
 from numpyro_ino.inference.units import Units
 from numpyro_ino.inference.validation import Validation, held_out, observed_values
@@ -17,22 +17,6 @@ from numpyro_ino.precision import in_float64
 
 if TYPE_CHECKING:
     import pandas
-
-
-def datasets(draws: Draws) -> dict[str, xarray.Dataset]:
-    """The groups `posterior` and, if there are statistics, `sample_stats`."""
-
-    def dataset(arrays: dict[str, np.ndarray]) -> xarray.Dataset:
-        variables = {}
-        for name, values in arrays.items():
-            default = [f"{name}_dim_{k}" for k in range(values.ndim - 2)]
-            variables[name] = ["chain", "draw", *draws.dims.get(name, default)], values
-        result = xarray.Dataset(variables)
-        sizes = {"chain": draws.shape[0], "draw": draws.shape[1]} | dict(result.sizes)
-        return result.assign_coords({name: np.arange(size) for name, size in sizes.items()})
-
-    groups = {"posterior": dataset(draws.samples)}
-    return groups | ({"sample_stats": dataset(draws.stats)} if draws.stats else {})
 
 
 def inference_data(

@@ -44,7 +44,7 @@ class Spectral(Solver):
 
     name: ClassVar[str] = "spectral"
     band: int | Sequence[int] | None = None
-    mesh: Mesh | None = field(default=None, kw_only=True, metadata={"saved": False})
+    mesh: Mesh | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.mesh, Mesh | None):

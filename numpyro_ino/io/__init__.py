@@ -1,0 +1,1 @@
+"""Files: the format of saved posteriors, and readers of training data."""

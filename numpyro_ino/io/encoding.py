@@ -1,0 +1,112 @@
+"""A posterior's parts as JSON and named arrays, and back.
+
+The JSON holds no code: only the classes in the schema are ever built.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_ino.grid import Grid
+from numpyro_ino.io.schema import SCHEMA, Row
+from numpyro_ino.kernels import Kernel
+
+
+class UnknownNameError(Exception):
+    """A file has a tag or a stored name that the schema lacks."""
+
+
+def encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """Describe `value` in JSON. Its arrays go into `arrays`, under names that start with `name`."""
+    if isinstance(value, np.ndarray | jax.Array):
+        arrays[name] = np.asarray(value)
+        return {"array": name}
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Grid):
+        return {"grid": encode(value.axes, name, arrays)}
+    if isinstance(value, tuple | list):
+        return [encode(entry, f"{name}.{k}", arrays) for k, entry in enumerate(value)]
+    if isinstance(value, dict):
+        return {"items": {k: encode(entry, f"{name}.{k}", arrays) for k, entry in value.items()}}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    for tag, row in SCHEMA.items():
+        if row.kind is type(value):
+            return {"class": tag} | encode(stored_fields(row, value), name, arrays)
+    raise TypeError(
+        f"This posterior cannot be saved: its {type(value).__name__} holds a function or is a "
+        "class of your own, and a file stores no code. Use built-in layers; or keep "
+        "posterior.samples, and rebuild it with Posterior.from_samples."
+    )
+
+
+def decode(description: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """The value that `encode` described. Lists come back as tuples."""
+    if isinstance(description, list):
+        return tuple(decode(entry, arrays) for entry in description)
+    if not isinstance(description, dict):
+        return description
+    if "array" in description:
+        return arrays[description["array"]]
+    if "grid" in description:
+        return Grid.from_axes(decode(description["grid"], arrays))
+    items = {key: decode(entry, arrays) for key, entry in description["items"].items()}
+    if "class" not in description:
+        return items
+    if description["class"] not in SCHEMA:
+        raise UnknownNameError(description["class"])
+    return build(SCHEMA[description["class"]], items)
+
+
+def stored_fields(row: Row, value: Any) -> dict[str, Any]:
+    """The fields of `value` by their stored names. One that `row` lacks must have its default."""
+    defaults = _class_defaults(type(value))
+    for name in unlisted_fields(row, type(value)):
+        if name not in defaults or not _is_default(getattr(value, name), defaults[name]):
+            raise TypeError(
+                f"This posterior cannot be saved: the file would lose {type(value).__name__}."
+                f"{name}. Give that field a stored name in numpyro_ino/io/schema.py."
+            )
+    return {stored: getattr(value, name) for stored, name in row.fields.items() if name}
+
+
+def build(row: Row, stored: dict[str, Any]) -> Any:
+    """An instance of the row's class, from fields by their stored names."""
+    if unknown := stored.keys() - row.fields.keys():
+        raise UnknownNameError(min(unknown))
+    stored = row.defaults | stored
+    attributes = {name: stored[key] for key, name in row.fields.items() if name}
+    if issubclass(row.kind, Kernel):
+        # A layer's constructor would refuse hyperparameters that are stacked over draws.
+        layer = object.__new__(row.kind)
+        for name, value in (_class_defaults(row.kind) | attributes).items():
+            object.__setattr__(layer, name, value)
+        return layer
+    instance = row.kind(**attributes)
+    return jax.tree.map(np.atleast_1d, instance) if row.stacked else instance
+
+
+def unlisted_fields(row: Row, kind: type) -> list[str]:
+    """The fields of the dataclass `kind` that `row` neither stores nor leaves out on purpose."""
+    listed = {*row.fields.values(), *row.unsaved}
+    return [field.name for field in dataclasses.fields(kind) if field.name not in listed]
+
+
+def _class_defaults(kind: type) -> dict[str, Any]:
+    defaults = {}
+    for field in dataclasses.fields(kind):
+        if field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            defaults[field.name] = field.default_factory()
+    return defaults
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    """An array counts if every draw in it is a scalar default."""
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.ndim <= 1 and np.isscalar(default) and bool(np.all(value == default))
+    return bool(value == default)

@@ -1,0 +1,165 @@
+"""The saved format: every tag and stored name that a file may hold, and what each means today.
+
+The tags and the stored names are in users' files, so they never change. The classes are free to:
+
+- To rename a class or an attribute, or to move a module, change only the class or attribute here.
+- To add a field, give it a stored name, and in `defaults` the value that older files imply.
+- To remove a field, keep its stored name, and map it to None.
+- To add a class, give it a row.
+
+None of these needs a new `storage.FORMAT_VERSION`. An earlier release asks to be upgraded when it
+meets a tag or a name that it does not know.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpyro_ino import kernels, solvers
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.process import Process
+from numpyro_ino.grid.axis import Axis
+from numpyro_ino.inference.calibration import Calibration
+from numpyro_ino.inference.draws import Draws
+from numpyro_ino.inference.units import Affine, Units
+from numpyro_ino.kernels.base import Chain, Sum
+
+
+@dataclass(frozen=True)
+class Row:
+    """How one dataclass is stored.
+
+    Attributes:
+        kind: The class.
+        fields: The attribute for each stored name, or None for one that is read and ignored.
+        defaults: By stored name, the values for files that lack them.
+        unsaved: Attributes that are left out on purpose, and come back as the class's defaults.
+        stacked: Whether every leaf inside has a first axis of draws. A scalar default gains one.
+    """
+
+    kind: Any
+    fields: dict[str, str | None] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    unsaved: tuple[str, ...] = ()
+    stacked: bool = False
+
+
+# The root of a file, which has no tag. `Posterior` imports this package, so it passes its class in.
+POSTERIOR = Row(
+    None,
+    {
+        "ensemble": "_ensemble",
+        "draws": "_draws",
+        "used": "_used",
+        "site": "_site",
+        "method": "method",
+        "units": "_units",
+        "groups": "_groups",
+        "calibration": "calibration",
+        "prior": "prior",
+        "scores": "scores",
+        "pareto_k": "pareto_k",
+        "notes": "notes",
+    },
+)
+
+# The root's "draws". It has no tag either: its samples and statistics are ArviZ's groups.
+DRAWS = Row(Draws, {"shape": "shape", "samples": "samples", "stats": "stats", "dims": "dims"})
+
+SCHEMA: dict[str, Row] = {
+    # Layers
+    "Chain": Row(Chain, {"parts": "parts"}),
+    "Sum": Row(Sum, {"parts": "parts"}),
+    "Bias": Row(kernels.Bias, {"variance": "variance"}),
+    "Coordinates": Row(kernels.Coordinates),
+    "Linear": Row(kernels.Linear, {"variance": "variance"}),
+    "Scale": Row(kernels.Scale, {"weights": "weights"}),
+    "FourierConv": Row(kernels.FourierConv, {"modes": "modes", "variance": "variance"}),
+    "LocalConv": Row(
+        kernels.LocalConv,
+        {"radius": "radius", "lengthscale": "lengthscale", "nu": "nu", "variance": "variance"},
+    ),
+    "MaternConv": Row(
+        kernels.MaternConv, {"lengthscale": "lengthscale", "nu": "nu", "variance": "variance"}
+    ),
+    "MaternIntegral": Row(
+        kernels.MaternIntegral,
+        {
+            "lengthscale": "lengthscale",
+            "nu": "nu",
+            "variance": "variance",
+            "input_lengthscale": "input_lengthscale",
+            "input_nu": "input_nu",
+        },
+    ),
+    # Activations
+    "ELU": Row(kernels.ELU),
+    "Erf": Row(kernels.Erf),
+    "GELU": Row(kernels.GELU),
+    "LeakyReLU": Row(kernels.LeakyReLU, {"slope": "slope"}),
+    "ReLU": Row(kernels.ReLU),
+    "Sigmoid": Row(kernels.Sigmoid),
+    "Sin": Row(kernels.Sin),
+    "Tanh": Row(kernels.Tanh),
+    # Solvers
+    "Dense": Row(solvers.Dense, {"lapack": "lapack"}),
+    "Inducing": Row(
+        solvers.Inducing, {"lapack": "lapack", "count": "count", "subset": "subset", "seed": "seed"}
+    ),
+    "Spectral": Row(solvers.Spectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)),
+    # A grid is stored as the list of its axes.
+    "Axis": Row(
+        Axis,
+        {
+            "size": "size",
+            "length": "length",
+            "origin": "origin",
+            "boundary": "boundary",
+            "points": "points",
+        },
+    ),
+    # The model and its data
+    "Ensemble": Row(
+        Ensemble,
+        {"processes": "processes", "outputs": "outputs", "factors": None},
+        unsaved=("factors",),
+        stacked=True,
+    ),
+    "Process": Row(
+        Process,
+        {
+            "kernel": "kernel",
+            "inputs": "inputs",
+            "loc": "loc",
+            "noise": "noise",
+            "observed": "observed",
+            "grid": "grid",
+            "solver": "solver",
+            "missing": "missing",
+            "out_channels": "out_channels",
+            "refinement": "refinement",
+        },
+    ),
+    # What `fit` adds
+    "Affine": Row(Affine, {"offset": "offset", "scale": "scale"}),
+    "Units": Row(
+        Units,
+        {
+            "inputs": "inputs",
+            "parameters": "parameters",
+            "outputs": "outputs",
+            "grid": "grid",
+            "input_grid": "input_grid",
+        },
+    ),
+    "Calibration": Row(
+        Calibration,
+        {
+            "scale": "scale",
+            "noise_scale": "noise_scale",
+            "slope": "slope",
+            "nearby": "nearby",
+            "coverage_before": "coverage_before",
+            "coverage_after": "coverage_after",
+        },
+    ),
+}
