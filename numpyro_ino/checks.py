@@ -21,8 +21,8 @@ def as_floats(name: str, values: Any) -> Any:
     dtype = jnp.result_type(float)
     if not is_concrete(values):
         return jnp.asarray(values, dtype)
-    if isinstance(values, np.ma.MaskedArray):
-        values = np.ma.filled(values.astype(float), np.nan)
+    if isinstance(values, list | tuple | np.ma.MaskedArray):
+        values = jax.tree.map(_masked_to_nan, values)
     try:
         array = np.asarray(values)
         if values is None or array.dtype.kind in "cSUMm":
@@ -34,6 +34,11 @@ def as_floats(name: str, values: Any) -> Any:
             f"{name} must be a rectangular array of real numbers, but is {kind}. Give every "
             "function the same shape, and real and imaginary parts as two channels."
         ) from None
+
+
+def _masked_to_nan(values: Any) -> Any:
+    masked = isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf"
+    return np.ma.filled(values.astype(float), np.nan) if masked else values
 
 
 def check_grid(grid: Any) -> None:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import as_floats, check_count
+from numpyro_ino.checks import check_count
 from numpyro_ino.distributions import InfiniteNO, Prediction
 from numpyro_ino.distributions.query import as_batch
 from numpyro_ino.grid import Grid
@@ -182,7 +182,7 @@ def spectrum(
 
 
 def _like(prediction: Prediction, truth: ArrayLike, *other_shapes: tuple[int, ...]) -> np.ndarray:
-    values = np.asarray(in_float64(as_floats)("truth", truth))
+    values = np.asarray(prediction.as_outputs("truth", truth))
     if values.shape not in (prediction.shape(), *other_shapes):
         raise ValueError(
             f"truth has shape {values.shape}, but the prediction has {prediction.shape()}. Pass "

@@ -1,8 +1,6 @@
 """The infinitely wide neural operator as a NumPyro distribution."""
 
-import copy
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from numpyro.distributions import Distribution, ExpandedDistribution, constraints
-from numpyro.distributions.batch_util import promote_batch_shape
 
 from numpyro_ino.checks import (
     as_floats,
@@ -22,6 +18,7 @@ from numpyro_ino.checks import (
     is_concrete,
 )
 from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, check_event
+from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.conditioned import Conditioned
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.grid import Grid
@@ -30,7 +27,7 @@ from numpyro_ino.kernels.gram import Gram
 from numpyro_ino.solvers import Demands, Solver, choose
 
 
-class InfiniteNO(Distribution):
+class InfiniteNO(FunctionDistribution):
     """The outputs of an infinitely wide neural operator for some input functions.
 
     All the outputs are one event, of shape `(n, *grid.shape)` or `(n, *grid.shape, out_channels)`,
@@ -55,6 +52,7 @@ class InfiniteNO(Distribution):
     """
 
     pytree_data_fields = ("process",)
+    refuses_plates = True
 
     def __init__(
         self,
@@ -97,12 +95,7 @@ class InfiniteNO(Distribution):
         return self.process.solver
 
     @property
-    def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, self.event_dim)
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """Empty, unless `vmap` or `scan` has stacked the leaves of several distributions."""
+    def stack_shape(self) -> tuple[int, ...]:
         return jnp.shape(self.process.inputs)[: -self.grid.ndim - 2]
 
     @property
@@ -112,23 +105,22 @@ class InfiniteNO(Distribution):
     @property
     def variance(self) -> Array:
         """The prior variance of each output, with the noise."""
-        return self._as_outputs(self._over_batch(Process.variance, self.batch_shape))
+        return self._as_outputs(self.map_stack(lambda each: each.process.variance()))
 
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
         """Draws of all the outputs together, `(*sample_shape, *event_shape)`."""
         assert key is not None
         count, batch = math.prod(sample_shape), self.batch_shape
         white = jax.random.normal(key, (*batch, *self._full_event, count))
-        draws = self._over_batch(Process.draw, batch, white)
+        draws = self.map_stack(lambda each, white: each.process.draw(white), white)
         return jnp.moveaxis(draws, -1, 0).reshape(self.shape(tuple(sample_shape)))
 
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
         """The log density. Where values are traced, a singular covariance gives −inf."""
         outputs = self._checked("value", value)
-        batch = jnp.broadcast_shapes(outputs.shape[: -self.grid.ndim - 2], self.batch_shape)
-        result = self._over_batch(
-            Process.log_prob, batch, jnp.broadcast_to(outputs, batch + self._full_event)
-        )
+        batch = self.broadcast_batch(outputs if self.process.out_channels else outputs[..., 0])
+        outputs = jnp.broadcast_to(outputs, batch + self._full_event)
+        result = self.map_stack(lambda each, u: each.process.log_prob(u), outputs, shape=batch)
         if is_concrete(result) and not np.isfinite(result).all():
             raise singular_error(self.process)
         return result
@@ -146,13 +138,6 @@ class InfiniteNO(Distribution):
                 "a batch of either, use jax.vmap."
             )
         return values
-
-    def expand(self, batch_shape: tuple[int, ...]) -> Distribution:
-        return (
-            self
-            if tuple(batch_shape) == self.batch_shape
-            else _Replicates(self, tuple(batch_shape))
-        )
 
     @property
     def _full_event(self) -> tuple[int, ...]:
@@ -174,38 +159,3 @@ class InfiniteNO(Distribution):
                 "If they are missing, pass observed=np.isfinite(outputs) to InfiniteNO.",
             )
         return outputs
-
-    def _over_batch(
-        self, fn: Callable[..., Array], batch: tuple[int, ...], *arrays: Array
-    ) -> Array:
-        """Apply `fn` to each process and to `arrays`, whose first axes are `batch`, in turn."""
-        if not batch:
-            return fn(self.process, *arrays)
-        own = self.batch_shape
-        members = np.broadcast_to(np.arange(math.prod(own)).reshape(own), batch).ravel()
-        stacked = jax.tree.map(
-            lambda x: jnp.reshape(x, (-1, *jnp.shape(x)[len(own) :])), self.process
-        )
-
-        def one(item: tuple) -> Array:
-            return fn(jax.tree.map(lambda x: x[item[0]], stacked), *item[1:])
-
-        flat = (array.reshape(-1, *array.shape[len(batch) :]) for array in arrays)
-        result = jax.lax.map(one, (members, *flat))
-        return result.reshape(batch + result.shape[1:])
-
-
-class _Replicates(ExpandedDistribution):
-    """An `InfiniteNO` under a plate, which must not count one set of outputs many times."""
-
-    def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
-        if np.ndim(value) == self.event_dim and math.prod(self.batch_shape) > 1:
-            raise ValueError(
-                "InfiniteNO is inside a plate, which would count the outputs "
-                f"{math.prod(self.batch_shape)} times. All the functions are one event: take the "
-                "site out of the plate."
-            )
-        return super().log_prob(value)
-
-
-promote_batch_shape.register(InfiniteNO, copy.copy)

@@ -53,8 +53,9 @@ def sample_operator(
     white = numpyro.sample(f"{name}_white", normal, infer={LATENT_SITE: (name, operator)})
     if jnp.shape(white) != operator.event_shape:
         raise ValueError(
-            f"sample_operator({name!r}) is inside a plate, or was given values of another shape. "
-            "All the functions are one event: take it out of the plate."
+            f"sample_operator({name!r}) is inside a plate or a mask, or was given values of "
+            "another shape. All the functions are one event: take it out, and put the plate or "
+            "mask round the likelihood alone."
         )
     draws = operator.process.draw(white.reshape(operator.event_shape[0], *grid.shape, -1, 1))
     return numpyro.deterministic(name, draws.reshape(operator.event_shape))

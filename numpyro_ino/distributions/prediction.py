@@ -1,6 +1,5 @@
 """The distribution of the outputs for new inputs."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
@@ -13,15 +12,15 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
-from numpyro.distributions import constraints
-from numpyro.distributions.batch_util import promote_batch_shape
 
 from numpyro_ino.checks import as_floats, check_finite, is_concrete
 from numpyro_ino.distributions import mixtures
 from numpyro_ino.distributions.arguments import as_deviation, check_event
+from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.query import Query
-from numpyro_ino.precision import in_float64
+from numpyro_ino.labels import Labels
+from numpyro_ino.precision import in_float64, to_numpy
 from numpyro_ino.solvers.covariances import safe_sqrt
 from numpyro_ino.solvers.linalg import Algebra, plus_diagonal
 
@@ -37,7 +36,7 @@ def _in_own_precision(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-class Prediction(dist.Distribution):
+class Prediction(FunctionDistribution):
     """Predicted outputs: a NumPyro distribution of batch shape `(n_new,)`, a function an event.
 
     From a `Posterior` it is an equal mixture of one Gaussian per draw. Each quantity is computed
@@ -53,9 +52,10 @@ class Prediction(dist.Distribution):
     """
 
     pytree_data_fields = ("_query",)
+    pytree_aux_fields = ("_labels",)
 
-    def __init__(self, query: Query) -> None:
-        self._query = query
+    def __init__(self, query: Query, labels: Labels | None = None) -> None:
+        self._query, self._labels = query, labels or Labels()
         channels = query.ensemble.processes.out_channels
         event = query.grid.shape + ((channels,) if channels else ())
         super().__init__(() if query.single else query.shape[:1], event)
@@ -66,8 +66,8 @@ class Prediction(dist.Distribution):
         return self._query.grid
 
     @property
-    def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, self.event_dim)
+    def stack_shape(self) -> tuple[int, ...]:
+        return jnp.shape(self._query.inputs)[: -self._query.input_grid.ndim - 2]
 
     @property
     def mean(self) -> Array:
@@ -87,7 +87,7 @@ class Prediction(dist.Distribution):
     @_in_own_precision
     def relative_error(self, truth: ArrayLike) -> Array:
         """‖mean − truth‖ / ‖truth‖ for each function, `(n_new,)`. NaN in `truth` is left out."""
-        truth, event = as_floats("truth", truth), tuple(range(-self.event_dim, 0))
+        truth, event = self.as_outputs("truth", truth), tuple(range(-self.event_dim, 0))
         if truth.shape != self.shape():
             raise ValueError(
                 f"truth has shape {truth.shape}, but the prediction has {self.shape()}. Give the "
@@ -106,12 +106,19 @@ class Prediction(dist.Distribution):
         """The central interval `(lower, upper)` that holds `prob` of the mass at each point."""
         if is_concrete(prob) and not (np.ndim(prob) == 0 and 0 < prob < 1):
             raise ValueError(f"prob must be one number between 0 and 1, such as 0.9, not {prob}.")
+        if self.stack_shape:
+            return self.map_stack(lambda each: each.interval(prob))
         return self._joined(mixtures.interval(*part, prob) for part in self._marginals())
 
     @_in_own_precision
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
         """Whole functions. Given the hyperparameters, those of a batch are independent."""
         assert key is not None
+        if stack := self.stack_shape:
+            keys = jax.random.split(key, stack)
+            draws = self.map_stack(lambda each, key: each.sample(key, sample_shape), keys)
+            axes = np.arange(len(stack))
+            return jnp.moveaxis(draws, axes.tolist(), (axes + len(sample_shape)).tolist())
         count, available = math.prod(sample_shape), len(self._query.ensemble)
         choose, noise, shuffle = jax.random.split(key, 3)
         draws = jax.random.permutation(choose, available)[: max(count, 1)]
@@ -131,17 +138,17 @@ class Prediction(dist.Distribution):
     @_in_own_precision
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
         """The joint log density of each function's values."""
-        values, shape = as_floats("value", value), self._query.shape
+        values, shape = self.as_outputs("value", value), self._query.shape
         check_event("value", values.shape, self.event_shape, self.grid)
         check_finite("value", values, "For some of the points only, use project.")
-        given = values.shape[: -self.event_dim]
-        if given and self.batch_shape not in ((), (1,)) and given[-1] not in (1, shape[0]):
-            raise ValueError(
-                f"value has shape {values.shape}, but {shape[0]} functions were predicted. Give "
-                "one output for each."
-            )
-        batch = jnp.broadcast_shapes(given, self.batch_shape)
-        columns = jnp.broadcast_to(values, batch + self.event_shape).reshape(-1, *shape)
+        batch = self.broadcast_batch(values)
+        values = jnp.broadcast_to(values, batch + self.event_shape)
+        if self.stack_shape:
+            outer = batch[: len(batch) - len(self._batch_shape)]
+            return self.map_stack(Prediction.log_prob, values, shape=outer)
+        if not values.size:
+            return jnp.zeros(batch)
+        columns = values.reshape(-1, *shape)
         parts = self._query.chunks(
             _log_prob, joint=True, width=len(columns), by_function=jnp.moveaxis(columns, 0, -1)
         )
@@ -159,13 +166,31 @@ class Prediction(dist.Distribution):
         Returns:
             A multivariate normal with event shape `(k,)`, or a mixture of one per draw.
         """
-        rows, noise = as_floats("matrix", matrix), as_deviation(noise)
+        rows, noise = self.as_outputs("matrix", matrix), as_deviation(noise)
         check_finite("matrix", rows)
         if rows.shape[1:] != self.event_shape or noise.shape not in ((), (1,), rows.shape[:1]):
             raise ValueError(
                 f"matrix must have shape (k, {', '.join(map(str, self.event_shape))}), with one "
                 f"noise or k, but they have shapes {rows.shape} and {noise.shape}."
             )
+        mean, root = self.map_stack(lambda each: each._projections(rows, noise))
+        if mean.shape[-2] == 1:
+            return dist.MultivariateNormal(mean[..., 0, :], scale_tril=root[..., 0, :, :])
+        normals = dist.MultivariateNormal(mean, scale_tril=root)
+        return dist.MixtureSameFamily(
+            dist.Categorical(logits=jnp.zeros(normals.batch_shape)), normals
+        )
+
+    @_in_own_precision
+    def as_outputs(self, name: str, values: Any) -> Any:
+        """`values` as an array, with any named dimensions in the order of the training outputs."""
+        return as_floats(name, self._labels.align(name, values))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return to_numpy(vars(self))  # JAX's own arrays may be unpickled in float32
+
+    def _projections(self, rows: Array, noise: Array) -> tuple[Array, Array]:
+        """The means `(*batch, draws, k)` of the measurements, and their Cholesky factors."""
         parts = self._query.chunks(
             _project,
             joint=True,
@@ -173,16 +198,12 @@ class Prediction(dist.Distribution):
             shared=(rows.reshape(len(rows), *self._query.shape[1:]), noise),
         )
         mean, root = (jnp.concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True))
-        which = (0 if self._query.single else slice(None), 0 if mean.shape[1] == 1 else slice(None))
-        normals = dist.MultivariateNormal(mean[which], scale_tril=root[which])
-        if mean.shape[1] == 1:
-            return normals
-        return dist.MixtureSameFamily(
-            dist.Categorical(logits=jnp.zeros(normals.batch_shape)), normals
-        )
+        return (mean[0], root[0]) if self._query.single else (mean, root)
 
     @_in_own_precision
     def _moments(self) -> tuple[Array, Array, Array]:
+        if self.stack_shape:
+            return self.map_stack(Prediction._moments)
         if "_kept_moments" in vars(self):
             return self._kept_moments
         mean, variance = self._joined(mixtures.moments(*part) for part in self._marginals())
@@ -218,6 +239,3 @@ def _sample(gaussian: Gaussian, draw: Array, keys: Array, columns: Array) -> Arr
 def _project(gaussian: Gaussian, _: Array, __: None, shared: tuple) -> tuple[Array, Array]:
     mean, covariance = gaussian.project(shared[0])
     return mean, Algebra().root(plus_diagonal(covariance, shared[1] ** 2))
-
-
-promote_batch_shape.register(Prediction, copy.copy)

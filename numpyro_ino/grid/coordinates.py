@@ -20,7 +20,8 @@ def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | N
     # Files hold coordinates in float32 or to a few decimals, whatever type they arrive in.
     rounding = 4 * float(np.finfo(np.float32).eps) * np.abs(x).max()
     tolerance = min(max(rounding, 1e-3 * step), 0.1 * step)
-    if np.abs(x - x[0] - step * np.arange(x.size)).max() > tolerance:
+    unevenness = np.abs(x - x[0] - step * np.arange(x.size)).max()
+    if unevenness > tolerance:
         raise ValueError(
             f"The coordinates are not evenly spaced: their steps run from {steps.min():.6g} to "
             f"{steps.max():.6g}. Interpolate the functions onto a uniform grid first."
@@ -30,13 +31,17 @@ def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | N
         points = "center" if centred else "left" if boundary == "periodic" else "both"
     length = step * (x.size - (points == "both"))
     origin = x[0] - step / 2 * (points == "center")
+    exact = 16 * float(np.finfo(float).eps) * np.abs(x).max()
+    if x.size > 2 and unevenness <= exact and (x != x.astype(np.float32)).any():
+        rounding = exact  # they never were in float32
     slack = min(rounding, 0.01 * step)
     return Axis(x.size, _tidy(length, slack), _tidy(origin, slack), boundary, points)
 
 
 def _tidy(value: float, rounding: float) -> float:
     """Undo rounding where it hides a short decimal or a multiple of π: 0.99999994 is 1."""
-    for neat in (round(value / np.pi) * np.pi, float(f"{value:.3g}")):
-        if abs(neat - value) <= rounding:
-            return neat
-    return float(value)
+    neat = [float(f"{value:.3g}"), float(round(value))]
+    if abs(value) < 1000:  # every large number is within rounding of some multiple of π
+        neat.append(round(value / np.pi) * np.pi)
+    nearest = min(neat, key=lambda candidate: abs(candidate - value))
+    return nearest if abs(nearest - value) <= rounding else float(value)

@@ -46,6 +46,7 @@ class Landscape:
 
     Attributes:
         on_gradient: Called after each one, for a display of progress.
+        params: The names of the model's `numpyro.param` sites, which stay as they are.
     """
 
     def __init__(
@@ -60,7 +61,9 @@ class Landscape:
             return _unconstrained(sites)
 
         # Concrete values let the model's own checks speak before anything is traced.
-        first = prior_draw(jax.random.key(seed))
+        sites = handlers.trace(handlers.seed(model, seed)).get_trace(*args, *data, **kwargs)
+        self.params = [name for name, site in sites.items() if site["type"] == "param"]
+        first = _unconstrained(sites)
         self.unravel: Callable = ravel_pytree(first)[1]
         keys = jax.random.split(jax.random.key(seed), _PRIOR_DRAWS)
         self._draws = np.asarray(

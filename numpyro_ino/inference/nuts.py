@@ -54,6 +54,12 @@ def warm_nuts(
             "you left out the observations, pass them as to MCMC.run. For latent functions, use "
             "numpyro.infer.NUTS(model)."
         )
+    if landscape.params:
+        warnings.warn(
+            f"NUTS does not infer numpyro.param sites, so {', '.join(landscape.params)} will stay "
+            "at the initial value. Give each a prior with numpyro.sample, or optimise it with SVI.",
+            stacklevel=2,
+        )
     mode, rival = landscape.modes(landscape.search(landscape.starts(starts)))
     if rival is not None:
         quiet = handlers.seed(model, seed)

@@ -10,6 +10,7 @@ from jax import Array
 from numpyro import handlers
 
 from numpyro_ino.distributions import InfiniteNO
+from numpyro_ino.distributions.batching import without_true_mask
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.latent import LATENT_SITE
 from numpyro_ino.distributions.process import Process
@@ -73,8 +74,8 @@ def _operators(sites: Mapping[str, Any]) -> dict[str, tuple[InfiniteNO, Array]]:
     for name, site in sites.items():
         if site["type"] != "sample":
             continue
-        if isinstance(site["fn"], InfiniteNO):
-            found[name] = site["fn"], site["value"]
+        if isinstance(operator := without_true_mask(site["fn"]), InfiniteNO):
+            found[name] = operator, site["value"]
         elif LATENT_SITE in site["infer"]:
             name, operator = site["infer"][LATENT_SITE]
             found[name] = operator, sites[name]["value"]
@@ -86,8 +87,8 @@ def _choose(operators: Mapping[str, Any], site: str | None) -> str:
         return site or next(iter(operators))
     if not operators:
         raise ValueError(
-            "The model has no InfiniteNO site outside a plate, mask or scan, and does not call "
-            "sample_operator, so there is no operator to predict with."
+            "The model has no InfiniteNO site outside a plate, a scan or a false mask, and does "
+            "not call sample_operator, so there is no operator to predict with."
         )
     raise ValueError(f"The model's operators are {list(operators)}: pass one of them as site=.")
 

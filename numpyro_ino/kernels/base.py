@@ -1,6 +1,7 @@
 """The kernel algebra: layers, in sequence and in parallel."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -54,6 +55,11 @@ class Kernel(eqx.Module):
     # False for a layer that can tell a point from its mirror image in a wall.
     symmetric: ClassVar[bool] = True
 
+    @property
+    def reads_input(self) -> bool:
+        """False if the output is the same whatever comes in."""
+        return True
+
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         """Describe the output, and refuse an input or a grid that does not suit."""
         raise NotImplementedError
@@ -91,7 +97,16 @@ class Kernel(eqx.Module):
         return Sum(_members(self, Sum, "+") + _members(other, Sum, "+"))
 
     def __rshift__(self, other: "Kernel") -> "Kernel":
-        return Chain(_members(self, Chain, ">>") + _members(other, Chain, ">>"))
+        first, second = _members(self, Chain, ">>"), _members(other, Chain, ">>")
+        if not second[0].reads_input:
+            name = type(next(second[0].layers())).__name__
+            warnings.warn(
+                f"{name} ignores its input, so after >> it discards the layers before it, and "
+                "gives the same outputs for every input. To add it to a layer, use +, as in "
+                "MaternConv(...) + Bias() >> Erf().",
+                stacklevel=2,
+            )
+        return Chain(first + second)
 
     def __repr__(self) -> str:
         arguments, skipped = [], False
@@ -125,6 +140,10 @@ class Chain(Kernel):
 
     parts: tuple[Kernel, ...]
 
+    @property
+    def reads_input(self) -> bool:
+        return all(part.reads_input for part in self.parts)
+
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         costly = False
         for part in self.parts:
@@ -151,6 +170,10 @@ class Sum(Kernel):
     """Independent branches on one input: what `+` builds."""
 
     parts: tuple[Kernel, ...]
+
+    @property
+    def reads_input(self) -> bool:
+        return any(part.reads_input for part in self.parts)
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         branches = [gaussian_structure(part, incoming, torus) for part in self.parts]

@@ -28,7 +28,9 @@ def obstacles(kernel: Kernel) -> list[Kernel]:
             for member in part.parts:
                 inputs = still_inputs(member, incoming if isinstance(part, Sum) else inputs)
             return inputs and isinstance(part, Chain)
-        if isinstance(part, Linear | Scale | Coordinates):
+        if isinstance(part, Coordinates):
+            return True
+        if isinstance(part, Linear | Scale):
             return inputs
         if not isinstance(part, Bias | Nonlinearity) and not (
             inputs and isinstance(part, Convolution | LocalConv)

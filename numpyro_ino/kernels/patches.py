@@ -5,7 +5,7 @@ on each site counts as a function on a torus of one point, which is all that poi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import jax.numpy as jnp
@@ -39,6 +39,17 @@ class Sites:
         values = self.functions[self.index[0], *((z - a) % size for z, a, size in shifted)]
         return jnp.moveaxis(values, -1, 0)
 
+    def of_function(self, function: np.ndarray) -> "Sites":
+        """The same points of one other function, `(*torus.shape, channels)`."""
+        return Sites(self.torus, jnp.asarray(function[None]), (0 * self.index[0], *self.index[1:]))
+
+
+@dataclass(frozen=True)
+class SiteTorus(Torus):
+    """The torus of one point, which remembers where the sites are."""
+
+    sites: Sites = field(compare=False)
+
 
 @dataclass(frozen=True)
 class Patches(Form):
@@ -50,15 +61,11 @@ class Patches(Form):
     @classmethod
     def of(cls, sites: Sites, pairs: Pairs) -> "Patches":
         torus, channels = sites.torus, sites.functions.shape[-1]
-        point = replace(torus, shape=(1,) * torus.ndim)
+        point = SiteTorus(**vars(torus) | {"shape": (1,) * torus.ndim}, sites=sites)
         return cls(point, pairs, sites, jnp.full(channels, 1 / channels))
 
     def scaled(self, factor: Array | float) -> "Patches":
         return replace(self, weights=factor * self.weights)
-
-    def with_inputs(self, channels: np.ndarray) -> "Patches":
-        index = (0 * self.sites.index[0], *self.sites.index[1:])
-        return Patches.of(Sites(self.sites.torus, jnp.asarray(channels[None]), index), self.pairs)
 
     def filtered(self, covariances: Sequence[Array], variance: Array | float) -> "Products":
         """After a convolution whose filter has these covariances between lags, one per axis."""

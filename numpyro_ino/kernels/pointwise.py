@@ -1,6 +1,7 @@
 """Layers that act on each point alone."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from numpyro_ino.kernels.base import Kernel, Step, Structure, keeping_stationari
 from numpyro_ino.kernels.forms import Features, Form, Lags
 from numpyro_ino.kernels.pairs import Diagonal
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, check_variance, parameter
-from numpyro_ino.kernels.patches import Patches
+from numpyro_ino.kernels.patches import Patches, SiteTorus
 
 
 class Linear(Kernel):
@@ -45,6 +46,8 @@ class Bias(Kernel):
 
     def __init__(self, variance: Scalar = 1) -> None:
         self.variance = check_variance(variance)
+
+    reads_input: ClassVar[bool] = False
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         return Structure(stationary=True, gaussian=True)
@@ -100,12 +103,15 @@ class Coordinates(Kernel):
         Linear() + (Coordinates() >> Linear())
     """
 
+    reads_input: ClassVar[bool] = False
+
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         return Structure(channels=2 * torus.ndim, factored=True)
 
     def bind(self, own: Form) -> Step:
-        if isinstance(own, Patches):
-            patches = own.with_inputs(self.channels(own.sites.torus))
+        if isinstance(own.torus, SiteTorus):
+            sites = own.torus.sites
+            patches = Patches.of(sites.of_function(self.channels(sites.torus)), own.pairs)
             return lambda form: replace(patches, pairs=form.pairs)
         assert isinstance(own.pairs, Diagonal)
         channels = self.channels(own.torus)
