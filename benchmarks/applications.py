@@ -96,6 +96,30 @@ def rollout(arguments):
     }
 
 
+def rollout_bands(arguments):
+    """The coverage of 90% bands at the fourth step, learnt from 40 trajectories of four steps."""
+
+    def simulated(simulator, step, **options):
+        first, later, grid = simulator(240, time=step * np.arange(1, 5), **options)
+        states = np.concatenate([first[:, None], np.moveaxis(later, -1, 1)], axis=1)
+        return states[:40], states[40:, 0], states[40:, -1], grid
+
+    every_fourth = load(arguments.data, "burgers_16")[1][:40, ::4]
+    problems = {
+        "burgers_16": (every_fourth, *load(arguments.data, "burgers_16_test"), ino.Grid(16, 1.0)),
+        "reaction": simulated(ino.datasets.reaction_diffusion, 0.3, points=24),
+        "kdv": simulated(ino.datasets.kdv, 0.03, points=32),
+        "kuramoto": simulated(ino.datasets.kuramoto_sivashinsky, 1.0, points=32, length=22.0),
+    }
+    numbers = {}
+    for name, (train, initial, truth, grid) in problems.items():
+        f, u = (x.reshape(-1, grid.size) for x in (train[:, :-1], train[:, 1:]))
+        posterior = ino.fit(f, u, grid, groups=np.repeat(np.arange(40), 4), **QUICKLY)
+        paths = posterior.rollout(initial, 4, key=KEY, count=20 if arguments.quick else 200)
+        numbers[name] = band(paths[:, :, -1], truth)[0]
+    return numbers
+
+
 def active(arguments):
     """From 20 runs, add 50 out of a pool of 300: each the one with the widest band, or at random.
 
@@ -205,7 +229,9 @@ def inducing(arguments):
     return numbers
 
 
-CASES = {case.__name__: case for case in (inverse, rollout, active, counts, inducing)}
+CASES = {
+    case.__name__: case for case in (inverse, rollout, rollout_bands, active, counts, inducing)
+}
 
 if __name__ == "__main__":
     arguments = command_line(__doc__, list(CASES))

@@ -18,6 +18,8 @@ _CAUTION, _LARGEST_MARGIN = 1.5, 0.02
 # The values of one function err together, and count as about this many independent ones.
 _VALUES_PER_FUNCTION = 4
 _MOST_VALUES = 200_000
+# A prediction counts as nearly flat below this share of the held-out ones' median squared slope.
+_FLAT_SHARE = 0.01
 
 
 class Calibration(eqx.Module):
@@ -29,6 +31,7 @@ class Calibration(eqx.Module):
 
     Attributes:
         coverage_before, coverage_after: The share of held-out values inside their 90% bands.
+        flat: The mean squared slope below which a prediction's shape fades to a constant.
     """
 
     scale: np.ndarray
@@ -37,10 +40,11 @@ class Calibration(eqx.Module):
     nearby: np.ndarray
     coverage_before: np.ndarray
     coverage_after: np.ndarray
+    flat: np.ndarray
 
     def variance(self, mean: Array, latent: Array, noise: Array, grid: Grid) -> Array:
         """The rescaled variance of functions with this `mean`, `(count, *grid.shape, channels)`."""
-        local, nearby = steepness(mean, grid)
+        local, nearby = steepness(mean, grid, self.flat)
         shape = 1 + self.slope * (local - 1) + self.nearby * (nearby - 1)
         return self.scale**2 * shape * latent + self.noise_scale**2 * noise
 
@@ -52,17 +56,21 @@ class Calibration(eqx.Module):
         return f"Calibration({', '.join(entries)})"
 
 
-def steepness(functions: Array, grid: Grid) -> tuple[Array, Array]:
-    """The squared slope over each function's mean of it, and that averaged over a neighbourhood."""
+def _squared_slopes(functions: Array, grid: Grid) -> Array:
     squares = jnp.zeros_like(functions)
     for position, axis in enumerate(grid.axes, start=1):
         circle = axis.extend(functions, position, 1)
         steps = ((jnp.roll(circle, side, position) - circle) ** 2 for side in (1, -1))
         index = np.arange(axis.size) % axis.circle_size
         squares += jnp.take(sum(steps), index, position) / (axis.spacing / max(grid.length)) ** 2
-    space = tuple(range(1, grid.ndim + 1))
-    # A function that is flat to rounding error is equally steep everywhere.
-    squares += 1e-12 * jnp.mean(functions**2, space, keepdims=True) + 1e-100
+    return squares
+
+
+def steepness(functions: Array, grid: Grid, flat: np.ndarray) -> tuple[Array, Array]:
+    """The squared slope over each function's mean of it, and that averaged over a neighbourhood."""
+    squares, space = _squared_slopes(functions, grid), tuple(range(1, grid.ndim + 1))
+    # That ratio has no limit at a flat function, so there it is led smoothly to 1.
+    squares += flat * jnp.maximum(1 - squares.mean(space, keepdims=True) / flat, 0) ** 2
     local = nearby = squares / squares.mean(space, keepdims=True)
     for position, axis in enumerate(grid.axes, start=1):
         distance = np.abs(np.subtract.outer(axis.coordinates, axis.coordinates)) / axis.length
@@ -88,7 +96,10 @@ def calibrate(
         latent, noise: The two parts of the predicted variance.
         keep_noise: Whether the noise is known, and must not be rescaled.
     """
-    steep = jax.jit(steepness, static_argnums=1)(mean, grid)
+    slopes = np.asarray(jax.jit(_squared_slopes, static_argnums=1)(mean, grid))
+    typical = np.median(slopes.reshape(len(mean), -1, mean.shape[-1]).mean(1), axis=0)
+    flat = np.maximum(_FLAT_SHARE * typical, 1e-6)
+    steep = jax.jit(steepness, static_argnums=1)(mean, grid, flat)
     owner = np.arange(len(mean)).reshape(-1, *[1] * (mean.ndim - 1))
     arrays = np.stack(np.broadcast_arrays(errors**2, latent, noise, *steep, owner))
     channels = []
@@ -100,7 +111,7 @@ def calibrate(
                 :, np.random.default_rng(0).integers(values.shape[1], size=_MOST_VALUES)
             ]
         channels.append(_fit_channel(values, len(mean), keep_noise))
-    return Calibration(*map(np.array, zip(*channels, strict=True)))
+    return Calibration(*map(np.array, zip(*channels, strict=True)), flat=flat)
 
 
 def _fit_channel(values: np.ndarray, functions: int, keep_noise: bool) -> tuple[float, ...]:

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xarray
 
-from numpyro_ino.checks import as_inputs, check_finite, check_grid, with_channel_axis
+from numpyro_ino.checks import as_floats, as_inputs, check_finite, check_grid, with_channel_axis
 from numpyro_ino.distributions.arguments import as_noise
 from numpyro_ino.grid import Grid
 from numpyro_ino.grid.resampling import check_same_domain, resample
+from numpyro_ino.inference.failed_runs import warn_of_failed_runs
 from numpyro_ino.inference.screening import interpolate_gaps, warn_of_contradictions, with_seams
-from numpyro_ino.inference.units import Affine, Units, as_parameters
+from numpyro_ino.inference.similarity import first_copies, held_out_groups, varying_channels
+from numpyro_ino.inference.units import Affine, Names, Units, as_parameters
+from numpyro_ino.labels import Labels, align_parameters, parameter_names
 
-# A constant channel is given this share of its size as its spread, and so bands of next to nothing.
+# A constant output is given this share of its size as its spread, and so bands of next to nothing.
 _CONSTANT_SPREAD = 1e-9
 
 
@@ -37,6 +41,7 @@ class Dataset:
     grid: Grid
     input_grid: Grid
     out_channels: int | None
+    names: Names
 
     @classmethod
     def of(
@@ -54,6 +59,17 @@ class Dataset:
         check_grid(grid)
         if inputs is None and parameters is None:
             raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
+        names = _names(inputs, outputs, parameters, grid, input_grid or grid)
+        inputs, parameters, noise, groups = (
+            names.outputs.in_run_order(x, outputs) for x in (inputs, parameters, noise, groups)
+        )
+        inputs, outputs = (
+            names.inputs.align("inputs", inputs),
+            names.outputs.align("outputs", outputs),
+        )
+        parameters = align_parameters(parameters, names.parameters)
+        noise = names.outputs.broadcast("noise", noise)
+        outputs = as_floats("outputs", outputs)
         values, observed = as_outputs(outputs, grid)
         count, shape = len(values), np.shape(outputs)
         if inputs is not None:
@@ -74,6 +90,9 @@ class Dataset:
                 inputs = np.asarray(resample(inputs, input_grid, grid))
 
         kept = observed[:, grid.free].any((1, 2))
+        warn_of_failed_runs(
+            np.where(observed, values, np.nan), _joined(inputs, parameters, grid), grid
+        )
         if not kept.all():
             say(f"Left out {np.sum(~kept)} functions whose outputs are all missing.")
         inputs, parameters, values, observed, noise, groups = (
@@ -83,16 +102,25 @@ class Dataset:
         _check_learnable(values, observed, grid)
         values = interpolate_gaps(values, observed, grid)
         warn_of_contradictions(values, grid)
-        labels = _labels(groups, inputs, parameters)
+        labels = _groups(groups, say, inputs, parameters)
         channels = shape[-1] if len(shape) > grid.ndim + 1 else None
         return cls(
-            inputs, parameters, values, observed, noise, labels, grid, input_grid or grid, channels
+            inputs,
+            parameters,
+            values,
+            observed,
+            noise,
+            labels,
+            grid,
+            input_grid or grid,
+            channels,
+            names,
         )
 
     @property
     def varying(self) -> np.ndarray:
         """Which output channels differ between functions."""
-        return _differ(self.outputs[:, self.grid.free])
+        return varying_channels(self.outputs[:, self.grid.free])
 
     def units(self, local: bool) -> Units:
         """How to standardise the data, for a local prior or for one that is not.
@@ -106,18 +134,40 @@ class Dataset:
         fixed = [axis.boundary == "dirichlet" for axis in grid.axes]
         nowhere = [False] * grid.ndim
         if local:
-            outputs = _affine(self.outputs, fixed, fixed)
+            outputs = _affine(self.outputs, fixed, fixed, _CONSTANT_SPREAD)
         else:
-            outputs = _affine(self.outputs, [w or self.inputs is None for w in walls], nowhere)
+            own_offset = [wall or self.inputs is None for wall in walls]
+            outputs = _affine(self.outputs, own_offset, nowhere, _CONSTANT_SPREAD)
         inputs = parameters = None
         if self.inputs is not None:
             inputs = _affine(self.inputs, nowhere if local else walls, nowhere)
         if self.parameters is not None:
             parameters = _affine(self.parameters, [], [])
-        if not (on_wall := grid.noise_factor == 0).any():
-            return Units(inputs, parameters, outputs, grid, self.input_grid)
-        offset = np.where(on_wall[..., None], self.outputs.mean(0), outputs.offset)
-        return Units(inputs, parameters, Affine(offset, outputs.scale), grid, self.input_grid)
+        if (on_wall := grid.noise_factor == 0).any():
+            offset = np.where(on_wall[..., None], self.outputs.mean(0), outputs.offset)
+            outputs = Affine(offset, outputs.scale)
+        return Units(inputs, parameters, outputs, grid, self.input_grid, self.names)
+
+
+def _names(inputs: Any, outputs: Any, parameters: Any, grid: Grid, input_grid: Grid) -> Names:
+    """The data's own names. Where inputs and outputs share axes, they take the outputs' order."""
+    check_grid(input_grid)
+    of_outputs = Labels.of("outputs", outputs, grid, inputs)
+    if isinstance(parameters, xarray.DataArray) and of_outputs.run in parameters.dims:
+        parameters = parameters.transpose(of_outputs.run, ...)
+    axes = Labels(of_outputs.run, of_outputs.dims[: grid.ndim], of_outputs.coordinates[: grid.ndim])
+    if axes.dims and {axes.run, *axes.dims} <= set(getattr(inputs, "dims", ())):
+        inputs = axes.align("inputs", inputs).transpose(axes.run, *axes.dims, ...)
+    of_inputs = Labels.of("inputs", inputs, input_grid, outputs)
+    return Names(of_inputs, of_outputs, parameter_names(parameters))
+
+
+def _joined(inputs: np.ndarray | None, parameters: np.ndarray | None, grid: Grid) -> np.ndarray:
+    """The input functions, with the parameters as further channels."""
+    if parameters is None:
+        return np.asarray(inputs)
+    constant = parameters[:, *[None] * grid.ndim] * np.ones((*grid.shape, 1))
+    return constant if inputs is None else np.concatenate([inputs, constant], -1)
 
 
 def as_outputs(outputs: Any, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
@@ -147,47 +197,48 @@ def _check_learnable(values: np.ndarray, observed: np.ndarray, grid: Grid) -> No
     if not (seen := observed.any((0, 1))).all():
         raise ValueError(f"Output channel {seen.argmin()} is NaN throughout. Leave it out.")
     highest = np.where(observed, values, -np.inf).max(0)
-    if not _differ(np.where(observed, values, np.where(observed.any(0), highest, 0))).any():
+    if not varying_channels(
+        np.where(observed, values, np.where(observed.any(0), highest, 0))
+    ).any():
         raise ValueError(
             "The outputs are constant: every function has the same values, so there is no operator "
             "to learn. Check that the right array was passed, with the functions along axis 0."
         )
 
 
-def _differ(values: np.ndarray) -> np.ndarray:
-    """For each channel of `(n, points, channels)`, whether functions differ beyond rounding."""
-    return np.ptp(values, axis=0).max(0) > 8 * np.finfo(float).eps * np.abs(values).max((0, 1))
+def _affine(
+    values: np.ndarray, own_offset: list[bool], own_scale: list[bool], constant_spread: float = 1
+) -> Affine:
+    """Standardise each channel. The flags say along which axes each point has its own number.
 
-
-def _affine(values: np.ndarray, own_offset: list[bool], own_scale: list[bool]) -> Affine:
-    """Standardise each channel. The flags say along which axes each point has its own number."""
+    A constant channel is scaled by `constant_spread` times its size.
+    """
 
     def mean(array: np.ndarray, own: list[bool]) -> np.ndarray:
         return array.mean((0, *(1 + k for k, flag in enumerate(own) if not flag)), keepdims=True)
 
     shared = [False] * len(own_offset)
-    varying = _differ(values.reshape(len(values), -1, values.shape[-1]))
+    varying = varying_channels(values)
     offset = mean(values, own_offset)
     if not varying.all() and np.ptp(values[0][..., ~varying]) and len(own_offset):
         offset = np.where(varying, offset, values[:1])
     size = np.abs(values).max(tuple(range(values.ndim - 1)))
     size = np.where(size > 0, size, size.max() or 1)
     squares = ((values - offset) / size) ** 2
-    overall = np.where(varying, np.sqrt(mean(squares, shared)), _CONSTANT_SPREAD)
-    return Affine(offset, size * np.maximum(np.sqrt(mean(squares, own_scale)), overall / 100))
+    spread = np.maximum(np.sqrt(mean(squares, own_scale)), np.sqrt(mean(squares, shared)) / 100)
+    return Affine(offset, size * np.where(varying, spread, constant_spread))
 
 
-def _labels(groups: Any, *inputs: np.ndarray | None) -> np.ndarray | None:
-    """The user's groups, or else those of repeated inputs, which would predict one another."""
-    if groups is None:
-        rows = np.concatenate([x.reshape(len(x), -1) for x in inputs if x is not None], axis=1)
-        groups = [hash(row.tobytes()) for row in rows + 0.0]
-        if len(set(groups)) == 1:
-            raise ValueError(
-                "Every function has the same inputs, so nothing can be learnt of other ones. If "
-                "the runs differ in scalars, pass those as parameters=."
-            )
-    names, labels = np.unique(groups, return_inverse=True)
-    if len(names) == 1:
+def _groups(groups: Any, say: Callable[[str], None], *inputs: Any) -> np.ndarray | None:
+    """The user's groups, and those of repeated inputs, which would predict one another."""
+    copies = first_copies(*(x for x in inputs if x is not None))
+    if groups is None and not copies.any():
+        raise ValueError(
+            "Every function has the same inputs, so nothing can be learnt of other ones. If "
+            "the runs differ in scalars, pass those as parameters=."
+        )
+    if groups is not None and len(np.unique(groups)) == 1:
         raise ValueError("groups needs at least two labels, so that one can be held out.")
-    return None if len(names) == len(labels) else labels
+    if repeats := np.sum(copies != np.arange(len(copies))):
+        say(f"{repeats} of the {len(copies)} inputs repeat others, and are held out with them.")
+    return held_out_groups(groups, copies)

@@ -24,8 +24,8 @@ from numpyro_ino.precision import in_float64
 from numpyro_ino.solvers import Inducing, Solver, Spectral
 
 _METHODS = ("nuts", "laplace", "map")
-# With fewer there is no tail to estimate k̂ from.
-_FEWEST_LAPLACE_DRAWS = 25
+# With fewer, ArviZ has too short a tail to estimate k̂ from.
+_FEWEST_LAPLACE_DRAWS = 30
 
 
 @in_float64
@@ -96,12 +96,16 @@ def fit(
         log.say(f"Used Laplace's approximation: {trial.plan.without_nuts}.")
     with log.status("Converging on the mode: {n} gradients in {elapsed}") as status:
         trial.converge(method != "nuts", method != "map", status.update)
+        if held := trial.hold_params():
+            log.say(
+                f"Optimised {', '.join(held)}, from numpyro.param: all draws share the optimum."
+            )
     _describe_plan(trial, log)
 
     pareto_k = None
     if not trial.landscape.size:
         method = "map"
-        log.say("The prior is fixed and the noise is known, so there was nothing to infer.")
+        log.say("The prior has no sample site and the noise is known, so nothing was sampled.")
     if method == "nuts":
         draws = methods.by_nuts(trial, target_accept_prob, progress_bar=progress, **sizes)
     elif method == "laplace":

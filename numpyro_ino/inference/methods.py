@@ -17,6 +17,8 @@ LARGEST_R_HAT = 1.05
 LARGEST_PARETO_K = 0.7
 # From the curvature at the mode NUTS needs about 7 steps. This limit of 31 bounds a bad run's time.
 _TREE_DEPTH = 5
+# Fewer draws than this are resampled from more proposals: repeats would fill the tail in `az.loo`.
+_FEW_DRAWS = 60
 
 
 def at_mode(trial: Trial) -> Draws:
@@ -46,7 +48,9 @@ def by_nuts(trial: Trial, target_accept_prob: float, **options: int) -> Draws:
     if draws.shape[1] >= 4:
         with np.errstate(all="ignore"):
             r_hats = {
-                name: np.max(split_gelman_rubin(x)) for name, x in draws.reported().samples.items()
+                name: np.max(split_gelman_rubin(x))
+                for name, x in draws.reported().samples.items()
+                if np.ptp(x, axis=(0, 1)).any()
             }
         if high := [f"{name} ({r:.2f})" for name, r in r_hats.items() if r > LARGEST_R_HAT]:
             warnings.warn(
@@ -65,7 +69,8 @@ def by_laplace(
     The Gaussian is widened a little: at the posterior's own width, any skew makes weights erratic.
     """
     mode, rng = trial.mode, trial.rng
-    white = rng.normal(size=(count, len(mode.position)))
+    proposals = count if count >= _FEW_DRAWS else 4 * count
+    white = rng.normal(size=(proposals, len(mode.position)))
     positions = mode.position + white @ mode.root.T * (1 + 0.4 / np.sqrt(len(mode.position)))
     energies = np.array([trial.landscape.energy(position) for position in track(positions)])
     log_ratios = np.sum(white**2, 1) / 2 - energies

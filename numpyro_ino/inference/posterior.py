@@ -12,24 +12,27 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.infer import MCMC
 
-from numpyro_ino.checks import check_count
+from numpyro_ino.checks import check_channels, check_count, is_concrete
 from numpyro_ino.distributions import Prediction
 from numpyro_ino.distributions.arguments import as_noise
 from numpyro_ino.distributions.ensemble import Ensemble
-from numpyro_ino.distributions.query import Query
+from numpyro_ino.distributions.query import Query, as_batch
 from numpyro_ino.grid import Grid
-from numpyro_ino.grid.resampling import check_same_domain, same_points
+from numpyro_ino.grid.resampling import check_same_domain, resample, same_points
 from numpyro_ino.inference import report
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.replay import replay
 from numpyro_ino.inference.rollout import roll_out
+from numpyro_ino.inference.similarity import InputRange, first_copies, held_out_groups
 from numpyro_ino.inference.thinning import affordable, evenly
+from numpyro_ino.inference.trajectories import LONGEST_HORIZON, path_scale
 from numpyro_ino.inference.units import ToUser, Units
 from numpyro_ino.inference.updating import with_more_data
 from numpyro_ino.inference.validation import Validation, validate
 from numpyro_ino.io import storage
 from numpyro_ino.kernels import Kernel
+from numpyro_ino.labels import align_parameters
 from numpyro_ino.precision import in_float64, to_numpy
 from numpyro_ino.solvers import Solver
 
@@ -127,7 +130,7 @@ class Posterior:
     ) -> "Posterior":
         site, ensemble = replay(model, draws.flat(), args, kwargs or {}, site)
         ensemble = jax.tree.map(lambda x: x if x.dtype == bool else np.array(x, float), ensemble)
-        used = evenly(len(draws), in_float64(affordable)(ensemble, "prediction"))
+        used = evenly(len(draws), in_float64(affordable)(ensemble))
         return cls(ensemble, draws, used, site, method)
 
     @property
@@ -186,8 +189,12 @@ class Posterior:
         check_same_domain(self.grid, target)
         predictor = self._predictor_on(target)
         if units is None:
-            return Prediction(Query.of(predictor, inputs, grid, loc, noise, include_noise))
+            query = Query.of(predictor, inputs, grid, loc, noise, include_noise)
+            self._warn_if_far(query.inputs, target)
+            return Prediction(query)
         standard, single = units.standard_inputs(inputs, parameters, grid)
+        self._warn_if_far(standard, self.grid)
+        noise = units.names.outputs.broadcast("noise", noise)
         outputs, own = units.outputs.on(units.grid, target), self._ensemble.processes
         if noise is not None:
             channels = (own.out_channels,) if own.out_channels else ()
@@ -198,7 +205,30 @@ class Posterior:
             if calibration is not None:
                 calibration = replace(calibration, noise_scale=np.ones(1))
         query = Query.of(predictor, standard, target, None, noise, include_noise, own.grid)
-        return Prediction(replace(query, finish=ToUser(outputs, calibration), single=single))
+        query = replace(query, finish=ToUser(outputs, calibration), single=single)
+        return Prediction(query, units.names.outputs)
+
+    @in_float64
+    def input_distance(
+        self,
+        inputs: ArrayLike | None = None,
+        *,
+        parameters: ArrayLike | None = None,
+        grid: Grid | None = None,
+    ) -> np.ndarray:
+        """How far new inputs lie outside the training ones. The arguments are `predict`'s.
+
+        It is an input's distance from the mean training input, over that of the furthest training
+        input: in size or in roughness, and in whichever channel or parameter makes it largest.
+
+        Returns:
+            `(n_new,)`, or a scalar for one function. Up to about 1 an input is like the training
+            ones. Above 2, `predict` and `rollout` warn that the bands cannot be trusted.
+        """
+        self._check_arguments(parameters, None)
+        standard, single = self._process_inputs(inputs, parameters, grid)
+        distances = self._input_range.distance(np.asarray(standard))
+        return distances[0] if single else distances
 
     @in_float64
     def rollout(
@@ -214,7 +244,8 @@ class Posterior:
         """Apply a one-step operator again and again, to its own outputs.
 
         Each path is one operator: it keeps one draw of the hyperparameters, and each step is
-        drawn given the path's earlier ones.
+        drawn given the path's earlier ones. If the training pairs of a calibrated surrogate join
+        up into trajectories, the first call holds those out, and rescales the paths to fit them.
 
         Args:
             initial: `(n, *grid.shape[, channels])`, or one function.
@@ -228,8 +259,17 @@ class Posterior:
         check_count("steps", steps)
         check_count("count", count)
         self._check_arguments(parameters, None)
+        if self._units is not None:
+            names = self._units.names
+            parameters = names.inputs.in_run_order(parameters, initial)
+            initial = names.inputs.align("initial", initial)
+            parameters = align_parameters(parameters, names.parameters)
         operator = self._predictor, self._units, self.calibration
-        return roll_out(*operator, initial, parameters, steps, key, count, include_noise)
+        paths = roll_out(
+            *operator, initial, parameters, steps, key, count, include_noise, self._path_scale
+        )
+        self._warn_if_far(self._process_inputs(initial, parameters, self.grid)[0], self.grid)
+        return paths
 
     @in_float64
     def update(
@@ -254,6 +294,8 @@ class Posterior:
         if groups is not None:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
+        if self._units is not None:
+            groups = held_out_groups(groups, first_copies(ensemble.processes.inputs[0]))
         return replace(self, _ensemble=to_numpy(ensemble), _groups=groups)
 
     def thin(self, count: int) -> "Posterior":
@@ -268,7 +310,7 @@ class Posterior:
         """The draws for ArviZ: an `InferenceData`, or from ArviZ 1 on a `DataTree`.
 
         Its `log_likelihood` is each function's leave-one-out log density, in the user's units and
-        uncalibrated. That is computed when first read, for a large job at some of the draws only.
+        uncalibrated. That is computed when first read, and costs a factorisation for each draw.
         """
         return report.inference_data(
             self._draws, self._ensemble, self._units, self._site, self.grid
@@ -297,6 +339,46 @@ class Posterior:
             draws = f"one draw ({self.method})"
         head = f"Posterior of {functions} functions on {self.grid}: {draws}."
         return "\n".join([head, *self.notes])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields, without what is cached. JAX's own arrays may be unpickled in float32."""
+        return {entry.name: to_numpy(getattr(self, entry.name)) for entry in fields(self)}
+
+    def _path_scale(self, steps: int) -> np.ndarray:
+        """The factor on a rollout's random steps, which is kept for each horizon."""
+        if self._units is None or self.calibration is None:
+            return np.ones(self._ensemble.outputs.shape[-1])
+        noisy = self._ensemble.processes.noise.shape[1] == 1
+
+        def roll(rest: Ensemble, initial: Any, parameters: Any, steps: int, count: int) -> Any:
+            operator = rest.with_factors(), self._units, self.calibration
+            return roll_out(*operator, initial, parameters, steps, jax.random.key(0), count, noisy)
+
+        horizon, kept = min(steps, LONGEST_HORIZON), vars(self).setdefault("_path_scales", {})
+        if horizon not in kept:
+            with jax.core.eval_context():
+                draw = self._ensemble.select(self._used[evenly(len(self._used), 1)])
+                kept[horizon] = path_scale(draw, self._units, horizon, roll)
+        return kept[horizon]
+
+    @cached_property
+    def _input_range(self) -> InputRange:
+        return InputRange.of(np.asarray(self._ensemble.processes.inputs[0]))
+
+    def _process_inputs(
+        self, inputs: Any, parameters: Any, grid: Grid | None
+    ) -> tuple[Array, bool]:
+        """New inputs as the process sees the training ones, and whether they are just one."""
+        if self._units is not None:
+            return self._units.standard_inputs(inputs, parameters, grid)
+        check_same_domain(self.grid, grid or self.grid)
+        functions, single = as_batch(inputs, grid or self.grid)
+        check_channels("inputs", functions.shape[-1], self._input_range.centre.shape[-1])
+        return resample(functions, grid or self.grid, self.grid), single
+
+    def _warn_if_far(self, inputs: Array, grid: Grid) -> None:
+        if is_concrete(inputs) and is_concrete(inputs := resample(inputs, grid, self.grid)):
+            self._input_range.warn_if_far(np.asarray(inputs))
 
     @cached_property
     def _predictor(self) -> Ensemble:

@@ -4,19 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray
+from tqdm import tqdm
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.grid import Grid
 from numpyro_ino.inference.draws import Draws, datasets
-from numpyro_ino.inference.thinning import affordable, evenly
 from numpyro_ino.inference.units import Units
 from numpyro_ino.inference.validation import Validation, held_out, observed_values
 from numpyro_ino.precision import in_float64
 
 if TYPE_CHECKING:
     import pandas
+
+_QUIET_SECONDS = 20
 
 
 def inference_data(
@@ -25,8 +27,7 @@ def inference_data(
     import arviz
 
     chains, length = draws.shape
-    kept = evenly(length, -(-in_float64(affordable)(ensemble, "log_likelihood") // chains))
-    densities = _LeaveOneOut(ensemble, units, np.arange(chains)[:, None] * length + kept)
+    densities = _LeaveOneOut(ensemble, units, draws.shape)
     functions = {"function": np.arange(densities.shape[-1])}
     groups: dict[str, Any] = datasets(draws)
     groups["log_likelihood"] = xarray.Dataset(
@@ -35,7 +36,7 @@ def inference_data(
                 ("chain", "draw", "function"), indexing.LazilyIndexedArray(densities)
             )
         },
-        {"chain": np.arange(chains), "draw": kept} | functions,
+        {"chain": np.arange(chains), "draw": np.arange(length)} | functions,
     )
     if len(ensemble.outputs) == 1:  # or else they are latent
         outputs = np.asarray(ensemble.outputs[0])
@@ -53,11 +54,11 @@ def inference_data(
 
 
 class _LeaveOneOut(BackendArray):
-    """Each function's log density given the others, at some `draws`, computed when first read."""
+    """Each function's log density given the others, at every draw, computed when first read."""
 
-    def __init__(self, ensemble: Ensemble, units: Units | None, draws: np.ndarray) -> None:
-        self.shape, self.dtype = (*draws.shape, ensemble.outputs.shape[1]), np.dtype(float)
-        self._ensemble, self._units, self._draws = ensemble, units, draws
+    def __init__(self, ensemble: Ensemble, units: Units | None, draws: tuple[int, int]) -> None:
+        self.shape, self.dtype = (*draws, ensemble.outputs.shape[1]), np.dtype(float)
+        self._ensemble, self._units = ensemble, units
         self._values: np.ndarray | None = None
 
     def __getitem__(self, key: Any) -> np.ndarray:
@@ -71,8 +72,16 @@ class _LeaveOneOut(BackendArray):
 
     @in_float64
     def _compute(self) -> np.ndarray:
-        members = (self._ensemble.select(slice(draw, draw + 1)) for draw in self._draws.flat)
-        values = np.array([held_out(member).log_prob for member in members]).reshape(self.shape)
+        draws = tqdm(
+            range(len(self._ensemble)),
+            "Leave-one-out densities (posterior.thin(count) has fewer draws)",
+            leave=False,
+            delay=_QUIET_SECONDS,
+            mininterval=1,
+        )
+        members = (self._ensemble.select(slice(draw, draw + 1)) for draw in draws)
+        values = np.array([held_out(member).log_prob for member in members])
+        values = np.resize(values, self.shape)  # all draws may be one process
         if self._units is None:
             return values
         jacobians = np.log(self._units.outputs.scale) * observed_values(self._ensemble)

@@ -1,6 +1,7 @@
 """Applying a one-step operator to its own outputs."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -36,8 +37,9 @@ def roll_out(
     key: Array,
     count: int,
     include_noise: bool,
+    path_scale: Callable[[int], np.ndarray] | None = None,
 ) -> Array:
-    """`Posterior.rollout`."""
+    """`Posterior.rollout`. `path_scale(steps)` is the factor on each channel's random steps."""
     own = ensemble.outline
     grid = own.grid if units is None else units.grid
     if units is not None and units.inputs is None:
@@ -66,6 +68,7 @@ def roll_out(
         f"A path of {steps} steps on {grid.size} points",
         'Take fewer steps, or fit with a stationary prior, such as prior="stationary".',
     )
+    scale = np.ones(states.shape[-1]) if path_scale is None else path_scale(steps)
     choose, key = jax.random.split(key)
     draws = jax.random.permutation(choose, len(ensemble))[:count]
     each = math.ceil(count / len(draws)) * len(states)
@@ -73,7 +76,7 @@ def roll_out(
     index = (np.arange(tiles * tile) % len(states)).reshape(tiles, tile)
     starts = jax.tree.map(lambda x: x[index], (states, parameters))
     keys = jax.random.split(key, (len(draws), tiles))
-    paths = _paths(ensemble, units, calibration, draws, starts, keys, steps, include_noise)
+    paths = _paths(ensemble, units, calibration, draws, starts, keys, scale, steps, include_noise)
     paths = paths.reshape(len(draws), -1, *paths.shape[3:])[:, :each]
     paths = paths.reshape(len(draws), -1, len(states), *paths.shape[2:]).swapaxes(0, 1)
     paths = paths.reshape(-1, *paths.shape[2:])[:count]
@@ -91,7 +94,7 @@ def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
     return map_groups(lambda factor: Path.empty(process.gram, factor, steps), factors)
 
 
-@partial(jax.jit, static_argnums=(6, 7))
+@partial(jax.jit, static_argnums=(7, 8))
 def _paths(
     ensemble: Ensemble,
     units: Units | None,
@@ -99,6 +102,7 @@ def _paths(
     draws: Array,
     starts: tuple[Array, Array | None],
     keys: Array,
+    scale: Array,
     steps: int,
     include_noise: bool,
 ) -> Array:
@@ -136,7 +140,7 @@ def _paths(
             gaussian = Gaussian(grid, mean, variance, noise, jnp.ones(()), None)
             if units is not None:
                 gaussian = ToUser(units.outputs, calibration)(gaussian)
-            states = gaussian.mean + gaussian.stretch * merge_groups(deviation)
+            states = gaussian.mean + scale * gaussian.stretch * merge_groups(deviation)
             return (paths, states), states
 
         def one_tile(tile: tuple) -> Array:

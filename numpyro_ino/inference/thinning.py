@@ -4,9 +4,9 @@ import numpy as np
 
 from numpyro_ino.distributions.ensemble import Ensemble
 
-# For each job: the work to spend on factorisations, the draws wanted even if they cost more, and
+# For predictions: the work to spend on factorisations, the draws wanted even if they cost more, and
 # the work that even those may not exceed. Work of 2e10 takes about a second on two cores.
-_BUDGETS = {"prediction": (2e10, 8, 3e11), "log_likelihood": (4e11, 32, np.inf)}
+_BUDGET = (2e10, 8, 3e11)
 # Calibration matters more to the bands than further draws would.
 _MOST_CALIBRATED = 32
 
@@ -17,15 +17,15 @@ def evenly(total: int, count: int) -> np.ndarray:
     return ((np.arange(count) + 0.5) * total / count).astype(int)
 
 
-def affordable(ensemble: Ensemble, job: str) -> int:
-    """The number of draws for `"prediction"` or the `"log_likelihood"`."""
-    work, (budget, wanted, limit) = ensemble.outline.work, _BUDGETS[job]
+def affordable(ensemble: Ensemble) -> int:
+    """The number of draws that predictions mix over."""
+    work, (budget, wanted, limit) = ensemble.outline.work, _BUDGET
     return int(max(budget / work, min(wanted, limit / work), 1))
 
 
 def calibrated_draws(ensemble: Ensemble, log_densities: np.ndarray) -> np.ndarray:
     """The draws with which `fit` predicts. If it can afford only one, that is the likeliest."""
-    count = min(affordable(ensemble, "prediction"), _MOST_CALIBRATED)
+    count = min(affordable(ensemble), _MOST_CALIBRATED)
     return (
         evenly(len(log_densities), count) if count > 1 else log_densities.argmax(0, keepdims=True)
     )

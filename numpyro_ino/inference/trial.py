@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from numpyro import handlers
 from numpyro.infer.util import constrain_fn
 
@@ -21,6 +22,7 @@ from numpyro_ino.distributions.stacks import map_groups, merge_groups
 from numpyro_ino.inference import priors
 from numpyro_ino.inference.dataset import Dataset
 from numpyro_ino.inference.landscape import Landscape, Mode
+from numpyro_ino.inference.params import FREE_SUFFIX, ParamsAsLatents
 from numpyro_ino.inference.plan import Stage, layered_plan, make_plan
 from numpyro_ino.inference.replay import replay
 from numpyro_ino.inference.validation import Validation, validate
@@ -69,7 +71,7 @@ class Trial:
             power = None if data.inputs is None else priors.input_power(self.inputs, self.grid)
             inherited = {} if base is None else base.landscape.unravel(base.best_position)
             prior = priors.Candidate(prior, self.grid, self.inputs.shape[-1], power, inherited)
-        self.prior = prior
+        self.prior: Callable[[], Kernel] = ParamsAsLatents(prior)
         mask, missing = as_observed(self.observed, self.outputs.shape, self.grid)
         self.missing = missing or 0
         demands = Demands.of(
@@ -158,6 +160,18 @@ class Trial:
             self._enter(self.plan.final)
             self.landscape.on_gradient = on_gradient
             self.mode = self.landscape.follow(self.mode, curvature)
+
+    def hold_params(self) -> list[str]:
+        """Fix each `numpyro.param` at the mode, so that only the rest is sampled; and name them."""
+        sites = self.landscape.unravel(self.mode.position)
+        held = {name: x for name, x in sites.items() if name.endswith(FREE_SUFFIX)}
+        if held:
+            self.prior = handlers.condition(self.prior, data=held)
+            vars(self).pop("_constrain", None)
+            self._enter(self.stage)
+            rest = ravel_pytree({name: x for name, x in sites.items() if name not in held})[0]
+            self.mode = self.landscape.polish(np.asarray(rest, float))
+        return [name.removesuffix(FREE_SUFFIX) for name in held]
 
     def _at_best_end(self, solver: Solver | None = None) -> Ensemble:
         ensemble = self.ensemble(self.values(self.best_position[None]))

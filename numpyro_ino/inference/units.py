@@ -1,6 +1,6 @@
 """Between the user's units and the standardised ones in which `fit` works."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from numpyro_ino.distributions.query import as_batch
 from numpyro_ino.grid import Grid
 from numpyro_ino.grid.resampling import check_same_domain, resample
 from numpyro_ino.inference.calibration import Calibration
+from numpyro_ino.labels import Labels, align_parameters
 from numpyro_ino.solvers.covariances import safe_sqrt
 
 
@@ -38,6 +39,15 @@ class Affine(eqx.Module):
         return Affine(offset, jnp.maximum(scale, least))
 
 
+@dataclass(frozen=True)
+class Names:
+    """What the training data called their dimensions, and the parameters' columns."""
+
+    inputs: Labels = field(default_factory=Labels)
+    outputs: Labels = field(default_factory=Labels)
+    parameters: tuple[str, ...] = ()
+
+
 class Units(eqx.Module):
     """How `fit` turned the user's data into the process's inputs and outputs.
 
@@ -52,6 +62,7 @@ class Units(eqx.Module):
     outputs: Affine
     grid: Grid = eqx.field(static=True)
     input_grid: Grid = eqx.field(static=True)
+    names: Names = eqx.field(static=True, default=Names())
 
     def standard_inputs(
         self, inputs: Any, parameters: Any, grid: Grid | None
@@ -66,6 +77,9 @@ class Units(eqx.Module):
             if given is not None and own is None:
                 raise ValueError(f"The surrogate was fitted without {name}, so leave {name}=None.")
         channels, single = [], False
+        parameters = self.names.inputs.in_run_order(parameters, inputs)
+        inputs = self.names.inputs.align("inputs", inputs)
+        parameters = align_parameters(parameters, self.names.parameters)
         if self.inputs is not None:
             grid = self.grid_of(np.shape(inputs), grid)
             functions, single = as_batch(inputs, grid)
@@ -78,6 +92,12 @@ class Units(eqx.Module):
             scalars = self.parameters.standardise(scalars)[:, *[None] * self.grid.ndim]
             channels.append(scalars * np.ones((*self.grid.shape, 1)))
         return channels[0] if len(channels) == 1 else jnp.concatenate(channels, -1), single
+
+    def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
+        """The process's inputs in the user's units, with the parameters still as channels."""
+        maps = [affine for affine in (self.inputs, self.parameters) if affine is not None]
+        parts = np.split(standard, [maps[0].scale.shape[-1]], -1)
+        return np.concatenate(list(map(Affine.restore, maps, parts)), -1)
 
     def grid_of(self, shape: tuple[int, ...], grid: Grid | None) -> Grid:
         """New inputs lie on `grid`, unless only the training inputs' own grid fits their shape."""

@@ -10,6 +10,7 @@ from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, r
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.query import as_batch
 from numpyro_ino.inference.dataset import as_outputs, check_counts
+from numpyro_ino.inference.failed_runs import warn_of_failed_runs
 from numpyro_ino.inference.priors import noise_floor
 from numpyro_ino.inference.units import Units
 from numpyro_ino.inference.validation import observed_values
@@ -30,6 +31,11 @@ def with_more_data(
     if units is None:
         inputs, single = as_batch(inputs, grid)
     else:
+        labels = units.names.outputs
+        inputs, parameters, noise = (
+            labels.in_run_order(x, outputs) for x in (inputs, parameters, noise)
+        )
+        outputs, noise = labels.align("outputs", outputs), labels.broadcast("noise", noise)
         inputs, single = units.standard_inputs(inputs, parameters, None)
     outputs = as_floats("outputs", outputs)
     values, observed = as_outputs(outputs[None] if single else outputs, grid)
@@ -41,6 +47,7 @@ def with_more_data(
     shape = values.shape if own.out_channels else values.shape[:-1]
     loc = None if loc is None else as_loc(loc, shape, grid)
     noise = None if noise is None else as_noise(noise, shape, grid)
+    _screen(ensemble, units, np.asarray(inputs), np.where(observed, values, np.nan))
     if units is not None:
         values = np.where(observed, units.outputs.standardise(values), 0)
         if noise is not None:
@@ -69,3 +76,16 @@ def with_more_data(
     new = updated.outline
     new.solver.check(new.gram, new.demands)
     return updated
+
+
+def _screen(
+    ensemble: Ensemble, units: Units | None, inputs: np.ndarray, outputs: np.ndarray
+) -> None:
+    """Judge new `outputs`, in the user's units, and the process's new `inputs` by the old ones."""
+    known = np.asarray(ensemble.outputs[0])
+    inputs = np.concatenate([ensemble.processes.inputs[0], inputs])
+    grid = ensemble.processes.grid
+    if units is not None:
+        known, inputs, grid = units.outputs.restore(known), units.restore_inputs(inputs), units.grid
+    known = np.where(observed_values(ensemble), known, np.nan)
+    warn_of_failed_runs(np.concatenate([known, outputs]), inputs, grid, len(known))

@@ -14,14 +14,17 @@ meets a tag or a name that it does not know.
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from numpyro_ino import kernels, solvers
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.grid.axis import Axis
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
-from numpyro_ino.inference.units import Affine, Units
+from numpyro_ino.inference.units import Affine, Names, Units
 from numpyro_ino.kernels.base import Chain, Sum
+from numpyro_ino.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -149,8 +152,12 @@ SCHEMA: dict[str, Row] = {
             "outputs": "outputs",
             "grid": "grid",
             "input_grid": "input_grid",
+            "names": "names",
         },
+        defaults={"names": Names()},
     ),
+    "Names": Row(Names, {"inputs": "inputs", "outputs": "outputs", "parameters": "parameters"}),
+    "Labels": Row(Labels, {"run": "run", "dims": "dims", "coordinates": "coordinates"}),
     "Calibration": Row(
         Calibration,
         {
@@ -160,6 +167,8 @@ SCHEMA: dict[str, Row] = {
             "nearby": "nearby",
             "coverage_before": "coverage_before",
             "coverage_after": "coverage_after",
+            "flat": "flat",
         },
+        defaults={"flat": np.array([0.05])},
     ),
 }

@@ -24,6 +24,7 @@ import xarray
 
 from numpyro_ino.inference.draws import datasets
 from numpyro_ino.io.encoding import UnknownNameError, build, decode, encode, stored_fields
+from numpyro_ino.io.migrations import from_format_1
 from numpyro_ino.io.schema import DRAWS, POSTERIOR
 
 FORMAT = "numpyro_ino.Posterior"
@@ -113,7 +114,8 @@ def _fields(file: h5netcdf.File, version: int, size: int) -> dict[str, Any]:
         layout["dims"] = {"items": layout["dims"]}
     draws = decode({"items": layout}, arrays)
     draws |= {key: {old: renamed[key][new] for new, old in names[key].items()} for key in _GROUPS}
-    return decode(description["fields"], arrays) | {"draws": build(DRAWS, draws)}
+    fields = decode(description["fields"], arrays) | {"draws": build(DRAWS, draws)}
+    return from_format_1(fields) if version == 1 else fields
 
 
 def _replace(path: Path, contents: bytes) -> None:
