@@ -9,7 +9,7 @@ from conftest import DATA
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.io import savemat
+from scipy.io import loadmat, savemat
 
 from numpyro_ino.datasets import read
 
@@ -169,18 +169,37 @@ def test_benchmark_sets(name, real_data):
     assert grid.shape == x.shape[1:]
 
 
+def with_peak_memory(job):
+    tracemalloc.start()
+    try:
+        return job(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @every_format
-def test_a_slice_needs_little_memory(path, write, monkeypatch):
-    monkeypatch.setattr("numpyro_ino.datasets.formats._BLOCK_BYTES", 2**16)
+def test_a_slice_needs_little_memory(path, write):
     tensor = np.arange(200 * 10 * 256).reshape(200, 10, 256) % 251.0
     write(path, {"tensor": tensor})
     read(path, count=1)
-    tracemalloc.start()
-    _, outputs, _ = read(path, count=20, stride=8)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    (_, outputs, _), peak = with_peak_memory(lambda: read(path, count=20, stride=8))
     assert_array_equal(outputs, tensor[:20, -1, ::8])
     assert peak < tensor.nbytes / 4
+
+
+@pytest.mark.parametrize("name", ["mat5", "mat5-zlib", "npz", "npz-zlib"])
+def test_the_libraries_cannot_read_a_slice_in_little_memory(path, name):
+    """Why these formats are sliced by hand. When this fails, use the library."""
+    tensor = np.arange(200 * 10 * 256).reshape(200, 10, 256) % 251.0
+    WRITERS[name](path, {"tensor": tensor})
+
+    def first_function():
+        if name.startswith("mat"):
+            return loadmat(path, variable_names=["tensor"])["tensor"][0]
+        with np.load(path, mmap_mode="r") as archive:
+            return archive["tensor"][0]
+
+    assert with_peak_memory(first_function)[1] >= tensor.nbytes
 
 
 @pytest.mark.parametrize(
@@ -256,7 +275,7 @@ def test_shapes_declared_without_data(path, shape):
 
 def test_a_selection_beyond_the_free_memory_is_refused(path, monkeypatch):
     write_npz(path, {"x": np.ones((100, 8)), "y": np.ones((100, 8))})
-    monkeypatch.setattr("numpyro_ino.datasets.formats.host_limit", lambda: 5000)
+    monkeypatch.setattr("numpyro_ino.io.readers.arrays.host_limit", lambda: 5000)
     with pytest.raises(MemoryError, match="`count`"):
         read(path)
     assert read(path, count=10)[0].shape == (10, 8)

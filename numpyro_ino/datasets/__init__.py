@@ -5,9 +5,9 @@ Each returns `(inputs, outputs, grid)`, with float64 NumPy arrays of shape `(n, 
 
 from numpyro_ino.datasets.flows import navier_stokes
 from numpyro_ino.datasets.periodic import burgers, kdv, kuramoto_sivashinsky, reaction_diffusion
-from numpyro_ino.datasets.reader import read
 from numpyro_ino.datasets.shocks import burgers_shocks
 from numpyro_ino.datasets.walled import darcy, heat, poisson
+from numpyro_ino.io.readers import read
 
 __all__ = [
     "burgers",

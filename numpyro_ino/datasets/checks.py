@@ -1,4 +1,4 @@
-"""Checks of the arguments that the simulators and the reader share."""
+"""Checks of the arguments that the simulators share."""
 
 from collections.abc import Sequence
 
