@@ -131,6 +131,13 @@ def test_meshgrids_are_not_the_data(path, rng, indexing, sparse):
     assert_reads(path, f, u)
 
 
+def test_coordinate_vectors_are_not_the_data(path, rng):
+    f, u = rng.random((2, 3, 8))
+    for write in [write_npz, savemat]:
+        write(path, {"x": np.arange(8.0), "y": np.zeros(1), "inputs": f, "outputs": u})
+        assert_reads(path, f, u)
+
+
 def write_runs(path, data, x, names=None):
     with h5py.File(path, "w") as file:
         for name, run in zip(names or [f"{i:04}" for i in range(len(data))], data, strict=True):

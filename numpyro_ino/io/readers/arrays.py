@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,11 @@ class StoredArray:
         """Whether it holds real numbers, and at least one."""
         return self.dtype.kind in "biuf" and 0 not in self.shape
 
+    def describe_shape(self) -> str:
+        """Return `"(3, 8)"`, or `"(run=3, x=8)"` if the axes have names."""
+        named = map("{}={}".format, self.dimensions, self.shape)
+        return f"({', '.join(named)})" if self.dimensions else str(self.shape)
+
     def take(self, index: Index = ()) -> np.ndarray:
         """Return the entries that `index` selects along the first axes, as float64."""
         index += (slice(None),) * (len(self.shape) - len(index))
@@ -93,8 +99,8 @@ class DataFile:
     def summary(self) -> str:
         """Return a sentence that lists the arrays."""
         held = [f"a broken link {name!r}" for name in self.broken_links] + [
-            f"{name!r} {array.dimensions or ''}{array.shape} {array.dtype.name}"
-            for name, array in self.arrays.items()
+            f"{name!r} {array.describe_shape()} {array.dtype.name}"
+            for name, array in islice(self.arrays.items(), 31)
         ]
         return f"It holds {', '.join(held[:30]) or 'no arrays'}{', ...' * (len(held) > 30)}."
 
@@ -120,7 +126,8 @@ def reporting_damage(path: Path) -> Iterator[None]:
         raise
     except (
         *(ArithmeticError, EOFError, LookupError, OSError, RuntimeError, SyntaxError, TypeError),
-        *(ValueError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+        *(AssertionError, AttributeError, ValueError),
+        *(struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
     ) as error:
         raise Refusal(
             f"{path} is damaged or incomplete ({error}). Download or write it again."

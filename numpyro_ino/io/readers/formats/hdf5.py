@@ -5,40 +5,74 @@ simulation. So each selection is first checked against what the file stores.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import h5py
 import numpy as np
+from h5py import h5g, h5o
 
-from numpyro_ino.io.readers.arrays import DataFile, Index, Refusal, StoredArray, positions
+from numpyro_ino.io.readers.arrays import (
+    DataFile,
+    Index,
+    Refusal,
+    StoredArray,
+    positions,
+    reporting_damage,
+)
 from numpyro_ino.io.readers.formats.packing import unpack
+
+T = TypeVar("T")
+
+
+class _Lazy(Mapping[str, T]):
+    """Opens an object when it is first asked for: a file may have tens of thousands."""
+
+    def __init__(self, path: Path, names: Iterable[str], describe: Callable[[str], T]) -> None:
+        self._names = dict.fromkeys(names)
+        self._describe = cache(reporting_damage(path)(describe))
+
+    def __getitem__(self, name: str) -> T:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._describe(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def describe(path: Path, root: h5py.File) -> DataFile:
-    arrays, groups, broken = {}, {"": root.attrs}, []
-    for name, item in _walk(root, "", (root,)):
-        if item is None:
-            broken.append(name)
-        elif isinstance(item, h5py.Group):
-            groups[name] = item.attrs
-        elif isinstance(item, h5py.Dataset) and item.shape is not None:
-            arrays[name] = _stored(path, name, item)
-    return DataFile(path, "hdf5", arrays, groups, tuple(broken))
+    names = defaultdict(list)
+    for name, kind in _walk(root["/"].id, "", ()):
+        names[kind].append(name)
+    arrays = _Lazy(path, names[h5o.TYPE_DATASET], lambda name: _stored(path, name, root[name]))
+    groups = _Lazy(path, ["", *names[h5o.TYPE_GROUP]], lambda name: root[f"/{name}"].attrs)
+    return DataFile(path, "hdf5", arrays, groups, tuple(names[None]))
 
 
 def _walk(
-    group: h5py.Group, prefix: str, ancestors: tuple[h5py.Group, ...]
-) -> Iterator[tuple[str, h5py.HLObject | None]]:
-    """Yield every name below a group, links included, with its object or None if it has none."""
-    for name in group:
+    group: h5g.GroupID, prefix: str, ancestors: tuple[h5g.GroupID, ...]
+) -> Iterator[tuple[str, int | None]]:
+    """Yield every name below a group, links included, with its type, or None for a broken link."""
+    ancestors += (group,)
+    for key in group:
         try:
-            item = group.get(name)
-        except RuntimeError:  # Links that lead round in a circle.
-            item = None
-        yield prefix + name, item
-        if isinstance(item, h5py.Group) and item not in ancestors:
-            yield from _walk(item, f"{prefix}{name}/", (*ancestors, item))
+            kind = h5o.get_info(group, key).type
+        except (KeyError, RuntimeError):
+            kind = None
+        name = prefix + key.decode()
+        yield name, kind
+        if kind == h5o.TYPE_GROUP and (member := h5g.open(group, key)) not in ancestors:
+            yield from _walk(member, f"{name}/", ancestors)
 
 
 def _stored(path: Path, name: str, dataset: h5py.Dataset) -> StoredArray:
@@ -53,15 +87,16 @@ def _stored(path: Path, name: str, dataset: h5py.Dataset) -> StoredArray:
     def fetch(index: Index) -> np.ndarray:
         return unpack(dataset[index], dataset.attrs)
 
+    shape = (0,) if dataset.shape is None else dataset.shape
     return StoredArray(
         path,
-        dataset.shape,
+        shape,
         dataset.dtype,
         fetch,
         check,
         dataset.attrs,
         blank=float(dataset.fillvalue) if dataset.dtype.kind in "iuf" else None,
-        chunks=dataset.chunks or dataset.shape,
+        chunks=dataset.chunks or shape,
     )
 
 

@@ -14,7 +14,7 @@ from numpyro_ino.io.readers.formats.packing import unpack
 def is_netcdf4(hdf5: DataFile) -> bool:
     if "_NCProperties" in hdf5.groups[""]:
         return True
-    top = [array for name, array in hdf5.arrays.items() if "/" not in name]
+    top = [hdf5.arrays[name] for name in hdf5.arrays if "/" not in name]
     return any("_Netcdf4Dimid" in array.attributes for array in top)
 
 

@@ -70,7 +70,7 @@ def find_pair(file: DataFile, request: Request) -> Pair | None:
     if outputs is None and "x" in file.arrays and "y" in file.arrays:
         if _are_coordinates(file):
             known.remove(Pair("x", "y"))
-        elif inputs is None and next(filter(complete, known)).outputs == "outputs":
+        elif inputs is None and next(filter(complete, known)) == Pair("inputs", "outputs"):
             raise ValueError(
                 f"{file.path} has two pairs of arrays. {file.summary()} "
                 "Name the one to read with `inputs=` and `outputs=`."
@@ -100,7 +100,7 @@ def _roles(
         time_axis = int(time_axis) % len(y)
     elif _has_time_last(file, x, y, names.outputs, ndim):
         time_axis, ndim = len(y) - 1, ndim or len(y) - 2
-    elif x is None and _times_stored(file) == y[1] != y[-1]:
+    elif x is None and (names.outputs == "tensor" or _times_stored(file) == y[1] != y[-1]):
         time_axis = 1
     elif x is not None and (roles := _channels_first(file, request, x, y)):
         return roles
@@ -159,14 +159,18 @@ def _are_coordinates(file: DataFile) -> bool:
     others = [array.shape for name, array in file.arrays.items() if name not in ("x", "y")]
     if not (others and x.real and y.real):
         return False
-    if all(sum(size > 1 for size in array.shape) <= 1 < len(others) for array in (x, y)):
-        return any(len(shape) > 2 for shape in others)
+    if _is_vector(x.shape) and _is_vector(y.shape):
+        return not all(map(_is_vector, others))
     if x.shape != y.shape or len(x.shape) < 2:
         return False
     if any(x.shape in (shape[1:], shape[2:], shape[1:-1]) for shape in others):
         return True
     along_x, along_y = _varying_axes(x), _varying_axes(y)
     return len(along_x) == len(along_y) == 1 and along_x != along_y
+
+
+def _is_vector(shape: tuple[int, ...]) -> bool:
+    return sum(size > 1 for size in shape) <= 1
 
 
 def _varying_axes(array: StoredArray) -> list[int]:

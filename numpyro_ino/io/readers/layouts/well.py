@@ -96,8 +96,9 @@ def _field(file: DataFile, name: str, shape: tuple[int, ...]) -> Field:
 def _boundary(file: DataFile, dimension: str) -> tuple[str, str | None]:
     """Return an axis's boundary and points. A wall is open, as its condition differs by field."""
     kinds = set()
-    for group, attributes in file.groups.items():
+    for group in file.groups:
         if group.startswith("boundary_conditions/"):
+            attributes = file.groups[group]
             # A condition is named after its attributes, as in "x_periodic".
             axis, _, kind = group.split("/")[1].partition("_")
             if dimension in _strings(attributes.get("associated_dims", axis)):
