@@ -75,3 +75,13 @@ def require_memory(size: float, job: str, way_out: str) -> None:
             f"{job} needs about {size / 1e9:,.1f} GB of memory, and there are {limit / 1e9:,.1f} "
             f"GB. {way_out}"
         )
+
+
+def require_memory_for_draws(count: int, shape: tuple[int, ...]) -> None:
+    """Refuse `count` draws of this shape unless they fit, with their temporary copies."""
+    values = math.prod(map(int, shape))
+    require_memory(
+        32 * int(count) * values,
+        f"Drawing {count:,} samples of {values:,} values",
+        "Ask for fewer at a time.",
+    )

@@ -18,6 +18,7 @@ from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.kernels import Kernel, LocalConv
 from numpyro_ino.kernels.convolutions import Convolution
 from numpyro_ino.kernels.integrals import MaternIntegral
+from numpyro_ino.memory import require_memory
 from numpyro_ino.precision import in_float64
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 __all__ = ["calibration", "prediction", "prior_draws", "spectrum"]
 
 _MOST_SPECTRA = 200
+# Matplotlib takes about this much memory for a line, and for a map on axes of its own.
+_LINE_BYTES, _MAP_BYTES = 10_000, 300_000
 
 
 def prediction(
@@ -99,10 +102,12 @@ def prior_draws(
         >>> ax = prior_draws(MaternConv(1.0, 1.5), np.sin(np.arange(32)), Grid(32))
     """
     check_count("count", count)
+    each = _LINE_BYTES if _drawable(grid).ndim == 1 else _MAP_BYTES
+    require_memory(each * int(count), f"Plotting {count:,} draws", "Lower count.")
 
     @in_float64
     def sample() -> Any:
-        first = as_batch(inputs, _drawable(grid))[0][:1]
+        first = as_batch(inputs, grid)[0][:1]
         return InfiniteNO(kernel, first, grid).sample(jax.random.key(seed), (count,))[:, 0]
 
     draws = np.asarray(sample())

@@ -164,12 +164,13 @@ def test_extending_and_folding_match_the_reference(boundary, points):
 
 
 # Past 192 points, or 384 if even, there are two stages: with odd and even factors. 193 is prime.
+# Primes past 1,024, or 1,448 if even, take the FFT, as do twice those.
 @pytest.mark.parametrize(
     ("size", "even"),
     [
         *itertools.product([1, 2, 7, 8], [False, True]),
-        *((size, False) for size in [193, 194, 195, 200, 1024]),
-        *((size, True) for size in [384, 386, 390, 405, 1024]),
+        *((size, False) for size in [193, 194, 195, 200, 1024, 1031, 2062]),
+        *((size, True) for size in [384, 386, 390, 405, 1024, 2902]),
     ],
 )
 def test_harmonics_match_the_fft(rng, size, even):

@@ -97,18 +97,20 @@ def test_both_solvers_match_numpy(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "solver"),
+    ("name", "solver", "gaps"),
     [
-        ("odd", "spectral"),
-        ("walls-1", "spectral"),
-        ("walls-3", ino.Spectral(lapack=False)),
-        ("odd", "dense"),
+        ("odd", "spectral", 4),
+        ("walls-1", "spectral", 9),
+        ("walls-1", "spectral", 21),  # more gaps than points, which changes how loo works
+        ("walls-3", ino.Spectral(lapack=False), 16),
+        ("odd", "dense", 4),
     ],
 )
-def test_missing_values_match_the_gaussian_on_the_rest(name, solver, rng):
+def test_missing_values_match_the_gaussian_on_the_rest(name, solver, gaps, rng):
     grid = GRIDS[name]
     f, u = problem(grid)
-    observed = rng.random(u.shape[:-1]) > 0.3
+    observed = np.ones(u.shape[:-1], bool)
+    observed.flat[rng.choice(np.flatnonzero(observed & grid.free), gaps, replace=False)] = False
     job = (shallow(THETA), f, np.where(observed[..., None], u, np.nan), grid, 0.05, observed, u[:2])
     close(by_solver(solver, *job), by_hand(*job))
 
@@ -177,7 +179,7 @@ def test_gradient_matches_finite_differences_in_every_argument(rng):
 @pytest.mark.parametrize(
     ("grid", "other", "gaps"),
     [
-        (ino.Grid(6), ino.Grid(13, points="center"), False),
+        (ino.Grid(6), ino.Grid(49, points="center"), False),
         (ino.Grid((3, 4)), ino.Grid((6, 3)), True),
         (
             GRIDS["walls-1"],

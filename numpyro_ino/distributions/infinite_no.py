@@ -24,6 +24,7 @@ from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.grid import Grid
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.memory import require_memory_for_draws
 from numpyro_ino.solvers import Demands, Solver, choose
 
 
@@ -111,6 +112,7 @@ class InfiniteNO(FunctionDistribution):
         """Draws of all the outputs together, `(*sample_shape, *event_shape)`."""
         assert key is not None
         count, batch = math.prod(sample_shape), self.batch_shape
+        require_memory_for_draws(count, self.shape())
         white = jax.random.normal(key, (*batch, *self._full_event, count))
         draws = self.map_stack(lambda each, white: each.process.draw(white), white)
         return jnp.moveaxis(draws, -1, 0).reshape(self.shape(tuple(sample_shape)))

@@ -20,6 +20,7 @@ from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.labels import Labels
+from numpyro_ino.memory import require_memory_for_draws
 from numpyro_ino.precision import in_float64, to_numpy
 from numpyro_ino.solvers.covariances import safe_sqrt
 from numpyro_ino.solvers.linalg import Algebra, plus_diagonal
@@ -120,6 +121,7 @@ class Prediction(FunctionDistribution):
             axes = np.arange(len(stack))
             return jnp.moveaxis(draws, axes.tolist(), (axes + len(sample_shape)).tolist())
         count, available = math.prod(sample_shape), len(self._query.ensemble)
+        require_memory_for_draws(count, self.shape())
         choose, noise, shuffle = jax.random.split(key, 3)
         draws = jax.random.permutation(choose, available)[: max(count, 1)]
         each = max(math.ceil(count / len(draws)), 1)

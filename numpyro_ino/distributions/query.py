@@ -23,6 +23,7 @@ from numpyro_ino.grid.resampling import check_same_domain, resample
 from numpyro_ino.kernels.gram import tile_entries
 from numpyro_ino.memory import at_once, require_memory, split_evenly
 from numpyro_ino.solvers import Factor
+from numpyro_ino.solvers.covariances import varies_in_space
 
 # A chunk of functions holds its results for all draws at once, up to this many values.
 _CHUNK_ENTRIES = 2**24
@@ -116,10 +117,13 @@ class Query(eqx.Module):
             process.gram, self.grid, process.missing, joint
         )
         entries = max(process.channel_groups * entries, width * size)
+        if joint and self.noise is not None and varies_in_space(self.noise.shape[:-1]):
+            entries = max(entries, size * self.grid.size)  # it takes each channel's whole matrix
         require_memory(
             _BYTES_PER_ENTRY * entries,
-            f"Predicting one function of {self.grid.size} points",
-            "Predict on the training grid or a coarser one, or ask for fewer samples at a time.",
+            f"Predicting one function of {self.grid.size} points" + " jointly" * joint,
+            "Predict on the training grid or a coarser one, or ask for fewer samples at a time."
+            + " The mean, std and interval need no covariance between points." * joint,
         )
         room = at_once(_CHUNK_ENTRIES, _BYTES_PER_ENTRY)
         most = max(tile_entries() // entries, min(_LEAST_TILE, room // entries))

@@ -3,6 +3,7 @@
 Covariances are transformed for thousands of function pairs at once, held in the last axes. There,
 matrix products beat XLA's FFT several times over, at prime sizes most of all, and they need
 neither complex numbers nor transposes. A long axis is split in two stages, after Cooley and Tukey.
+Where even those matrices would be large, the FFT takes over.
 """
 
 import math
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.grid.caching import cache_per_precision
+from numpyro_ino.grid.products import is_small
 
 LONGEST_SINGLE_STAGE = 96
 
@@ -28,7 +30,7 @@ class Harmonics:
         frequency: Each coefficient's frequency, from 0 to size//2.
         sine: Which coefficients belong to sines.
         weight: Each coefficient's weight in the inverse transform: 0 for padding.
-        forward, backward: The stages, as stacks of matrices.
+        forward, backward: The stages, as stacks of matrices. There are none if the FFT is used.
     """
 
     size: int
@@ -44,10 +46,23 @@ class Harmonics:
         return int(self.lag_index.max()) + 1
 
     def analyse(self, lags: Array, position: int) -> Array:
-        return _apply(self.forward, lags, position)
+        if self.forward:
+            return _apply(self.forward, lags, position)
+        if self.lag_count < self.size:
+            lags = jnp.take(lags, self.lag_index, position)
+        spectrum = jnp.fft.rfft(lags, axis=position)
+        if not self.sine.any():
+            return spectrum.real
+        parts = jnp.stack([spectrum.real, -spectrum.imag], position + 1)
+        return parts.reshape(*lags.shape[:position], -1, *lags.shape[position + 1 :])
 
     def synthesise(self, coefficients: Array, position: int) -> Array:
-        return _apply(self.backward, coefficients, position)
+        if self.backward:
+            return _apply(self.backward, coefficients, position)
+        before = (slice(None),) * position
+        if self.sine.any():
+            coefficients = coefficients[*before, ::2] - 1j * coefficients[*before, 1::2]
+        return jnp.fft.irfft(coefficients, self.size, position)[*before, : self.lag_count]
 
     def locate(self, frequency: np.ndarray, sine: bool) -> np.ndarray:
         """Where the cosine or sine coefficients of some frequencies are."""
@@ -62,11 +77,16 @@ def _apply(stages: tuple[np.ndarray, ...], values: Array, position: int) -> Arra
     outer = math.prod(before)
     for stage in stages:
         groups, _, columns = stage.shape
-        matrices = jnp.tile(jnp.asarray(stage, values.dtype), (outer, 1, 1))
-        if len(matrices) == 1:
+        matrices = jnp.asarray(stage, values.dtype)
+        if outer * groups == 1:
             values = matrices[0] @ values.reshape(columns, -1)
+        elif is_small(outer * stage.size) or outer * stage.size <= values.size:
+            # A copy of the matrices for each leading index saves transposing the values.
+            values = jnp.tile(matrices, (outer, 1, 1)) @ values.reshape(outer * groups, columns, -1)
         else:
-            values = matrices @ values.reshape(outer * groups, columns, -1)
+            values = jnp.einsum(
+                "grc,ogca->ogra", matrices, values.reshape(outer, groups, columns, -1)
+            )
     return values.reshape(*before, -1, *after)
 
 
@@ -85,6 +105,8 @@ def harmonics(size: int, even: bool) -> Harmonics:
     if size > LONGEST_SINGLE_STAGE * (2 if even else 1):
         inner = min((d for d in range(1, size) if size % d == 0), key=lambda d: size / d + 2 * d)
     outer = size // inner
+    if not is_small(max(outer**2, size * inner) * parts // 2):
+        return _by_fft(size, even)
     low = np.arange(outer // 2 + 1)
     first = _waves(np.outer(low, np.arange(outer)), outer)
     lag_index = np.arange(size)
@@ -117,3 +139,12 @@ def harmonics(size: int, even: bool) -> Harmonics:
     return Harmonics(
         size, lag_index, np.repeat(frequency, parts), sine, weight, tuple(stages), tuple(backward)
     )
+
+
+def _by_fft(size: int, even: bool) -> Harmonics:
+    parts, lags = 1 if even else 2, np.arange(size)
+    frequency = np.repeat(np.arange(size // 2 + 1), parts)
+    sine = np.arange(len(frequency)) % parts == 1
+    weight = np.where(2 * frequency % size == 0, 1, 2) / size
+    lag_index = np.minimum(lags, size - lags) if even else lags
+    return Harmonics(size, lag_index, frequency, sine, weight, (), ())

@@ -3,16 +3,20 @@
 import math
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.grid.axis import Axis
+from numpyro_ino.grid.axis import Axis, along
 from numpyro_ino.grid.grid import Grid
+from numpyro_ino.grid.products import is_small, multiply, sum_waves
 from numpyro_ino.grid.torus import Torus
 
 # Distances below this many cells are rounding.
 _SNAP = 1e-5
+# A value's weight in a cubic spline falls by 2 − √3 with each cell: to 1e-18 in half this many.
+_SPLINE_WIDTH = 64
 
 
 def snap(cells: np.ndarray) -> np.ndarray:
@@ -27,12 +31,28 @@ def interpolation(size: int, cells: np.ndarray) -> np.ndarray:
     return np.where((cells % 1 == 0)[:, None], np.round(matrix), matrix)
 
 
-def multiply(matrix: np.ndarray, values: Array, position: int) -> Array:
-    """Apply `matrix` along one axis of `values`."""
-    if len(matrix) == matrix.shape[1] and np.array_equal(matrix, np.eye(len(matrix))):
-        return values
-    product = jnp.tensordot(matrix.astype(values.dtype), values, (1, position))
-    return jnp.moveaxis(product, 0, position)
+def interpolate(circle: Array, position: int, cells: np.ndarray) -> Array:
+    """Interpolate samples round a circle at `cells`, whose axes replace the axis `position`.
+
+    `cells` is an evenly spaced vector, or a matrix whose rows are shifts of one.
+    """
+    size, snapped = circle.shape[position], snap(cells)
+    if np.array_equal(snapped, np.arange(size)):
+        return circle
+    whole, after = snapped % 1 == 0, circle.shape[position + 1 :]
+    if is_small(size * cells.size):
+        values = multiply(interpolation(size, cells.ravel()), circle, position)
+        return values.reshape(circle.shape[:position] + cells.shape + after)
+    samples = jnp.take(circle, snapped.astype(int) % size, position)
+    if whole.all():
+        return samples
+    rows, frequency = np.atleast_2d(cells), np.arange(size // 2 + 1)
+    shifts = np.exp(2j * np.pi * np.outer(rows[:, 0] - rows[0, 0], frequency) / size)
+    shifts *= np.where(2 * frequency % size == 0, 1, 2) / size
+    spectrum = jnp.expand_dims(jnp.fft.rfft(circle, axis=position), position)
+    spectrum *= shifts.reshape(shifts.shape + (1,) * len(after)).astype(spectrum.dtype)
+    values = sum_waves(spectrum, position + 1, 0, rows[0] / size).real.reshape(samples.shape)
+    return jnp.where(whole.reshape(whole.shape + (1,) * len(after)), samples, values)
 
 
 def check_same_domain(grid: Grid, other: Grid) -> None:
@@ -102,7 +122,7 @@ def place_on_torus(inputs: Array, grid: Grid, home: Grid, torus: Torus) -> Array
             inputs = _resample_axis(inputs, index + 1, axis, axes[index])
     values = Grid.from_axes(axes).extend(inputs)
     for position, (axis, x) in enumerate(zip(axes, torus.coordinates, strict=True), start=1):
-        values = _interpolate(values, position, axis, x)
+        values = interpolate(values, position, _cells(axis, x))
     return values
 
 
@@ -110,20 +130,40 @@ def _resample_axis(functions: Array, position: int, axis: Axis, new: Axis) -> Ar
     if axis == new or functions.shape[position] == 1:
         return functions
     if axis.boundary == "periodic":
-        return _interpolate(axis.extend(functions, position, 1), position, axis, new.coordinates)
-    from scipy.interpolate import CubicSpline
-
+        circle = axis.extend(functions, position, 1)
+        return interpolate(circle, position, _cells(axis, new.coordinates))
     if axis.size == new.size and np.array_equal(axis.coordinates, new.coordinates):
         return functions
-    cells = snap((new.coordinates - axis.coordinates[0]) / axis.spacing)
-    matrix = CubicSpline(np.arange(axis.size), np.eye(axis.size))(cells)
-    return multiply(
-        np.where((cells % 1 == 0)[:, None], matrix.round(9), matrix), functions, position
-    )
+    return _spline(functions, position, snap(_cells(axis, new.coordinates)))
 
 
-def _interpolate(circle: Array, position: int, axis: Axis, coordinates: np.ndarray) -> Array:
-    cells = snap((coordinates - axis.coordinates[0]) / axis.spacing)
-    if np.array_equal(cells, np.arange(axis.circle_size)):
-        return circle
-    return multiply(interpolation(axis.circle_size, cells), circle, position)
+def _spline(functions: Array, position: int, cells: np.ndarray) -> Array:
+    """The cubic spline through the values along axis `position`, at `cells`."""
+    from scipy.interpolate import CubicSpline
+
+    size = functions.shape[position]
+    width = min(size, _SPLINE_WIDTH)
+    # The spline through a comb of ones, `width` apart, is the weight of its nearest tooth.
+    combs = np.arange(size)[:, None] % width == np.arange(width)
+    weights = CubicSpline(np.arange(size), combs * 1.0)(cells)
+    weights = np.where((cells % 1 == 0)[:, None], weights.round(9), weights)
+    first = np.clip(cells.astype(int) - width // 2, 0, size - width)[:, None]
+    teeth = first + (np.arange(width) - first) % width
+    if size == width or is_small(size * len(cells)):
+        matrix = np.zeros((len(cells), size))
+        np.put_along_axis(matrix, teeth, weights, 1)
+        return multiply(matrix, functions, position)
+
+    def add_comb(total: Array, comb: tuple[Array, Array]) -> tuple[Array, None]:
+        index, weight = comb
+        return total + jnp.take(functions, index, position) * along(
+            weight, position, total.ndim
+        ), None
+
+    start = jnp.zeros_like(jnp.take(functions, teeth[:, 0], position))
+    return jax.lax.scan(add_comb, start, (teeth.T, weights.T.astype(start.dtype)))[0]
+
+
+def _cells(axis: Axis, coordinates: np.ndarray) -> np.ndarray:
+    """How many cells `coordinates` lie beyond the first point of `axis`."""
+    return (coordinates - axis.coordinates[0]) / axis.spacing

@@ -8,7 +8,7 @@ from jax import Array
 from scipy.special import ndtri
 
 from numpyro_ino.grid import Grid
-from numpyro_ino.grid.resampling import multiply
+from numpyro_ino.grid.products import weighted_average
 
 # The slope is also averaged over this fraction of each axis: a front's position is uncertain.
 _NEIGHBOURHOOD = 1 / 40
@@ -73,11 +73,11 @@ def steepness(functions: Array, grid: Grid, flat: np.ndarray) -> tuple[Array, Ar
     squares += flat * jnp.maximum(1 - squares.mean(space, keepdims=True) / flat, 0) ** 2
     local = nearby = squares / squares.mean(space, keepdims=True)
     for position, axis in enumerate(grid.axes, start=1):
-        distance = np.abs(np.subtract.outer(axis.coordinates, axis.coordinates)) / axis.length
+        distance = np.arange(axis.size) * axis.spacing / axis.length
         if axis.boundary == "periodic":
             distance = np.minimum(distance, 1 - distance)
         weights = np.exp(-0.5 * (distance / _NEIGHBOURHOOD) ** 2)
-        nearby = multiply(weights / weights.sum(1, keepdims=True), nearby, position)
+        nearby = weighted_average(weights, nearby, position)
     return local, nearby
 
 

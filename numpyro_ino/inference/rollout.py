@@ -18,7 +18,7 @@ from numpyro_ino.distributions.stacks import map_groups, merge_groups
 from numpyro_ino.grid.resampling import resample
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.units import ToUser, Units, as_parameters
-from numpyro_ino.memory import require_memory, split_evenly
+from numpyro_ino.memory import require_memory, require_memory_for_draws, split_evenly
 from numpyro_ino.solvers.paths import Path, advance
 
 # The paths that advance together hold about this many bytes.
@@ -68,6 +68,7 @@ def roll_out(
         f"A path of {steps} steps on {grid.size} points",
         'Take fewer steps, or fit with a stationary prior, such as prior="stationary".',
     )
+    require_memory_for_draws(count, (steps, *states.shape))
     scale = np.ones(states.shape[-1]) if path_scale is None else path_scale(steps)
     choose, key = jax.random.split(key)
     draws = jax.random.permutation(choose, len(ensemble))[:count]

@@ -24,7 +24,8 @@ def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np
     from scipy.sparse.linalg import spsolve
 
     def curvature(size: int, boundary: str) -> sparse.spmatrix:
-        steps = sparse.csr_matrix(np.roll(np.eye(size), 1, 1) - np.eye(size))
+        identity = sparse.eye(size, format="csr")
+        steps = identity[np.roll(np.arange(size), -1)] - identity
         steps = steps if boundary == "periodic" else steps[:-1]
         return steps.T @ steps
 

@@ -39,7 +39,9 @@ _RULES = {
     "custom": _Rules(starts=4),
     "stationary": _Rules(starts=3),
     "position": _Rules(most_work=3e11),
-    "local": _Rules(most_work=1e13, accurate=1e-3, barred=("spectral",)),
+    "local": _Rules(
+        most_work=1e13, most_entries=(2**27, np.inf), accurate=1e-3, barred=("spectral",)
+    ),
     "layered": _Rules(
         most_work=8e11,
         most_entries=(2**16, 2e8),

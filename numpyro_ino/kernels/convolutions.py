@@ -1,8 +1,9 @@
 """Convolutions with random filters."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.grid import Torus
+from numpyro_ino.grid.axis import along
+from numpyro_ino.grid.products import is_small
 from numpyro_ino.kernels import matern
 from numpyro_ino.kernels.base import Kernel, Step, Structure, keeping_stationarity
 from numpyro_ino.kernels.forms import Form, Full, Lags
@@ -57,7 +60,22 @@ def _circulant(spectrum: Array, size: int) -> Array:
     return jnp.fft.irfft(spectrum, size, norm="forward")[lags]
 
 
-def _on_patches(covariances: Sequence[Array], variance: Scalar) -> Step:
+def _times_covariance(spectrum: Array, window: Array) -> Callable[[Array], Array]:
+    """The product of window(a) window(b) `_circulant`(a, b) with an array's first axis."""
+    size = len(window)
+    if is_small(size**2):
+        return partial(
+            jnp.tensordot, jnp.outer(window, window) * _circulant(spectrum, size), axes=1
+        )
+
+    def product(values: Array) -> Array:
+        taper, gains = (along(x, 0, values.ndim) for x in (window, size * spectrum))
+        return taper * jnp.fft.irfft(gains * jnp.fft.rfft(taper * values, axis=0), size, 0)
+
+    return product
+
+
+def _on_patches(covariances: Sequence[Callable[[Array], Array]], variance: Scalar) -> Step:
     def step(form: Form) -> Form:
         assert isinstance(form, Patches)
         return form.filtered(covariances, variance)
@@ -86,7 +104,7 @@ class Convolution(Kernel):
         if isinstance(own, Patches):
             torus = own.sites.torus
             spectra = map(_halved, self.spectra(torus), torus.shape)
-            covariances = list(map(_circulant, spectra, torus.shape))
+            covariances = list(map(_times_covariance, spectra, map(jnp.ones, torus.shape)))
             return _on_patches(covariances, self.variance * (torus.volume / torus.size) ** 2)
         gains = filter_gains(own.torus, self.spectra(own.torus), self.variance)
         return lambda form: _filtered(form, gains)
@@ -218,15 +236,23 @@ class LocalConv(Kernel):
 
     def power(self, torus: Torus) -> list[Array]:
         """As `Convolution.power`: the response to opposite frequencies in the two arguments."""
-        halves = [np.arange(size // 2 + 1) for size in torus.shape]
-        return [response[s, -s] for response, s in zip(self._responses(torus), halves, strict=True)]
+        spectra, powers = aliased_spectra(torus, self.lengthscale, self.nu), []
+        for window, spectrum in zip(self.windows(torus), spectra, strict=True):
+            # The filter's covariance, summed over the pairs of lags that differ by each amount.
+            overlap = jnp.fft.irfft(jnp.fft.rfft(window).real ** 2, len(window))
+            correlation = jnp.fft.irfft(spectrum, len(window), norm="forward")
+            powers.append(jnp.fft.rfft(overlap * correlation).real)
+        return powers
 
     def _responses(self, torus: Torus) -> list[Array]:
         return [jnp.fft.fft2(entry).real for entry in self.filter_covariances(torus)]
 
     def bind(self, own: Form) -> Step:
         if isinstance(own, Patches):
-            return _on_patches(self.filter_covariances(own.sites.torus), self.variance)
+            torus = own.sites.torus
+            spectra = aliased_spectra(torus, self.lengthscale, self.nu)
+            covariances = list(map(_times_covariance, spectra, self.windows(torus)))
+            return _on_patches(covariances, self.variance)
         torus = own.torus
         if isinstance(own, Lags):
             gains = self.variance * torus.separable(self.power(torus))

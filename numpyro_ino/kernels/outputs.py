@@ -6,7 +6,9 @@ from jax import Array
 
 from numpyro_ino.grid import Grid
 from numpyro_ino.grid.axis import Axis
-from numpyro_ino.grid.resampling import interpolation, multiply, snap
+from numpyro_ino.grid.harmonics import Harmonics
+from numpyro_ino.grid.products import multiply
+from numpyro_ino.grid.resampling import interpolate, interpolation, snap
 from numpyro_ino.kernels.forms import Form, Lags
 
 
@@ -30,8 +32,15 @@ def between(form: Form, rows: Grid, columns: Grid) -> Array:
 def at_points(form: Form, grid: Grid) -> Array:
     """The diagonal of `between(form, grid, grid)`, as `(*grid.shape, *tile)`."""
     if not isinstance(form, Lags):
-        values = between(form, grid, grid)[np.arange(grid.size), np.arange(grid.size)]
-        return values.reshape(grid.shape + values.shape[1:])
+        values = form.full().at_every_point()
+        for k, axis in enumerate(grid.axes):
+            matrix = _evaluation(form, k, axis)
+            values = multiply(matrix, values, k)
+            others = [other for other in range(values.ndim) if other not in (k, grid.ndim)]
+            values = jnp.sum(
+                values * np.expand_dims(matrix, others).astype(values.dtype), grid.ndim
+            )
+        return values
     values = form.at_every_lag()
     for k, axis in enumerate(grid.axes):
         values = _fold_lags(values, form, k, axis, axis.coordinates, axis.coordinates)
@@ -47,16 +56,23 @@ def _fold_lags(
     terms = [(1.0, x - y), (axis.parity, x + y)] if axis.walled else [(1.0, x - y)]
     if axis.walled and not torus.even[k]:
         terms = [(sign / 2, side * lag) for sign, lag in terms for side in (1, -1)]
-    lags = snap(np.stack([lag for _, lag in terms])) % waves.size
-    if np.all(lags % 1 == 0):
-        index = waves.lag_index[lags.astype(int)]
-    else:
-        _, first, index = np.unique(lags.round(9), return_index=True, return_inverse=True)
-        stored = np.eye(waves.lag_count)[waves.lag_index]
-        values = multiply(interpolation(waves.size, lags.ravel()[first]) @ stored, values, k)
-        index = index.reshape(lags.shape)
-    parts = [sign * jnp.take(values, at, k) for (sign, _), at in zip(terms, index, strict=True)]
+    parts = [sign * _at_lags(values, waves, k, lags) for sign, lags in terms]
     return sum(parts[1:], parts[0])
+
+
+def _at_lags(values: Array, waves: Harmonics, k: int, lags: np.ndarray) -> Array:
+    """Interpolate axis `k` of `values` at `lags`, a vector or matrix that is evenly spaced."""
+    if np.all((snapped := snap(lags)) % 1 == 0):
+        return jnp.take(values, waves.lag_index[snapped.astype(int) % waves.size], k)
+    circle = jnp.take(values, waves.lag_index, k)
+    if lags.ndim == 2:
+        # Between the points of one grid, the lags are constant along diagonals or antidiagonals.
+        for order in (slice(None), slice(None, None, -1)):
+            edge = np.concatenate([lags[0, order], lags[1:, order][:, -1]])
+            index = np.add.outer(*map(np.arange, lags.shape))[:, order]
+            if min(lags.shape) > 1 and np.allclose(edge[index], lags, rtol=0, atol=1e-9):
+                return jnp.take(interpolate(circle, k, edge), index, k)
+    return interpolate(circle, k, lags)
 
 
 def _evaluation(form: Form, k: int, axis: Axis) -> np.ndarray:

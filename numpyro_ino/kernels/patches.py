@@ -4,7 +4,7 @@ One spatial layer on the inputs makes each entry an inner product of two sites' 
 on each site counts as a function on a torus of one point, which is all that pointwise layers need.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -67,11 +67,16 @@ class Patches(Form):
     def scaled(self, factor: Array | float) -> "Patches":
         return replace(self, weights=factor * self.weights)
 
-    def filtered(self, covariances: Sequence[Array], variance: Array | float) -> "Products":
-        """After a convolution whose filter has these covariances between lags, one per axis."""
+    def filtered(
+        self, covariances: Sequence[Callable[[Array], Array]], variance: Array | float
+    ) -> "Products":
+        """After a convolution whose filter has these covariances between lags, one per axis.
+
+        Each is a function that multiplies an array's first axis by that covariance.
+        """
         left = patches = self.sites.patches
         for position, covariance in enumerate(covariances, start=1):
-            left = jnp.moveaxis(jnp.tensordot(covariance, left, (1, position)), 0, position)
+            left = jnp.moveaxis(covariance(jnp.moveaxis(left, position, 0)), 0, position)
         left = left * along(variance * self.weights, 0, left.ndim)
         return Products(self.torus, self.pairs, left, patches)
 

@@ -136,6 +136,12 @@ class Solver:
             f"Conditioning on {gram.count} functions of {gram.grid.size} points",
             "Use fewer functions or points, or only low frequencies: solver=Spectral(band=...).",
         )
+        if gram.refinement is not None:
+            require_memory(
+                48 * gram.count * gram.pair_entries,
+                f"Evaluating the layers on {gram.torus.size} points, for a finer grid,",
+                "Predict on the training grid or a coarser one.",
+            )
 
     def log_prob(self, gram: Gram, data: Data) -> Array:
         raise NotImplementedError

@@ -5,6 +5,8 @@ precision Λₘₘ. The density of the rest is the complete one with the gaps at
 times (2π)^(k/2) |Λₘₘ|^(−½).
 """
 
+from dataclasses import replace
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,10 +14,11 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.grid import Grid
+from numpyro_ino.grid.aliases import Aliases
 from numpyro_ino.grid.modes import modes_of
 from numpyro_ino.solvers.base import Data, HeldOut, held_out_from_precision, keep_only
 from numpyro_ino.solvers.density import LOG_2PI
-from numpyro_ino.solvers.linalg import Algebra, diagonals
+from numpyro_ino.solvers.linalg import Algebra, diagonals, squared
 
 
 class Gaps(eqx.Module):
@@ -65,6 +68,17 @@ class Gaps(eqx.Module):
         points = tuple(np.indices(self.grid.shape).reshape(self.grid.ndim, -1))
         return modes_of(self.grid).covariance_at(lags, gaps[1:], points, gaps[0]).swapaxes(1, 2)
 
+    def against_aliases(self, aliases: Aliases, weights: Array) -> Array:
+        """`(k, count, new points)`, from `weights` `(modes, n, aliases, count)`."""
+        gaps = np.arange(len(self.real))
+        spikes = jnp.zeros((*self.grid.shape, len(gaps)))
+        spikes = spikes.at[*self.index[1:], gaps].set(self._noise_factor)
+        waves = aliases.modes.analyse(spikes).conj()  # each mode's value at each gap
+        values = aliases.evaluate(
+            (waves[..., None, None] * weights[:, self.index[0]]).swapaxes(1, 2)
+        )
+        return jnp.moveaxis(values.reshape(-1, *values.shape[-2:]), 0, -1)
+
     def whiten(self, values: Array) -> Array:
         """L⁻¹ times `values` `(k, ...)`."""
         columns = values.reshape(len(values), -1) * self.real[:, None]
@@ -81,9 +95,52 @@ class Gaps(eqx.Module):
         step = self.algebra.solve_adjoint(self.factor, columns[None])[0]
         return residuals.at[self.index].add(step * self._noise_factor[:, None])
 
-    def held_out(self, lags: Array, alpha: Array) -> HeldOut:
-        """Leave each function out, given the precision by lag and `alpha` as in `fill`."""
+    def held_out(self, precision: Array, alpha: Array) -> HeldOut:
+        """Leave each function out, given each mode's K⁻¹ `(modes, n, n)` and K⁻¹r `(modes, n, c)`.
+
+        Each takes a factorisation among the gaps or among its own points, whichever are fewer.
+        """
+        if len(self.real) < self.grid.size:
+            return self._held_out_among_gaps(precision, alpha)
+        return self._held_out_among_points(precision, alpha)
+
+    def _held_out_among_gaps(self, precision: Array, alpha: Array) -> HeldOut:
+        """Predict each function as if the others were complete, and then correct for their gaps.
+
+        Without function f, the others' gaps m have the precision Λₘₘ − Λₘf Λff⁻¹ Λfₘ. Their mean
+        moves, and the prediction, which is linear in them, moves too and inherits their variance.
+        """
+        grid, modes, channels = self.grid, modes_of(self.grid), alpha.shape[-1]
+        measure = (grid.free / np.maximum(grid.noise_factor, 1)).ravel()
+        among_gaps = self.factor[0] @ self.factor[0].T
+
+        def one(i: Array) -> HeldOut:
+            column, variances = precision[:, :, i], 1 / precision[:, i, i, None].real
+            coefficients = variances * alpha[:, i]
+            terms = squared(coefficients) / variances + jnp.log(variances) + LOG_2PI
+            log_prob = channels * modes.log_jacobian - modes.multiplicity @ terms.sum(1) / 2
+            residuals = modes.synthesise(coefficients).reshape(grid.size, channels)
+
+            both = self.against_points(modes.lags(jnp.stack([column, variances * column], -1)))
+            coupling, weights = both[:, 0] * measure, both[:, 1]
+            real = self.real & (self.index[0] != i)
+            matrix = keep_only(among_gaps - coupling @ weights.T, real)
+            others = replace(self, real=real, factor=self.algebra.cholesky(matrix[None]))
+            weights, step = others.whiten(weights), others.whiten(coupling @ residuals)
+            variance = modes.pointwise_variance(variances[:, 0]).ravel() + jnp.sum(weights**2, 0)
+            volume = channels * (self.log_volume() - others.log_volume())
+            kept = self.observed[i] & grid.free
+            return HeldOut(
+                log_prob + volume - jnp.sum(step**2) / 2,
+                (residuals + weights.T @ step).reshape(*grid.shape, channels) * kept[..., None],
+                variance.reshape(grid.shape) * kept,
+            )
+
+        return jax.lax.map(one, jnp.arange(alpha.shape[1]))
+
+    def _held_out_among_points(self, precision: Array, alpha: Array) -> HeldOut:
         grid, modes = self.grid, modes_of(self.grid)
+        lags, alpha = modes.lags(precision), jnp.moveaxis(modes.synthesise(alpha), -2, 0)
         points = np.indices(grid.shape).reshape(grid.ndim, -1)
         scale = 1 / np.maximum(grid.noise_factor, 1).reshape(-1, 1)
 

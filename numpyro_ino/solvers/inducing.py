@@ -146,8 +146,8 @@ class Inducing(Solver):
         self, gram: Gram, grid: Grid, missing: int | None, joint: bool
     ) -> int:
         sites, images, width = self._sizes(gram)
-        own = max(gram.grid.size, grid.size) ** 2 * (joint or grid.shape != gram.grid.shape)
-        return max(images * gram.grid.size * max(sites, width), images * own)
+        matrix = grid.size * (grid.size if joint else gram.grid.size)
+        return images * max(gram.grid.size * max(sites, width), matrix)
 
 
 class Basis(eqx.Module):
@@ -202,6 +202,9 @@ class InducingFactor(Factor):
         sides = (side.reshape(-1, count, own.size) for side in (uncertain, features))
         added, taken = (jnp.einsum("kjx,kjy->jxy", side, side) for side in sides)
         matrices = prior + added - taken
+        if not joint:
+            weights = on_grid(jnp.tile(jnp.eye(own.size), (count, 1, 1)))
+            return mean, jnp.maximum(jnp.sum(weights * on_grid(matrices), -1), 0), None
         for _ in range(2):
             matrices = on_grid(matrices).reshape(count, grid.size, -1).mT
         variance = jnp.maximum(diagonals(matrices), 0).reshape(count, *grid.shape)
@@ -224,6 +227,11 @@ class InducingFactor(Factor):
         """It leaves out single functions only."""
         algebra, entries = self.basis.algebra, Entries(gram.kernel, gram.inputs, gram.grid)
         shape = gram.inputs.shape[:-1]
+        require_memory(
+            32 * gram.grid.size**2,
+            f"Leaving out a function of {gram.grid.size} points with the inducing solver",
+            "Use a coarser grid, or a stationary kernel.",
+        )
 
         def one(at: Array) -> HeldOut:
             features = algebra.solve(self.factor, self.basis.features(entries, at)[0][None])[0]

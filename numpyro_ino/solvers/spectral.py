@@ -1,5 +1,6 @@
 """The exact solver for stationary covariances: one n × n block for each frequency."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -100,8 +101,9 @@ class Spectral(Solver):
         if self.mesh is not None:  # CPU devices share one memory
             sharing = len(self.mesh.local_devices) if jax.default_backend() == "cpu" else 1
             blocks *= sharing / self.mesh.size
+        gaps = (missing or 0) * max(missing or 0, gram.grid.size)
         require_memory(
-            blocks + 8 * (6 * (missing or 0) ** 2 + 12 * gram.count * gram.pair_entries),
+            blocks + 8 * (6 * gaps + 12 * gram.count * gram.pair_entries),
             f"The spectral solver on {gram.count} functions of {gram.grid.size} points"
             + (f" with {missing} missing values" if missing else ""),
             "Use fewer functions or points, or only low frequencies: solver=Spectral(band=...).",
@@ -180,9 +182,14 @@ class Spectral(Solver):
     def entries_per_prediction(
         self, gram: Gram, grid: Grid, missing: int | None, joint: bool
     ) -> int:
-        rows = missing or 0
-        if grid != gram.grid and missing:
-            rows = gram.count * gram.grid.size
-        if joint and (missing or grid != gram.grid):
-            rows = max(rows, 2**grid.ndim * grid.size)
-        return max(gram.count * gram.pair_entries, rows * grid.size)
+        gaps, layers = missing or 0, gram.count * gram.pair_entries
+        matrix = 2**grid.ndim * grid.size**2
+        if grid == gram.grid and gram.refinement is None:
+            return max(layers, gaps * grid.size, matrix if joint and gaps else 0)
+        # A mode has one alias more than the refinement on each axis, and their squares twice that.
+        modes, factors = len(self.modes(gram.grid)), gram.refinement or (1,) * grid.ndim
+        aliases = modes * math.prod(factor + 1 for factor in factors)
+        squares = gram.count * modes * math.prod(2 * factor + 1 for factor in factors)
+        waves = math.prod(map(operator.add, gram.torus.shape, grid.shape))
+        covariance = max(matrix, aliases * grid.size) if joint else 0
+        return max(layers, 2 * squares, gaps * max(aliases, waves), covariance)

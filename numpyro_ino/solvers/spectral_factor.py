@@ -67,10 +67,8 @@ class SpectralFactor(Factor):
             if same:
                 weights = self.gaps.against_points(modes.lags(weights))
             else:
-                table = aliases_of(modes, gram.torus, grid).table()
                 weights = weights.reshape(*weights.shape[:2], -1, cross.count)
-                weights = modes.synthesise(jnp.einsum("siqj,sqy->sijy", weights, table))
-                weights = self.gaps.at_gaps(jnp.moveaxis(weights, -3, 0))
+                weights = self.gaps.against_aliases(aliases_of(modes, gram.torus, grid), weights)
             extra = self.gaps.whiten(weights)
             variance += jnp.sum(extra**2, axis=0).reshape(variance.shape)
             if covariance is not None:
@@ -120,12 +118,12 @@ class SpectralFactor(Factor):
         flat = self.factors.solve(blocks.reshape(*blocks.shape[:2], -1))
         explained = flat.reshape(blocks.shape)
         mean = aliases.evaluate(jnp.einsum("siqj,sic->sqjc", explained, self.whitened.conj()))
-        products = jnp.einsum("siqj,sirj->sqrj", explained, explained.conj())
         prior = cross.own_variance()
-        variance = prior - jnp.moveaxis(aliases.evaluate_square(products), -1, 0)
+        variance = prior - jnp.moveaxis(aliases.evaluate_square(explained.swapaxes(1, 2)), -1, 0)
         covariance = None
         if joint:
             table, weight = aliases.table(), self.modes.multiplicity
+            products = jnp.einsum("siqj,sirj->sqrj", explained, explained.conj())
             taken = jnp.einsum("s,sqx,sqrj,sry->jxy", weight, table, products, table.conj()).real
             matrices = cross.own_matrix() - taken
             covariance = PointCovariance(cross.grid, self.algebra, matrices, prior.max())
@@ -136,8 +134,7 @@ class SpectralFactor(Factor):
         algebra, every = self.algebra, modes_of(gram.grid)
         alpha = self.factors.solve_adjoint(self.whitened)
         if self.gaps is not None and groups is None:
-            lags = every.lags(self.factors.inverse())
-            return self.gaps.held_out(lags, synthesise(every, alpha))
+            return self.gaps.held_out(self.factors.inverse(), alpha)
 
         def leave_out(factors: Array, columns: Array) -> Array:
             """The variances and then the residuals, along the last axis."""
