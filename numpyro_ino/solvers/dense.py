@@ -80,7 +80,8 @@ class Dense(Solver):
     def entries_per_prediction(
         self, gram: Gram, grid: Grid, missing: int | None, joint: bool
     ) -> int:
-        cross = gram.count * max(gram.pair_entries, gram.grid.size * grid.size)
+        copies = 1 if grid == gram.grid else 3  # interpolating by FFTs is complex, and pads
+        cross = gram.count * max(gram.pair_entries, copies * gram.grid.size * grid.size)
         return max(cross, joint * grid.size**2)
 
 

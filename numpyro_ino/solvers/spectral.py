@@ -192,4 +192,4 @@ class Spectral(Solver):
         squares = gram.count * modes * math.prod(2 * factor + 1 for factor in factors)
         waves = math.prod(map(operator.add, gram.torus.shape, grid.shape))
         covariance = max(matrix, aliases * grid.size) if joint else 0
-        return max(layers, 2 * squares, gaps * max(aliases, waves), covariance)
+        return max(layers, 2 * squares, max(gaps, 2**grid.ndim) * max(aliases, waves), covariance)
