@@ -34,6 +34,7 @@ def joint(prior, f, u, new, noise, grid=GRID):
 
 def close(actual, expected, tolerance=1e-8):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.isfinite(b).all()  # or else NaN would equal NaN
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
 
 

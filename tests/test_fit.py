@@ -90,7 +90,7 @@ def test_it_predicts_on_other_grids_and_is_updated_and_rolled_out(fitted):
     truth = np.roll(f, 2, 1) + 0.1 * np.roll(f, -4, 1) ** 2
     assert error(fitted.predict(f[N:], grid=fine), truth[N:]) < 0.05
     before, after = (p.predict(F[50:]) for p in (fitted, fitted.update(F[N:50], U[N:50])))
-    assert error(after, U[50:]) < error(before, U[50:])
+    assert error(after, U[50:]) < 0.7 * error(before, U[50:])
     first = fitted.rollout(F[50], 1, key=KEY, count=2000)[:, 0]
     close(first.std(0), before.std[0], 0.1)
     assert (np.abs(first.mean(0) - before.mean[0]) < 0.15 * before.std[0]).all()
@@ -113,6 +113,7 @@ def test_progress_is_shown_only_if_asked(capsys):
     assert not capsys.readouterr().err
     notes = fit(progress=True).notes
     shown = capsys.readouterr().err
+    assert notes
     assert all(text in shown for text in ("starts", "gradients", "Conditioning", *notes))
 
 

@@ -1,9 +1,12 @@
 """Single entries of a covariance, and the inducing solver against the dense one."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
 from problems import GRID, F, close
+from scipy.stats import multivariate_normal
 
 import numpyro_ino as ino
 from numpyro_ino.kernels.entries import Entries
@@ -98,9 +101,17 @@ def test_it_converges_on_the_dense_solver_as_sites_are_added(rng):
     assert many < min(few / 3, 0.02)
 
 
-def test_log_prob_counts_a_subset():
-    operator = ino.InfiniteNO(ino.Linear(0.0), F, GRID, noise=1, solver=ino.Inducing(subset=10))
-    close(operator.log_prob(0 * F), -5 * np.log(2 * np.pi))
+def test_log_prob_is_the_density_of_a_subset_of_the_observed_values(rng):
+    grid, (f, u) = GRIDS["padded"], rng.normal(size=(2, 2, 6))
+    observed = np.arange(12).reshape(2, 6) % 3 > 0
+    covariance = np.reshape(local().covariance(f, f, grid), (12, 12)) + 0.04 * np.eye(12)
+    densities = [
+        multivariate_normal(cov=covariance[np.ix_(at, at)]).logpdf(u.flat[list(at)])
+        for at in itertools.combinations(np.flatnonzero(observed), 5)
+    ]
+    solver = ino.Inducing(subset=5)
+    operator = ino.InfiniteNO(local(), f, grid, noise=0.2, observed=observed, solver=solver)
+    assert np.isclose(densities, operator.log_prob(u), rtol=1e-10, atol=0).sum() == 1
 
 
 def test_a_second_spatial_layer_is_refused_by_name():

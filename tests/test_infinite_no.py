@@ -50,6 +50,7 @@ def test_draws_are_reparameterised_and_finite_without_noise():
         return jnp.sum(repeated.sample(KEY) ** 2)
 
     value, slope = jax.value_and_grad(energy)(2.0)
+    assert 0 < value < np.inf
     np.testing.assert_allclose(slope, value / 2, rtol=1e-5)
 
 
@@ -91,12 +92,12 @@ def test_predictive_log_likelihood_svi_and_vectorised_chains():
     ]
     close(log_likelihood(model, draws, F, U)["u"], np.array(expected))
     svi = SVI(model, AutoNormal(model), numpyro.optim.Adam(0.1), Trace_ELBO())
-    losses = svi.run(KEY, 100, F, U, progress_bar=False).losses
-    assert losses[-10:].mean() < losses[0]
+    fitted = svi.run(KEY, 100, F, U, progress_bar=False).params
+    assert 0.6 < svi.guide.median(fitted)["noise"] < 1.3  # the outputs are white noise
     options = {"num_chains": 2, "chain_method": "vectorized", "progress_bar": False}
     mcmc = MCMC(NUTS(model), num_warmup=30, num_samples=30, **options)
     mcmc.run(KEY, F, U)
-    assert 0.6 < np.median(mcmc.get_samples()["noise"]) < 1.3  # the outputs are white noise
+    assert 0.6 < np.median(mcmc.get_samples()["noise"]) < 1.3
 
 
 @pytest.mark.parametrize("activation", [ino.ReLU(), ino.Erf()], ids=repr)
@@ -145,8 +146,9 @@ def test_a_prediction_does_not_depend_on_its_batch_or_on_chunks(monkeypatch):
     conditioned = prior().condition(U)
     alone, together = conditioned.predict(NEW[1]), conditioned.predict(NEW * [[1e3], [1], [0]])
     close((together.mean[1], together.std[1]), (alone.mean, alone.std))
+    expected = conditioned.predict(NEW).mean
     monkeypatch.setattr(ino.distributions.query, "_CHUNK_ENTRIES", 40)
-    close(conditioned.predict(NEW).mean[1], alone.mean)
+    close(conditioned.predict(NEW).mean, expected)
 
 
 @pytest.mark.parametrize("solver", ["spectral", ino.Spectral(band=2)], ids=repr)

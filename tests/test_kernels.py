@@ -52,6 +52,7 @@ def skewed(z1, x1, z2, x2):
 
 def assert_close(actual, expected, tolerance=1e-8):
     assert actual.shape == expected.shape
+    assert np.isfinite(expected).all()  # or else NaN would equal NaN
     assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 

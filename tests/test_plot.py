@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 from matplotlib import pyplot
-from problems import GRID, NEW, F, U, close, kernel, model
+from problems import GRID, NEW, F, U, close, kernel, matches_normal, model
+from scipy.stats import norm
 
 import numpyro_ino as ino
 
@@ -42,15 +43,21 @@ def test_maps_put_the_first_axis_across(rng):
     assert len(ino.plot.prior_draws(ino.FourierConv(1), f, grid, count=2)) == 2
 
 
-def test_prior_draws_are_distinct():
-    lines = ino.plot.prior_draws(kernel(), F[0], GRID, count=3).lines
-    assert len({tuple(line.get_ydata()) for line in lines}) == 3
+def test_prior_draws_have_the_priors_covariance():
+    lines = ino.plot.prior_draws(kernel(), F[0], GRID, count=1000).lines
+    covariance = np.reshape(kernel().covariance(F[:1], F[:1], GRID), (8, 8))
+    assert len(lines) == 1000
+    assert matches_normal([line.get_ydata() for line in lines], np.zeros(8), covariance)
 
 
-def test_honest_bands_lie_on_the_diagonal(posterior):
+def test_honest_bands_lie_on_the_diagonal_and_narrow_ones_below_it(posterior):
     prediction = posterior.predict(np.tile(NEW, (100, 1)))
-    line = ino.plot.calibration(prediction, prediction.sample(jax.random.key(0))).lines[0]
-    np.testing.assert_allclose(*line.get_data(), atol=0.06)
+    errors = prediction.sample(jax.random.key(0)) - prediction.mean
+    for factor in (1, 2):
+        line = ino.plot.calibration(prediction, prediction.mean + factor * errors).lines[0]
+        stated, covered = line.get_data()
+        expected = 2 * norm.cdf(norm.ppf((1 + stated) / 2) / factor) - 1
+        np.testing.assert_allclose(covered, expected, atol=0.06)
 
 
 def test_the_spectrum_is_the_layers_gain(posterior):

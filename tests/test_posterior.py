@@ -86,7 +86,6 @@ def test_nuts_matches_quadrature_and_feeds_arviz():
     assert {"diverging", "energy", "lp", "n_steps"} <= set(posterior.idata.sample_stats.data_vars)
     table = posterior.summary()
     assert table["r_hat"].max() < 1.1
-    assert 0 < table.loc["loo_error", "mean"] < 2
     loo = az.loo(posterior.idata)
     elpd = loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo
     likelihood = posterior.idata.log_likelihood["u"].values.reshape(400, 6)
@@ -117,7 +116,17 @@ def test_log_likelihood_is_each_draws_loo(posterior):
     close(posterior.idata.log_likelihood["u"].values[0, 1], expected)
 
 
-def test_predict_has_gradients_under_jit_and_reuses_its_factors():
+def test_loo_error_is_that_of_predicting_each_function_from_the_others(posterior):
+    def held_out(i):
+        f, u = np.delete(F, i, 0), np.delete(U, i, 0)
+        draws = zip(*SAMPLES.values(), strict=True)
+        return np.mean([joint(kernel(v), f, u, F[i : i + 1], s)[0] for v, s in draws], 0)
+
+    errors = np.linalg.norm(U - list(map(held_out, range(6))), axis=1) / np.linalg.norm(U, axis=1)
+    close(posterior.summary().loc["loo_error", "mean"], errors.mean())
+
+
+def test_predict_has_gradients_under_jit_and_reuses_its_factors(monkeypatch):
     fresh = ino.Posterior.from_samples(model, SAMPLES, F, U)
 
     def density(f):
@@ -125,11 +134,16 @@ def test_predict_has_gradients_under_jit_and_reuses_its_factors():
 
     both = jax.jit(jax.value_and_grad(density))
     up, down = (both(NEW[0] + h * NEW[1])[0] for h in (1e-5, -1e-5))
-    np.testing.assert_allclose(both(NEW[0])[1] @ NEW[1], (up - down) / 2e-5, rtol=1e-5)
-    assert "[5,6,6]" in str(jax.make_jaxpr(density)(NEW[0]))
-    assert not any(
-        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(fresh._predictor.factors)
-    )
+    expected, gradient = both(NEW[0])
+    np.testing.assert_allclose(gradient @ NEW[1], (up - down) / 2e-5, rtol=1e-5)
+
+    def factorise(*_):
+        raise AssertionError("The data were factorised again.")
+
+    # The factors were first needed under jit. With no program left to reuse, they still serve.
+    monkeypatch.setattr(ino.Spectral, "factorise", factorise)
+    jax.clear_caches()
+    close(jax.jit(lambda f: density(f))(NEW[0]), expected)
 
 
 def test_update_equals_conditioning_on_everything(posterior):
@@ -196,4 +210,6 @@ def test_importance_smoothing_finds_a_pareto_tail(shape, rng):
     ratios = shape * rng.exponential(size=20_000)
     weights, estimate = smooth_importance(ratios)
     assert abs(estimate - shape) < 0.25
-    assert np.corrcoef(weights, ratios)[0, 1] > 0.99
+    body = ratios < np.quantile(ratios, 0.95)
+    assert np.ptp((weights - ratios)[body]) < 1e-9 < 0.05 < np.ptp((weights - ratios)[~body])
+    close(logsumexp(weights) + 1, 1.0)

@@ -223,11 +223,13 @@ def test_results_do_not_depend_on_tiles_or_threads(monkeypatch):
 
         return jax.jit(jax.value_and_grad(density))(THETA)
 
-    expected, pools = run("dense"), threadpoolctl.threadpool_info()
+    expected = run("dense")
     monkeypatch.setitem(ino.kernels.gram.TILE_ENTRIES, "cpu", 4000)
-    close(run("spectral"), expected)
     close(run(ino.Spectral(lapack=False)), expected)
-    assert threadpoolctl.threadpool_info() == pools
+    with threadpoolctl.threadpool_limits(2, "blas"):  # whatever earlier calls left, or the host set
+        pools = threadpoolctl.threadpool_info()
+        close(run("spectral"), expected)
+        assert threadpoolctl.threadpool_info() == pools
 
 
 @pytest.mark.parametrize("name", ["repeated-end", "odd", "walls-1"])
