@@ -24,8 +24,9 @@ LONGEST_HORIZON, _MOST_STARTS, _PATHS = 16, 60, 32
 # With fewer trajectories than this, long ones are cut into pieces. Fewer pieces tell nothing.
 _ENOUGH_TRAJECTORIES, _FEWEST_PIECES = 10, 4
 _FOLDS = 8
-# The share of held-out values that 90% bands are made to cover: too narrow does the more harm.
-_TARGET = 0.92
+# Held-out 90% bands are made to cover this many standard errors more than that, up to a limit: the
+# prior was fitted to the same trajectories, and bands that are too narrow do the more harm.
+_CAUTION, _LARGEST_MARGIN = 1.5, 0.05
 
 # Called as roll(ensemble, initial, parameters, steps, count). It returns paths as `rollout` does.
 Roll = Callable[[Ensemble, np.ndarray, np.ndarray | None, int, int], np.ndarray]
@@ -82,11 +83,17 @@ def path_scale(ensemble: Ensemble, units: Units, horizon: int, roll: Roll) -> np
 
 
 def _factor(scores: np.ndarray) -> float:
-    """What makes bands cover errors of these sizes, which are in the paths' standard deviations."""
-    scores = scores[np.isfinite(scores)]
+    """What makes bands cover errors `(starts, ...)` that are in the paths' standard deviations."""
+    scores = scores.reshape(len(scores), -1)
+    seen = np.isfinite(scores)
+    if not scores[seen].any():
+        return 1.0
+    inside = scores <= np.quantile(scores[seen], 0.9)
+    error = np.linalg.norm(np.sum((inside - 0.9) * seen, 1)) / seen.sum()
     # If the bands were right, the scores would follow Student's law.
     expected = stats.t.ppf(0.95, _PATHS - 1) * np.sqrt(1 + 1 / _PATHS)
-    return float(np.quantile(scores, _TARGET) / expected) if scores.any() else 1.0
+    factor = np.quantile(scores[seen], 0.9 + min(_CAUTION * error, _LARGEST_MARGIN)) / expected
+    return float(max(factor, np.sqrt(factor)))  # for the same reason, narrow only halfway
 
 
 def find_trajectories(inputs: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
