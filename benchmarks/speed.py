@@ -18,8 +18,6 @@ from scipy.linalg import get_lapack_funcs
 from threadpoolctl import threadpool_limits
 
 import numpyro_ino as ino
-from numpyro_ino.grid.modes import modes_of
-from numpyro_ino.solvers.layouts import folded
 
 jax.config.update("jax_enable_x64", True)
 
@@ -82,18 +80,17 @@ def lapack_seconds(blocks, threads):
         return time.perf_counter() - start
 
 
-def blocks_of(prior, most=2**27):
-    """The matrices that the solver factorises, or as many as fit, and how many times that is."""
-    gram, noise = prior.process.gram, np.exp(2 * THETA[4])
-    if prior.solver.name == "dense":
-        matrix = np.array(jax.jit(lambda gram: gram.matrix())(gram)).reshape(prior.mean.size, -1)
-        matrix[np.diag_indices_from(matrix)] += noise
-        return [matrix], 1
-    every = modes_of(gram.grid)
-    modes = every.select(np.arange(len(every)) < most // (4 * gram.count**2))
-    stored = jax.jit(lambda gram: gram.blocks(modes))(gram)
-    blocks = np.asarray(folded(stored.shape).unpack(stored)) + noise * np.eye(gram.count)
-    return blocks, len(every) / len(modes)
+def blocks_of(n, grid, solver, most=2**27):
+    """Matrices like those that the solver factorises, as many as fit; and how many times that is.
+
+    LAPACK's time does not depend on their values, as long as they are positive definite.
+    """
+    if solver.name == "dense":
+        return [np.eye(n * grid.size) + 1], 1
+    # Frequencies pair up with their conjugates, except for those that are their own.
+    modes = (grid.size + math.prod(2 - size % 2 for size in grid.shape)) // 2
+    count = min(modes, most // (4 * n**2))
+    return [np.eye(n) + 1 + 0j] * count, modes / count
 
 
 def ours(n, shape, lapack=True, rounds=5, **options):
@@ -108,7 +105,7 @@ def ours(n, shape, lapack=True, rounds=5, **options):
     loop, compiling = compile_loop(lambda t, f, u: prior(t, f).log_prob(u), repeats, f, u)
     first, (value, gradient) = timed(loop, THETA, f, u)
     peak, memory = peak_gigabytes(), loop.memory_analysis()
-    blocks, times = blocks_of(prior(THETA, f))
+    blocks, times = blocks_of(n, grid, solver)
     seconds, floors = [first / repeats], []
     for _ in range(rounds):
         floors += [times * lapack_seconds(blocks, k) for k in {1, os.cpu_count()}]

@@ -3,9 +3,9 @@
 from numpyro_ino import datasets, plot
 from numpyro_ino.datasets import read
 from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sample_operator
+from numpyro_ino.domains import Grid
 from numpyro_ino.finite import FiniteNO
-from numpyro_ino.grid import Grid
-from numpyro_ino.inference import Posterior, fit, load, warm_nuts
+from numpyro_ino.inference.nuts import warm_nuts
 from numpyro_ino.kernels import (
     ELU,
     GELU,
@@ -27,7 +27,9 @@ from numpyro_ino.kernels import (
     Sin,
     Tanh,
 )
+from numpyro_ino.posterior import Posterior, load
 from numpyro_ino.solvers import Dense, Inducing, Spectral
+from numpyro_ino.surrogate.fit import fit
 
 __all__ = [
     "ELU",

@@ -1,5 +1,6 @@
 """Checks on users' arrays, shared by every entry point. Traced values are checked by shape only."""
 
+import sys
 import warnings
 from functools import cache
 from typing import Any
@@ -7,13 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.precision import is_concrete
 
-
-def is_concrete(tree: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+_INTERMEDIARIES = ("numpyro_ino.", "numpyro.", "jax.", "equinox.", "contextlib", "functools")
 
 
 def as_floats(name: str, values: Any) -> Any:
@@ -41,15 +40,17 @@ def _masked_to_nan(values: Any) -> Any:
     return np.ma.filled(values.astype(float), np.nan) if masked else values
 
 
-def check_grid(grid: Any) -> None:
-    if not isinstance(grid, Grid):
+def check_domain(domain: Any) -> None:
+    """Raise TypeError unless the argument `grid` is a domain."""
+    if not isinstance(domain, Domain):
         raise TypeError(
-            f"grid must be a Grid, not {type(grid).__name__}. Use Grid(shape, length=...) or "
+            f"grid must be a Grid, not {type(domain).__name__}. Use Grid(shape, length=...) or "
             "Grid.from_coordinates(x)."
         )
 
 
 def check_finite(name: str, values: Any, remedy: str = "Remove or repair them.") -> None:
+    """Raise ValueError, with the first place and the `remedy`, at a NaN or an infinity."""
     if is_concrete(values) and not (finite := np.isfinite(values)).all():
         first = tuple(map(int, np.argwhere(~finite)[0])) if finite.ndim else ()
         raise ValueError(
@@ -57,36 +58,55 @@ def check_finite(name: str, values: Any, remedy: str = "Remove or repair them.")
         )
 
 
-def with_channel_axis(name: str, values: Any, grid: Grid) -> Any:
-    """Check that `values` are functions on `grid`, and return them as `(n, *grid.shape, c)`."""
-    check_grid(grid)
+def with_channel_axis(name: str, values: Any, domain: Domain) -> Any:
+    """Check that `values` are functions on `domain`, and return them as `(n, *domain.shape, c)`."""
+    check_domain(domain)
     values = as_floats(name, values)
-    shape, ndim = values.shape, grid.ndim
-    if shape[1 : ndim + 1] == grid.shape and len(shape) <= ndim + 2:
+    shape, ndim = values.shape, domain.ndim
+    if shape[1 : ndim + 1] == domain.shape and len(shape) <= ndim + 2:
         if 0 in shape:
             raise ValueError(f"{name} has shape {shape}, which is empty. Pass some functions.")
         return values if len(shape) == ndim + 2 else values[..., None]
-    if shape[2:] == grid.shape:
+    if shape[2:] == domain.shape:
         remedy = f"It looks channels-first: pass np.moveaxis({name}, 1, -1)."
-    elif shape[:ndim] == grid.shape:
+    elif shape[:ndim] == domain.shape:
         remedy = f"Functions go along the first axis: for a single one, pass {name}[None]."
     else:
         remedy = "Give the grid one entry per axis of a function, in the same order."
-    points = ", ".join(map(str, grid.shape))
+    points = ", ".join(map(str, domain.shape))
     raise ValueError(
-        f"{name} has shape {shape}, but {grid} needs (n, {points}) or (n, {points}, channels). "
+        f"{name} has shape {shape}, but {domain} needs (n, {points}) or (n, {points}, channels). "
         + remedy
     )
 
 
-def as_inputs(name: str, values: Any, grid: Grid) -> Array:
-    """Finite input functions, `(n, *grid.shape, channels)`."""
-    values = with_channel_axis(name, values, grid)
+def as_inputs(name: str, values: Any, domain: Domain) -> Any:
+    """Finite input functions, `(n, *domain.shape, channels)`."""
+    values = with_channel_axis(name, values, domain)
     check_finite(name, values, "Inputs must be complete: fill the gaps, or drop those functions.")
     return values
 
 
+def as_outputs(outputs: Any, domain: Domain) -> tuple[np.ndarray, np.ndarray]:
+    """Outputs with a channel axis and 0 for NaN, and where they were not NaN."""
+    values = with_channel_axis("outputs", outputs, domain)
+    observed = ~np.isnan(values)
+    values = np.where(observed, values, 0)
+    check_finite("outputs", values, "Mark a missing value with NaN, not with an infinity.")
+    return values, observed
+
+
+def check_counts(inputs: int, outputs: int) -> None:
+    """Raise ValueError unless there are as many input functions as output functions."""
+    if inputs != outputs:
+        raise ValueError(
+            f"There are {inputs} input functions but {outputs} output functions. Give one output "
+            "for each input, in the same order."
+        )
+
+
 def check_count(name: str, value: Any, least: int = 1, hint: str = "") -> int:
+    """`value` as an int, if it is a whole number of at least `least`; else ValueError."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(
             f"{name} must be a fixed whole number, at least {least}, not {value!r}.{hint}"
@@ -95,6 +115,7 @@ def check_count(name: str, value: Any, least: int = 1, hint: str = "") -> int:
 
 
 def check_channels(name: str, channels: int, expected: int) -> None:
+    """Raise ValueError unless the argument `name` has the `expected` number of channels."""
     if channels != expected:
         raise ValueError(
             f"{name} has {channels} channels, but the functions it is set against have "
@@ -102,15 +123,23 @@ def check_channels(name: str, channels: int, expected: int) -> None:
         )
 
 
+def warn(message: str) -> None:
+    """Warn at the line, outside this package, from which it was called."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INTERMEDIARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
 def check_precision() -> None:
+    """Warn, once, if JAX computes in float32."""
     if jnp.result_type(float) != np.float64:
         _warn_of_float32()
 
 
 @cache
 def _warn_of_float32() -> None:
-    warnings.warn(
+    warn(
         "JAX computes in float32, which is too coarse for these covariances unless the noise is "
-        "large. Call numpyro.enable_x64() at the start of the program.",
-        stacklevel=4,
+        "large. Call numpyro.enable_x64() at the start of the program."
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas
 import xarray
 
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains.grid import Grid
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,12 @@ from jax.typing import ArrayLike
 from numpyro_ino.checks import check_count
 from numpyro_ino.distributions import InfiniteNO, Prediction
 from numpyro_ino.distributions.query import as_batch
-from numpyro_ino.grid import Grid
-from numpyro_ino.inference import Posterior
-from numpyro_ino.inference.posterior import operator_grid
+from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.inference.thinning import evenly
-from numpyro_ino.kernels import Kernel, LocalConv
-from numpyro_ino.kernels.convolutions import Convolution
-from numpyro_ino.kernels.integrals import MaternIntegral
+from numpyro_ino.kernels import Kernel
+from numpyro_ino.kernels.convolutions import Filter
 from numpyro_ino.memory import require_memory
+from numpyro_ino.posterior.posterior import Posterior, operator_domain
 from numpyro_ino.precision import in_float64
 
 if TYPE_CHECKING:
@@ -158,12 +156,11 @@ def spectrum(
     Examples:
         >>> spectrum(posterior, axis=0)  # doctest: +SKIP
     """
-    grid, kept = operator_grid(posterior), evenly(len(posterior), _MOST_SPECTRA)
+    grid, kept = as_grid(operator_domain(posterior)), evenly(len(posterior), _MOST_SPECTRA)
     kernels = jax.tree.map(lambda *draws: np.stack(draws), *map(posterior.kernel, kept))
     if not 0 <= axis < grid.ndim:
         raise ValueError(f"The grid has {grid.ndim} axes, so axis={axis} is out of range.")
-    kinds = Convolution | LocalConv | MaternIntegral
-    layers = [layer for layer in kernels.layers() if isinstance(layer, kinds)]
+    layers = [layer for layer in kernels.layers() if isinstance(layer, Filter)]
     if not layers:
         raise ValueError("The kernel has no convolution or Matérn layer, and so no spectrum.")
 

@@ -1,15 +1,26 @@
-"""Computing in float64 without changing JAX's global setting."""
+"""Computing in float64 without changing JAX's global setting, and on the host where possible."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Hashable
+from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-
-from numpyro_ino.checks import is_concrete
+from jax.dtypes import prng_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def is_concrete(tree: Any) -> bool:
+    """Whether no leaf is being traced by `jit`, `grad` or the like."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def array_module(*arrays: Any) -> Any:
+    """NumPy for concrete arrays, where JAX would compile a program for each operation; else JAX."""
+    return np if is_concrete(arrays) else jnp
 
 
 def in_float64(fn: Function) -> Function:
@@ -32,7 +43,24 @@ def in_float64(fn: Function) -> Function:
 
 
 def to_numpy(tree: Any) -> Any:
+    """The same tree with its concrete JAX arrays as NumPy ones. On a CPU nothing is copied."""
+
     def convert(leaf: Any) -> Any:
-        return np.asarray(leaf) if isinstance(leaf, jax.Array) and is_concrete(leaf) else leaf
+        array = isinstance(leaf, jax.Array) and is_concrete(leaf)
+        return np.asarray(leaf) if array and not jnp.issubdtype(leaf.dtype, prng_key) else leaf
 
     return jax.tree.map(convert, tree)
+
+
+def cache_per_precision(build: Callable[..., T]) -> Callable[..., T]:
+    """Cache NumPy tables that are handed to JAX: one for float32, and one for float64.
+
+    JAX remembers the type that it gave each NumPy array, and fails on meeting the same array under
+    the other precision.
+    """
+
+    @lru_cache(maxsize=64)
+    def cached(x64: bool, *arguments: Hashable) -> T:
+        return build(*arguments)
+
+    return wraps(build)(lambda *arguments: cached(jax.enable_x64.value, *arguments))

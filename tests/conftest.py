@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_enable_x64", True)
 # The problems are tiny, so nearly all of a test's time would go into optimising its program.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and few cycles
 matplotlib.use("Agg")
 settings.register_profile(
     "quick",

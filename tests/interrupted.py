@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from numpyro_ino.solvers import lapack
-from numpyro_ino.solvers.linalg import Algebra
+from numpyro_ino.linalg import default_backend
+from numpyro_ino.linalg.lapack import routines
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 threadpoolctl.threadpool_limits(2, "blas")
-pools, factorise, actions = threadpoolctl.threadpool_info(), lapack.factorise, []
+pools, factorise, actions = threadpoolctl.threadpool_info(), routines.factorise, []
 
 
 def act_and_factorise(matrices):
@@ -29,7 +29,7 @@ def interrupt():
 
 @jax.jit
 def roots(matrices, count):
-    return jax.lax.fori_loop(0, count, lambda _, x: Algebra().cholesky(x), matrices)
+    return jax.lax.fori_loop(0, count, lambda _, x: default_backend().cholesky(x), matrices)
 
 
 def wait_for_interrupt():
@@ -37,7 +37,7 @@ def wait_for_interrupt():
     time.sleep(30)
 
 
-lapack.factorise, MATRICES = act_and_factorise, np.full((1, 1, 1), 16, np.float32)
+routines.factorise, MATRICES = act_and_factorise, np.full((1, 1, 1), 16, np.float32)
 
 # Inside a callback, and twice over: the program stops there.
 for _ in range(2):

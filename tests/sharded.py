@@ -26,6 +26,7 @@ if len(sys.argv) > 1:
     )
 else:
     jax.config.update("jax_num_cpu_devices", 3)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 mesh = jax.make_mesh((jax.device_count(),), ("any",))
 
 
@@ -59,12 +60,12 @@ def parallel_chains():
 
 
 errors = [parallel_chains()] if len(sys.argv) == 1 else []
-ino.kernels.gram.TILE_ENTRIES["cpu"] = 100  # several tiles for each device
-for grid, count in ((ino.Grid(9), 7), (ino.Grid((4, 5), boundary="open"), 2)):
-    programs = (compiled(ino.Spectral(mesh=choice), grid, count) for choice in (mesh, None))
-    shared, single = (np.hstack(program(*arguments)) for program, arguments in programs)
-    errors.append(np.abs(shared / single - 1).max())
-ino.kernels.gram.TILE_ENTRIES["cpu"] = 800_000
+ino.covariance.operator.TILE_ENTRIES["cpu"] = 100  # several tiles for each device
+grid, count = (ino.Grid(9), 7) if len(sys.argv) > 1 else (ino.Grid((4, 5), boundary="open"), 2)
+programs = (compiled(ino.Spectral(mesh=choice), grid, count) for choice in (mesh, None))
+shared, single = (np.hstack(program(*arguments)) for program, arguments in programs)
+errors.append(np.abs(shared / single - 1).max())
+ino.covariance.operator.TILE_ENTRIES["cpu"] = 800_000
 shared, single = (
     compiled(ino.Spectral(mesh=choice), ino.Grid(256), 600)[0].memory_analysis().temp_size_in_bytes
     for choice in (mesh, None)

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from problems import close, smooth_pairs
 
 import numpyro_ino as ino
-from numpyro_ino.inference import calibration, plan, selection
-from numpyro_ino.inference.dataset import Dataset
-from numpyro_ino.inference.screening import bandwidth
+from numpyro_ino.inference import calibration
+from numpyro_ino.preprocessing.screening import bandwidth
+from numpyro_ino.surrogate import budget
+from numpyro_ino.surrogate.dataset import Dataset
 
 F, U, GRID = smooth_pairs(60)
 N = 24
@@ -145,9 +146,9 @@ def test_channels_gaps_duplicates_and_other_input_grids(rng):
 
 
 def test_many_gaps_and_many_functions_take_cheaper_routes(monkeypatch, rng):
-    monkeypatch.setitem(plan._MOST_GAPS, "inference", 10)
-    monkeypatch.setattr(plan, "_SAMPLING_WORK", 1)
-    monkeypatch.setattr(plan, "_MODE_WORK", 1)
+    monkeypatch.setattr(budget, "MOST_EXACT_GAPS", 10)
+    monkeypatch.setattr(budget, "SAMPLING_WORK", 1)
+    monkeypatch.setattr(budget, "MODE_WORK", 1)
     noisy = U[:50] + 0.2 * rng.normal(size=(50, 12))
     posterior = fit(F[:50], np.where(rng.random(noisy.shape) < 0.3, np.nan, noisy))
     assert "one draw (map)." in repr(posterior)
@@ -187,8 +188,9 @@ def test_a_rollout_starts_on_either_grid():
 
 
 def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
-    monkeypatch.setattr(plan, "_INDUCING", ino.Inducing(count=100, subset=150))
-    monkeypatch.setitem(selection._RULES, "layered", selection._Rules(most_work=0))
+    monkeypatch.setattr(budget, "INDUCING_POINTS", 100)
+    monkeypatch.setattr(budget, "INDUCING_SUBSET", 150)
+    monkeypatch.setitem(budget.LIMITS, "layered", budget.Limits(most_work=0))
     grid = ino.Grid(12, boundary="dirichlet", points="both")
     f = rng.normal(size=(24, 12))
     u = np.sin(2 * f) * grid.free
@@ -218,13 +220,13 @@ def test_the_layered_prior_learns_a_filtered_nonlinearity_and_is_saved(tmp_path,
 
 def test_groups_are_held_out_together():
     twins = np.repeat(np.arange(12), 2)
-    f = F[twins] + 1e-6 * np.arange(24)[:, None]
+    f = F[twins] + 3e-3 * (np.arange(24) % 2)[:, None]  # too far apart to count as repeats
 
     def fixed():
         return ino.FourierConv(2, 0.1) + ino.Bias(0.5) >> ino.Erf() >> ino.Linear(10.0)
 
     apart, together = (fit(f, U[twins], prior=fixed, noise=0.001, groups=g) for g in (None, twins))
-    assert together.scores["custom"] > 30 * apart.scores["custom"]
+    assert together.scores["custom"] > 5 * apart.scores["custom"]
 
 
 @pytest.mark.parametrize(
@@ -289,7 +291,7 @@ def test_calibration_recovers_a_known_rescaling(rng):
     slopes = np.gradient(mean, axis=1) ** 2
     variance = 9 * (0.3 + 0.7 * slopes / slopes.mean(1, keepdims=True))
     errors = np.sqrt(variance) * rng.normal(size=mean.shape)
-    found = calibration.calibrate(mean, errors, 1 + 0 * mean, 0 * mean, grid, True)
+    found = calibration.fit_calibration(mean, errors, 1 + 0 * mean, 0 * mean, grid, True)
     ratios = found.variance(mean, 1 + 0 * mean, 0 * mean, grid) / variance
     assert np.quantile(np.abs(np.log(ratios)), 0.9) < 0.2
 

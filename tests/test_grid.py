@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import Circle
 
 from numpyro_ino import Grid
-from numpyro_ino.grid.harmonics import harmonics
-from numpyro_ino.grid.modes import modes_of
+from numpyro_ino.domains.spectral.harmonics import harmonics
+from numpyro_ino.domains.spectral.modes import fourier_modes
 
 KINDS = [
     kind
@@ -208,7 +208,7 @@ def test_harmonics_match_the_fft(rng, size, even):
     ids=repr,
 )
 def test_modes_are_orthonormal_and_diagonalise_stationary_covariances(rng, grid):
-    modes, torus, free = modes_of(grid), grid.torus, grid.free.ravel()
+    modes, torus, free = fourier_modes(grid), grid.torus, grid.free.ravel()
     axes = list(map(Circle, grid.shape, grid.length, grid.origin, grid.boundary, grid.points))
     fold = np.ones((1, 1))
     for axis in axes:

@@ -9,7 +9,7 @@ from problems import GRID, F, close
 from scipy.stats import multivariate_normal
 
 import numpyro_ino as ino
-from numpyro_ino.kernels.entries import Entries
+from numpyro_ino.covariance.operator import CovarianceOperator
 
 GRIDS = {
     "periodic": ino.Grid((4, 3), length=(2.0, 3.0)),
@@ -38,8 +38,8 @@ def test_entries_are_those_of_the_covariance(name, rng):
 
     @jax.jit
     def some():
-        entries = Entries(kernel, f, grid)
-        return entries.between(rows, columns), entries.between(rows), entries.variance(rows)
+        prior = CovarianceOperator(kernel, f, grid)
+        return prior.entries(rows, columns), prior.entries(rows), prior.diagonal_entries(rows)
 
     close(some(), (expected[rows][:, columns], expected[rows][:, rows], np.diag(expected)[rows]))
 
@@ -51,7 +51,7 @@ def test_a_padded_axis_is_a_longer_periodic_one_with_zeros(rng):
 
 
 @pytest.mark.parametrize("name", ["walls", "padded"])
-def test_with_every_site_it_equals_the_dense_solver(name, rng):
+def test_with_every_point_it_equals_the_dense_solver(name, rng):
     grid = GRIDS[name]
     f, u = rng.normal(size=(2, 5, *grid.shape))
     observed = rng.random(u[:3].shape) > 0.2
@@ -87,7 +87,7 @@ def test_a_padded_operator_predicts_on_a_grid_with_walls(rng):
         close((walled.mean, walled.std), (own.mean * walls.free, own.std * walls.free))
 
 
-def test_it_converges_on_the_dense_solver_as_sites_are_added(rng):
+def test_it_converges_on_the_dense_solver_as_points_are_added(rng):
     grid = ino.Grid(16)
     f = np.cumsum(rng.normal(size=(25, 16)), 1) / 4
     u = np.tanh(f) + np.roll(f, 1, 1) / 2

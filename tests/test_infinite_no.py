@@ -153,7 +153,7 @@ def test_a_prediction_does_not_depend_on_its_batch_or_on_chunks(monkeypatch):
 
 @pytest.mark.parametrize("solver", ["spectral", ino.Spectral(band=2)], ids=repr)
 def test_loo_equals_conditioning_without_the_function(solver, monkeypatch):
-    monkeypatch.setattr(ino.solvers.block_factors, "CHUNK_ENTRIES", 80)
+    monkeypatch.setattr(ino.linalg.block_factors, "CHUNK_ENTRIES", 80)
     jax.clear_caches()
     rest = ino.InfiniteNO(kernel(), F[1:], GRID, noise=0.1, solver=solver).condition(U[1:])
     close(prior(solver=solver).condition(U).loo()[0], rest.predict(F[0]).log_prob(U[0]))

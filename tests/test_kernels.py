@@ -37,8 +37,7 @@ from numpyro_ino import (
     Tanh,
     checks,
 )
-from numpyro_ino.kernels import gram
-from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.covariance.operator import CovarianceOperator
 
 # Compiling dominates these tests.
 quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -70,7 +69,7 @@ def check_covariance(kernel, grid, f, tolerance=1e-8):
 
 
 def check_variance(kernel, grid, f):
-    variance = quick_jit(Gram.variance)(Gram(kernel, f, grid))
+    variance = quick_jit(CovarianceOperator.diagonal)(CovarianceOperator(kernel, f, grid))
     matrix = reference.covariance(kernel, f, f, grid).reshape(len(f) * grid.size, -1)
     assert_close(variance, np.diag(matrix).reshape(f.shape[:-1]))
 
@@ -196,7 +195,7 @@ def test_activations_match_quadrature(rng, first, activations, tolerance):
 
 
 def test_small_tiles_give_the_same_covariance(rng, monkeypatch):
-    monkeypatch.setattr(gram, "tile_entries", lambda: 100)
+    monkeypatch.setattr("numpyro_ino.covariance.operator.tile_size", lambda: 100)
     kernel = FourierConv(1) + Linear() >> Erf() >> Linear()
     for check in check_covariance, check_variance:
         check(kernel, Grid(4, 1), rng.normal(size=(7, 4, 1)))
@@ -228,7 +227,7 @@ def test_a_long_hermite_tail_warns():
     ],
 )
 def test_stationarity_and_the_layer_that_prevents_it(kernel, cause):
-    structure = Gram(kernel, np.ones((1, 4, 1)), Grid(4)).structure()
+    structure = CovarianceOperator(kernel, np.ones((1, 4, 1)), Grid(4)).structure
     assert structure.stationary == (cause is None)
     assert repr(structure.cause) == repr(cause)
 

@@ -13,7 +13,7 @@ import pytest
 from problems import GRID, F, U, close, kernel
 
 import numpyro_ino as ino
-from numpyro_ino.solvers import lapack, threads
+from numpyro_ino.linalg.lapack import routines, threads
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def scipy_built_with(monkeypatch):
     """Pretend that SciPy records this about its BLAS."""
 
     def forget():
-        lapack._integer_type.cache_clear()
+        routines._integer_type.cache_clear()
         threads._thread_control.cache_clear()
 
     def pretend(blas):
@@ -50,13 +50,13 @@ def test_every_integer_has_the_width_that_scipy_takes(scipy_built_with, monkeypa
         widths.extend(ctypes.sizeof(x._obj) for x in arguments if not isinstance(x, bytes | int))
 
     scipy_built_with(blas)
-    monkeypatch.setattr(lapack, "_routine", lambda *_: routine)
+    monkeypatch.setattr(routines, "_routine", lambda *_: routine)
     matrices = np.ones((1, 2, 2))
-    lapack.factorise(matrices)
-    lapack.invert(matrices)
-    lapack.solve(matrices, np.ones((1, 2, 1)))
-    lapack.solve(matrices, np.ones((1, 2, 3)))
-    lapack.subtract_outer(matrices, 1.0, np.ones((1, 2, 3)))
+    routines.factorise(matrices)
+    routines.invert(matrices)
+    routines.solve(matrices, np.ones((1, 2, 1)))
+    routines.solve(matrices, np.ones((1, 2, 3)))
+    routines.subtract_outer(matrices, 1.0, np.ones((1, 2, 3)))
     assert set(widths) == {width}
 
 

@@ -14,13 +14,13 @@ from scipy.interpolate import CubicSpline
 
 import numpyro_ino as ino
 from numpyro_ino import memory
-from numpyro_ino.grid import products
-from numpyro_ino.grid.resampling import resample
-from numpyro_ino.inference import selection
+from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.domains import products
 from numpyro_ino.inference.calibration import steepness
-from numpyro_ino.inference.dataset import Dataset
-from numpyro_ino.inference.trial import Trial
-from numpyro_ino.kernels.entries import Entries
+from numpyro_ino.surrogate.candidates import Local, Stationary
+from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.selection import worth_trying
+from numpyro_ino.surrogate.trial import Trial
 
 KERNEL, GRID = ino.FourierConv(2), ino.Grid(256)
 F = np.zeros((400, 256))
@@ -139,7 +139,7 @@ def test_entries_are_the_same_without_the_filter_s_matrix(monkeypatch, rng):
     f, grid = rng.normal(size=(2, 6, 1)), ino.Grid(6)
 
     def entries():
-        return jax.jit(lambda: Entries(LOCAL, f, grid).between(np.arange(12)))()
+        return jax.jit(lambda: CovarianceOperator(LOCAL, f, grid).entries(np.arange(12)))()
 
     formed = entries()
     monkeypatch.setattr(products, "LARGEST_MATRIX", 0)
@@ -154,12 +154,12 @@ def test_fit_prepares_and_calibrates_a_long_axis_without_a_quadratic_array(rng):
     tracemalloc.start()
     try:
         data = Dataset.of(f, u, grid, coarse, None, None, None, print)
-        jax.eval_shape(lambda u: steepness(u, grid), data.outputs)
+        jax.eval_shape(lambda u: steepness(u, grid, np.full(1, 1e-6)), data.outputs)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 8 * 4096**2
-    reason = selection._worth_trying("local", Trial(data, "stationary", "auto", 0), 1, "auto")
+    reason = worth_trying(Local(), Trial.of(Stationary(), data, "auto", 0), 1)
     assert reason == 'the job is too large. prior="local" asks for it'
 
 
@@ -167,15 +167,17 @@ def test_long_axes_are_resampled_as_scipy_does(rng):
     f = rng.normal(size=(2, 1100, 1))
     walled = [ino.Grid(size, boundary="open", points="center") for size in (1100, 1501)]
     x, y = (grid.coordinates[0] for grid in walled)
-    close(jax.jit(lambda: resample(f, *walled))(), CubicSpline(x, f, 1)(y), 1e-10)
-    periodic = jax.jit(lambda: resample(f, ino.Grid(1100), ino.Grid(1650)))()
+    close(jax.jit(lambda: walled[0].interpolate(f, walled[1]))(), CubicSpline(x, f, 1)(y), 1e-10)
+    periodic = jax.jit(lambda: ino.Grid(1100).interpolate(f, ino.Grid(1650)))()
     close(periodic, signal.resample(f, 1650, axis=1), 1e-10)
 
 
 @pytest.mark.parametrize("boundary", ["periodic", "open"])
 def test_the_slope_on_a_long_axis_is_averaged_with_gaussian_weights(boundary, rng):
     grid = ino.Grid(1100, 1.0, boundary=boundary, points="both")
-    local, nearby = jax.jit(steepness, static_argnums=1)(rng.normal(size=(1, 1100, 1)), grid)
+    local, nearby = jax.jit(steepness, static_argnums=1)(
+        rng.normal(size=(1, 1100, 1)), grid, np.full(1, 1e-6)
+    )
     distance = np.subtract.outer(*2 * grid.coordinates)
     weights = np.exp(-0.5 * (40 * (distance - (boundary == "periodic") * distance.round())) ** 2)
     close(nearby, weights @ local / weights.sum(1, keepdims=True), 1e-11)
@@ -226,5 +228,5 @@ def test_a_huge_covariance_between_points_is_refused(size, new_size, noise, monk
 
 def test_a_posterior_checks_before_it_evaluates_the_layers_on_a_finer_grid(posterior, monkeypatch):
     monkeypatch.setattr(memory, "memory_limit", lambda: 10**8)
-    with pytest.raises(memory.TooLargeError, match="for a finer grid"):
+    with pytest.raises(memory.TooLargeError, match="on a finer grid"):
         posterior.predict(np.ones(2**20), grid=ino.Grid(2**20))

@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal, norm
 
 import numpyro_ino as ino
-from numpyro_ino.inference.methods import smooth_importance
+from numpyro_ino.inference.laplace import smooth_importance
 
 KEY = jax.random.key(0)
 SAMPLES = {"variance": np.array([0.3, 3.0]), "noise": np.array([0.1, 0.4])}

@@ -15,9 +15,9 @@ from numpyro.distributions import constraints
 from problems import close, smooth_pairs
 
 import numpyro_ino as ino
-from numpyro_ino.inference.dataset import Dataset
-from numpyro_ino.inference.trajectories import find_trajectories
 from numpyro_ino.labels import Labels
+from numpyro_ino.posterior.trajectories import find_trajectories
+from numpyro_ino.surrogate.dataset import Dataset
 
 F, U, GRID = smooth_pairs(40)
 N = 24
@@ -233,12 +233,18 @@ def test_pairs_in_any_order_join_up_into_their_trajectories(order):
     assert sorted(np.take(order, x).tolist() for x in found) == np.arange(12).reshape(3, 4).tolist()
 
 
-def test_rollouts_are_rescaled_where_errors_outlast_the_models_own(rng):
+def test_rollouts_are_rescaled_where_errors_outlast_the_models_own(monkeypatch):
     # Each trajectory drifts at a rate of its own, which the model takes for independent noise.
-    drift = 0.02 * rng.normal(size=(60, 1, 1)) * np.arange(4)[:, None]
-    states = smooth_pairs(60)[0][:, None] * 0.9 ** np.arange(4)[:, None] + drift
-    before, after = (x[:20].reshape(-1, 12) for x in (states[:, :-1], states[:, 1:]))
-    posterior = fit(before, after, groups=np.repeat(np.arange(20), 3))
-    paths = posterior.rollout(states[20:, 0], 3, key=jax.random.key(0), count=50)[:, :, -1]
-    lower, upper = np.quantile(paths, [0.05, 0.95], axis=0)
-    assert 0.8 < np.mean((lower <= states[20:, -1]) & (states[20:, -1] <= upper)) < 0.99
+    def coverage(seed):
+        steps, (initial, _, grid) = np.arange(7)[:, None], smooth_pairs(140)
+        drift = 0.02 * np.random.default_rng(seed).normal(size=(140, 1, 1))
+        states = initial[:, None] * 0.9**steps + drift * steps
+        before, after = (x[:20].reshape(-1, 12) for x in (states[:, :-1], states[:, 1:]))
+        options = {"method": "map", "prior": "stationary", "progress": False}
+        posterior = ino.fit(before, after, grid, groups=np.repeat(np.arange(20), 6), **options)
+        paths = posterior.rollout(states[20:, 0], 6, key=jax.random.key(0), count=40)[:, :, -1]
+        return np.mean(np.abs(states[20:, -1] - paths.mean(0)) < 1.7 * paths.std(0, ddof=1))
+
+    rescaled = np.mean([coverage(seed) for seed in range(3)])
+    monkeypatch.setattr("numpyro_ino.posterior.posterior.path_scale", lambda *_: np.ones(1))
+    assert np.mean([coverage(seed) for seed in range(3)]) < 0.8 < rescaled < 0.99

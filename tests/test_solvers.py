@@ -93,7 +93,8 @@ def test_both_solvers_match_numpy(name):
     job = (shallow(THETA), f, u, grid, 0.05, np.ones(u.shape[:-1], bool), u[:2])
     expected = by_hand(*job)
     close(by_solver("spectral", *job), expected)
-    close(by_solver("dense", *job), expected)
+    if name in ("repeated-end", "walls-1", "open"):  # on other grids it has nothing new to do
+        close(by_solver("dense", *job), expected)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +225,7 @@ def test_results_do_not_depend_on_tiles_or_threads(monkeypatch):
         return jax.jit(jax.value_and_grad(density))(THETA)
 
     expected = run("dense")
-    monkeypatch.setitem(ino.kernels.gram.TILE_ENTRIES, "cpu", 4000)
+    monkeypatch.setitem(ino.covariance.operator.TILE_ENTRIES, "cpu", 4000)
     close(run(ino.Spectral(lapack=False)), expected)
     with threadpoolctl.threadpool_limits(2, "blas"):  # whatever earlier calls left, or the host set
         pools = threadpoolctl.threadpool_info()
@@ -248,7 +249,7 @@ def test_results_do_not_depend_on_the_memory_that_is_there(name, monkeypatch):
 
     jax.clear_caches()
     monkeypatch.setattr(ino.memory, "memory_limit", lambda: 8000)
-    monkeypatch.setattr(ino.solvers.block_factors, "_BYTES_PER_ENTRY", 12)  # 3 blocks at a time
+    monkeypatch.setattr(ino.linalg.block_factors, "_BYTES_PER_ENTRY", 12)  # 3 blocks at a time
     close(by_solver("spectral", *job), expected)
     if name == "odd":
         close(slope("spectral"), slope("dense"))

@@ -94,6 +94,7 @@ class Renamed(ino.Kernel):
 
     gain: float
     shift: float = 0.5
+    structure, bind = ino.Linear.structure, ino.Linear.bind
 
 
 def test_a_class_can_be_renamed_and_gain_a_field(saved, tmp_path, monkeypatch):

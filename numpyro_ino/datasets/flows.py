@@ -8,7 +8,7 @@ from jaxtyping import Array
 from numpyro_ino.checks import check_count
 from numpyro_ino.datasets.checks import Numbers, check_positive, check_times
 from numpyro_ino.datasets.fields import evaluate, random_series
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains import Grid
 
 _SIZE = 96
 _LONGEST_STEP = 0.02

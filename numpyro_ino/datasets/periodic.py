@@ -16,7 +16,7 @@ from numpyro_ino.datasets.checks import (
     check_times,
 )
 from numpyro_ino.datasets.fields import evaluate, random_series
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains import Grid
 
 Series = Complex[np.ndarray, "n frequencies"]
 Step = Callable[[Array], Array]

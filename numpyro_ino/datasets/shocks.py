@@ -6,7 +6,7 @@ from jaxtyping import Float
 from numpyro_ino.checks import check_count
 from numpyro_ino.datasets.checks import Numbers, check_positive, check_times
 from numpyro_ino.datasets.fields import generator
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains import Grid
 
 # No initial state is steeper than this.
 _STEEPEST = 150.0

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from numpyro_ino.checks import check_count
 from numpyro_ino.datasets.checks import Numbers, check_positive, check_times
 from numpyro_ino.datasets.fields import evaluate, random_series
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains import Grid
 
 # Fields repeat over twice the domain, so their values and slopes at its ends are unconstrained.
 _PERIOD = 2.0

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from numpyro_ino.checks import as_floats, check_finite, is_concrete
-from numpyro_ino.grid import Grid
+from numpyro_ino.checks import as_floats, check_finite
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.precision import is_concrete
 
 
-def with_all_axes(name: str, values: Any, shape: tuple[int, ...], grid: Grid) -> Array:
-    """Check that `values` broadcast to `shape`, and give them the axes of `(n, *grid.shape, c)`."""
+def with_all_axes(name: str, values: Any, shape: tuple[int, ...], domain: Domain) -> Array:
+    """`values`, which must broadcast to `shape`, with the axes of `(n, *domain.shape, c)`."""
     padded = (1,) * (len(shape) - values.ndim) + values.shape
     if len(padded) > len(shape) or any(a not in (1, b) for a, b in zip(padded, shape, strict=True)):
         hint = ""
@@ -20,13 +21,13 @@ def with_all_axes(name: str, values: Any, shape: tuple[int, ...], grid: Grid) ->
             f"{name} has shape {values.shape}, which does not broadcast against the outputs' "
             f"{shape}.{hint}"
         )
-    return values.reshape(padded + (1,) * (grid.ndim + 2 - len(shape)))
+    return values.reshape(padded + (1,) * (domain.ndim + 2 - len(shape)))
 
 
-def as_loc(loc: Any, shape: tuple[int, ...], grid: Grid) -> Array:
+def as_loc(loc: Any, shape: tuple[int, ...], domain: Domain) -> Array:
     loc = as_floats("loc", loc)
     check_finite("loc", loc)
-    return with_all_axes("loc", loc, shape, grid)
+    return with_all_axes("loc", loc, shape, domain)
 
 
 def as_deviation(noise: Any) -> Array:
@@ -39,23 +40,25 @@ def as_deviation(noise: Any) -> Array:
     return noise
 
 
-def as_noise(noise: Any, shape: tuple[int, ...], grid: Grid) -> Array:
-    return with_all_axes("noise", as_deviation(noise), shape, grid)
+def as_noise(noise: Any, shape: tuple[int, ...], domain: Domain) -> Array:
+    return with_all_axes("noise", as_deviation(noise), shape, domain)
 
 
-def as_observed(observed: Any, shape: tuple[int, ...], grid: Grid) -> tuple[Any, int | None]:
+def as_observed(observed: Any, shape: tuple[int, ...], domain: Domain) -> tuple[Any, int | None]:
     """The mask, or None if it is true throughout, and the most values that a channel misses."""
     if observed is None:
         return None, 0
     values = as_floats("observed", observed)
-    mask: Any = with_all_axes("observed", values != 0, shape, grid)
+    mask: Any = with_all_axes("observed", values != 0, shape, domain)
     if not is_concrete(mask):
         return mask, None
     if not np.isin(values, (0, 1)).all():
         raise ValueError(
             "observed must be true or false at each value, as np.isfinite(outputs) is."
         )
-    mask = np.broadcast_to(mask, (shape[0], *grid.shape, mask.shape[-1])) | ~grid.free[..., None]
+    mask = (
+        np.broadcast_to(mask, (shape[0], *domain.shape, mask.shape[-1])) | ~domain.free[..., None]
+    )
     if (mask == mask[..., :1]).all():
         mask = mask[..., :1]
     missing = int((~mask).reshape(-1, mask.shape[-1]).sum(0).max())
@@ -72,13 +75,13 @@ def require_own(name: str, given: Any, trained: Any, method: str) -> None:
         )
 
 
-def check_event(name: str, shape: tuple[int, ...], event: tuple[int, ...], grid: Grid) -> None:
+def check_event(name: str, shape: tuple[int, ...], event: tuple[int, ...], domain: Domain) -> None:
     """Check that an array of outputs ends in the `event` shape."""
     if shape[-len(event) :] == event:
         return
     remedy = "Give one output function for each input function, on the same grid."
     if shape[:-1] == event:
         remedy = f"For outputs with a channel axis, pass out_channels={shape[-1]}."
-    elif shape[2:] == grid.shape and shape[:1] == event[:1]:
+    elif shape[2:] == domain.shape and shape[:1] == event[:1]:
         remedy = f"It looks channels-first: pass np.moveaxis({name}, 1, -1), and out_channels."
     raise ValueError(f"{name} has shape {shape}, but must end in {event}. {remedy}")

@@ -5,13 +5,13 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import is_concrete
 from numpyro_ino.distributions.ensemble import Ensemble, all_regular
 from numpyro_ino.distributions.prediction import Prediction
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.distributions.stacks import stack_of_one
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.precision import is_concrete
 
 
 class Conditioned(eqx.Module):
@@ -20,7 +20,7 @@ class Conditioned(eqx.Module):
     Examples:
         >>> import numpy as np, numpyro_ino as ino
         >>> f, u = np.random.default_rng(0).normal(size=(2, 5, 8))
-        >>> ino.InfiniteNO(ino.FourierConv(2), f, Grid(8), noise=0.5).condition(u).loo().shape
+        >>> ino.InfiniteNO(ino.FourierConv(2), f, ino.Grid(8), noise=0.5).condition(u).loo().shape
         (5,)
     """
 
@@ -28,7 +28,7 @@ class Conditioned(eqx.Module):
 
     @classmethod
     def of(cls, process: Process, outputs: Array) -> "Conditioned":
-        process.solver.check_conditioning(process.gram, process.demands)
+        process.solver.check_conditioning(process.covariance, process.noise_structure)
         ensemble, regular = _single_draw(process, outputs)
         if is_concrete(regular) and not regular:
             raise singular_error(process)
@@ -38,7 +38,7 @@ class Conditioned(eqx.Module):
         self,
         inputs: ArrayLike,
         *,
-        grid: Grid | None = None,
+        grid: Domain | None = None,
         loc: ArrayLike | None = None,
         noise: ArrayLike | None = None,
         include_noise: bool = True,
@@ -57,7 +57,7 @@ class Conditioned(eqx.Module):
     @jax.jit
     def loo(self) -> Array:
         """Each function's log density given all the others, `(n,)`."""
-        process, factors = self.ensemble.member(jax.numpy.array(0))
+        process, factors = self.ensemble.member(0)
         return process.held_out(factors).log_prob
 
 

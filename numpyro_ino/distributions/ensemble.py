@@ -5,11 +5,18 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.distributions.stacks import length, map_groups, map_in_turn, pick, select
+from numpyro_ino.distributions.stacks import (
+    concatenate,
+    length,
+    map_channel_sets,
+    pick,
+    select,
+    stack_of_one,
+)
 from numpyro_ino.memory import kept_bytes
 from numpyro_ino.solvers import Factor
 
@@ -18,7 +25,7 @@ class Ensemble(eqx.Module):
     """Every leaf has a first axis of draws, of length 1 where all draws share the value.
 
     Attributes:
-        outputs: `(draws, n, *grid.shape, channels)`.
+        outputs: `(draws, n, *domain.shape, channels)`.
         factors: If absent, they are computed for one draw at a time whenever they are needed.
     """
 
@@ -30,29 +37,41 @@ class Ensemble(eqx.Module):
         return length(self)
 
     @property
-    def outline(self) -> Process:
+    def abstract_process(self) -> Process:
         """One draw's process, with shapes in place of its arrays."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.processes)
 
+    @property
+    def observed(self) -> np.ndarray:
+        """Which of the outputs `(n, *domain.shape, channels)` count in densities."""
+        processes = self.processes
+        observed = True if processes.observed is None else np.asarray(processes.observed[0])
+        return np.broadcast_to(processes.domain.free[..., None] & observed, self.outputs.shape[1:])
+
     def select(self, draws: Any) -> "Ensemble":
+        """Some of the draws, by an index array or a slice."""
         return select(self, draws)
 
-    def member(self, draw: Array) -> tuple[Process, Factor]:
+    def member(self, draw: Array | int) -> tuple[Process, Factor]:
+        """One draw's process and factors, for use inside a compiled program."""
         process, outputs, factors = pick((self.processes, self.outputs, self.factors), draw)
         return process, process.factorise(outputs) if factors is None else factors
 
     def with_factors(self) -> "Ensemble":
         """The same draws, keeping their factors unless those of several take too much memory."""
-        process = self.outline
-        process.solver.check_conditioning(process.gram, process.demands)
-        size = process.channel_groups * process.solver.factor_bytes(process.gram, process.missing)
-        if len(self) > 1 and len(self) * size > kept_bytes():
+        process = self.abstract_process
+        process.solver.check_conditioning(process.covariance, process.noise_structure)
+        if len(self) == 1:
+            return replace(self, factors=self._factorise())
+        if len(self) * process.cost.factor_bytes > kept_bytes():
             return self
-        return replace(self, factors=self._all_factors())
+        # One program serves every draw, and so every number of draws.
+        each = (self.select(slice(draw, draw + 1))._factorise() for draw in range(len(self)))
+        return replace(self, factors=jax.device_put(concatenate(each)))
 
     @jax.jit
-    def _all_factors(self) -> Factor:
-        return map_in_turn(lambda draw: self.member(draw)[1], jnp.arange(len(self)))
+    def _factorise(self) -> Factor:
+        return stack_of_one(self.member(0)[1])
 
     def refined(self, refinement: tuple[int, ...]) -> "Ensemble":
         """The same draws with the layers evaluated on a finer grid, which changes the factors."""
@@ -62,4 +81,5 @@ class Ensemble(eqx.Module):
 
 
 def all_regular(factors: Factor) -> Array:
-    return map_groups(lambda factor: factor.is_regular(), factors).all()
+    """Whether every channel set's factorisation succeeded."""
+    return map_channel_sets(lambda factor: factor.is_regular(), factors).all()

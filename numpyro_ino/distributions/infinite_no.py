@@ -9,23 +9,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import (
-    as_floats,
-    as_inputs,
-    check_count,
-    check_finite,
-    check_precision,
-    is_concrete,
-)
+from numpyro_ino.checks import as_floats, as_inputs, check_count, check_finite, check_precision
+from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.conditioned import Conditioned
 from numpyro_ino.distributions.process import Process, singular_error
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.kernels import Kernel
-from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.kernels.base import check_kernel
 from numpyro_ino.memory import require_memory_for_draws
-from numpyro_ino.solvers import Demands, Solver, choose
+from numpyro_ino.precision import array_module, is_concrete
+from numpyro_ino.solvers import NoiseStructure, Solver, choose_solver
 
 
 class InfiniteNO(FunctionDistribution):
@@ -59,7 +54,7 @@ class InfiniteNO(FunctionDistribution):
         self,
         kernel: Kernel,
         inputs: ArrayLike,
-        grid: Grid,
+        grid: Domain,
         *,
         noise: ArrayLike = 0,
         loc: ArrayLike = 0,
@@ -69,6 +64,7 @@ class InfiniteNO(FunctionDistribution):
         validate_args: bool | None = None,
     ) -> None:
         check_precision()
+        check_kernel(kernel)
         inputs = as_inputs("inputs", inputs, grid)
         event = (len(inputs), *grid.shape)
         if out_channels is not None:
@@ -76,7 +72,11 @@ class InfiniteNO(FunctionDistribution):
             event += (out_channels := int(out_channels),)
         noise, loc = as_noise(noise, event, grid), as_loc(loc, event, grid)
         mask, missing = as_observed(observed, event, grid)
-        chosen = choose(solver, Gram(kernel, inputs, grid), Demands.of(noise, mask, missing))
+        chosen = choose_solver(
+            solver,
+            CovarianceOperator(kernel, inputs, grid),
+            NoiseStructure.of(noise, mask, missing),
+        )
         self.process = Process(
             kernel, inputs, loc, noise, mask, grid, chosen, missing, out_channels
         )
@@ -87,8 +87,8 @@ class InfiniteNO(FunctionDistribution):
         return self.process.kernel
 
     @property
-    def grid(self) -> Grid:
-        return self.process.grid
+    def grid(self) -> Domain:
+        return self.process.domain
 
     @property
     def solver(self) -> Solver:
@@ -113,15 +113,15 @@ class InfiniteNO(FunctionDistribution):
         assert key is not None
         count, batch = math.prod(sample_shape), self.batch_shape
         require_memory_for_draws(count, self.shape())
-        white = jax.random.normal(key, (*batch, *self._full_event, count))
-        draws = self.map_stack(lambda each, white: each.process.draw(white), white)
+        normals = jax.random.normal(key, (*batch, *self._full_event, count))
+        draws = self.map_stack(lambda each, normals: each.process.sample(normals), normals)
         return jnp.moveaxis(draws, -1, 0).reshape(self.shape(tuple(sample_shape)))
 
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
         """The log density. Where values are traced, a singular covariance gives −inf."""
         outputs = self._checked("value", value)
         batch = self.broadcast_batch(outputs if self.process.out_channels else outputs[..., 0])
-        outputs = jnp.broadcast_to(outputs, batch + self._full_event)
+        outputs = array_module(outputs).broadcast_to(outputs, batch + self._full_event)
         result = self.map_stack(lambda each, u: each.process.log_prob(u), outputs, shape=batch)
         if is_concrete(result) and not np.isfinite(result).all():
             raise singular_error(self.process)

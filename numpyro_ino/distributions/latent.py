@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ino.distributions.infinite_no import InfiniteNO
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.solvers import Solver
 
@@ -20,7 +20,7 @@ def sample_operator(
     name: str,
     kernel: Kernel,
     inputs: ArrayLike,
-    grid: Grid,
+    grid: Domain,
     *,
     loc: ArrayLike = 0,
     out_channels: int | None = None,
@@ -35,7 +35,7 @@ def sample_operator(
         `(n, *grid.shape)`, or `(n, *grid.shape, out_channels)`.
 
     Examples:
-        >>> from numpyro_ino import MaternConv
+        >>> from numpyro_ino import Grid, MaternConv
         >>> def model(f, counts=None):
         ...     log_rate = sample_operator("log_rate", MaternConv(1.0, 1.5), f, Grid(16))
         ...     numpyro.sample("counts", dist.Poisson(jnp.exp(log_rate)), obs=counts)
@@ -50,12 +50,12 @@ def sample_operator(
     tiny = jnp.finfo(variance.dtype).tiny ** 0.25
     operator = prior(RELATIVE_JITTER[variance.dtype.name] * jnp.sqrt(variance + tiny))
     normal = dist.Normal().expand(operator.event_shape).to_event(operator.event_dim)
-    white = numpyro.sample(f"{name}_white", normal, infer={LATENT_SITE: (name, operator)})
-    if jnp.shape(white) != operator.event_shape:
+    normals = numpyro.sample(f"{name}_white", normal, infer={LATENT_SITE: (name, operator)})
+    if jnp.shape(normals) != operator.event_shape:
         raise ValueError(
             f"sample_operator({name!r}) is inside a plate or a mask, or was given values of "
             "another shape. All the functions are one event: take it out, and put the plate or "
             "mask round the likelihood alone."
         )
-    draws = operator.process.draw(white.reshape(operator.event_shape[0], *grid.shape, -1, 1))
+    draws = operator.process.sample(normals.reshape(operator.event_shape[0], *grid.shape, -1, 1))
     return numpyro.deterministic(name, draws.reshape(operator.event_shape))

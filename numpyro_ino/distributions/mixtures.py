@@ -6,18 +6,21 @@ from jax import Array
 from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 
-from numpyro_ino.solvers.covariances import safe_sqrt
+from numpyro_ino.linalg.matrices import safe_sqrt
 
 _MOST_STEPS = 100
 
 
 @jax.jit
-def moments(means: Array, variances: Array) -> tuple[Array, Array]:
-    return means.mean(0), variances.mean(0) + means.var(0)
+def moments(means: Array, variances: Array) -> tuple[Array, Array, Array]:
+    """The mixture's mean, variance and standard deviation."""
+    variance = variances.mean(0) + means.var(0)
+    return means.mean(0), variance, safe_sqrt(variance)
 
 
 @jax.jit
 def interval(means: Array, variances: Array, prob: float) -> tuple[Array, Array]:
+    """The ends of the central interval that holds `prob` of the mixture."""
     tail, stds = (1 - prob) / 2, safe_sqrt(variances)
     return _quantile(means, stds, tail), -_quantile(-means, stds, tail)
 
@@ -26,8 +29,7 @@ def _quantile(means: Array, stds: Array, prob: float) -> Array:
     """Newton's method, which bisects when it would leave the components' own quantiles' range."""
     if len(means) == 1:
         return means[0] + ndtri(prob) * stds[0]
-    centre, variance = moments(means, stds**2)
-    spread, limits = safe_sqrt(variance), jnp.finfo(means.dtype)
+    (centre, _, spread), limits = moments(means, stds**2), jnp.finfo(means.dtype)
     unit = jnp.where(spread > 0, spread, 1)
     standard = ((means - centre) / unit, jnp.maximum(stds / unit, limits.eps))
     fixed = jax.lax.stop_gradient(standard)

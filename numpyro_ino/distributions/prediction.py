@@ -13,17 +13,17 @@ from jax import Array
 from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import as_floats, check_finite, is_concrete
+from numpyro_ino.checks import as_floats, check_finite
 from numpyro_ino.distributions import mixtures
 from numpyro_ino.distributions.arguments import as_deviation, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.labels import Labels
+from numpyro_ino.linalg import default_backend
+from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.memory import require_memory_for_draws
-from numpyro_ino.precision import in_float64, to_numpy
-from numpyro_ino.solvers.covariances import safe_sqrt
-from numpyro_ino.solvers.linalg import Algebra, plus_diagonal
+from numpyro_ino.precision import array_module, in_float64, is_concrete, to_numpy
 
 
 def _in_own_precision(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,17 +58,17 @@ class Prediction(FunctionDistribution):
     def __init__(self, query: Query, labels: Labels | None = None) -> None:
         self._query, self._labels = query, labels or Labels()
         channels = query.ensemble.processes.out_channels
-        event = query.grid.shape + ((channels,) if channels else ())
+        event = query.domain.shape + ((channels,) if channels else ())
         super().__init__(() if query.single else query.shape[:1], event)
 
     @property
     def grid(self) -> Any:
         """The grid of the outputs."""
-        return self._query.grid
+        return self._query.domain
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
-        return jnp.shape(self._query.inputs)[: -self._query.input_grid.ndim - 2]
+        return jnp.shape(self._query.inputs)[: -self._query.input_domain.ndim - 2]
 
     @property
     def mean(self) -> Array:
@@ -94,13 +94,15 @@ class Prediction(FunctionDistribution):
                 f"truth has shape {truth.shape}, but the prediction has {self.shape()}. Give the "
                 "outputs of the inputs that were predicted."
             )
-        sizes = jnp.nansum(truth**2, event)
+        mean = to_numpy(self.mean)
+        xp = array_module(mean, truth)
+        sizes = xp.nansum(truth**2, event)
         if is_concrete(sizes) and not np.all(np.isfinite(sizes) & (sizes > 0)):
             raise ValueError(
                 "A function in truth is zero, missing or infinite, and so has no relative error. "
                 "Leave it out."
             )
-        return jnp.sqrt(jnp.nansum((self.mean - truth) ** 2, event) / sizes)
+        return jax.device_put(xp.sqrt(xp.nansum((mean - truth) ** 2, event) / sizes))
 
     @_in_own_precision
     def interval(self, prob: float = 0.9) -> tuple[Array, Array]:
@@ -122,20 +124,12 @@ class Prediction(FunctionDistribution):
             return jnp.moveaxis(draws, axes.tolist(), (axes + len(sample_shape)).tolist())
         count, available = math.prod(sample_shape), len(self._query.ensemble)
         require_memory_for_draws(count, self.shape())
-        choose, noise, shuffle = jax.random.split(key, 3)
-        draws = jax.random.permutation(choose, available)[: max(count, 1)]
+        draws, order, keys = _plan_samples(key, count, available, self._query.shape[0])
         each = max(math.ceil(count / len(draws)), 1)
-        order = jax.random.permutation(shuffle, len(draws) * each)[:count]
         parts = self._query.chunks(
-            _sample,
-            joint=True,
-            width=each,
-            by_function=jax.random.split(noise, self._query.shape[0]),
-            shared=jnp.zeros(each),
-            draws=draws,
+            _sample, joint=True, width=each, by_function=keys, shared=np.zeros(each), draws=draws
         )
-        samples = [jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[order] for x in parts]
-        return jnp.concatenate(samples, 1).reshape(self.shape(tuple(sample_shape)))
+        return _in_order(list(parts), order, self.shape(tuple(sample_shape)))
 
     @_in_own_precision
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
@@ -144,18 +138,18 @@ class Prediction(FunctionDistribution):
         check_event("value", values.shape, self.event_shape, self.grid)
         check_finite("value", values, "For some of the points only, use project.")
         batch = self.broadcast_batch(values)
-        values = jnp.broadcast_to(values, batch + self.event_shape)
+        values = array_module(values).broadcast_to(values, batch + self.event_shape)
         if self.stack_shape:
             outer = batch[: len(batch) - len(self._batch_shape)]
             return self.map_stack(Prediction.log_prob, values, shape=outer)
         if not values.size:
             return jnp.zeros(batch)
         columns = values.reshape(-1, *shape)
+        by_function = array_module(columns).moveaxis(columns, 0, -1)
         parts = self._query.chunks(
-            _log_prob, joint=True, width=len(columns), by_function=jnp.moveaxis(columns, 0, -1)
+            _log_prob, joint=True, width=len(columns), by_function=by_function
         )
-        total = jnp.concatenate([logsumexp(part, 0) - math.log(len(part)) for part in parts])
-        return total.T.reshape(batch)
+        return _mixture_density(list(parts), batch)
 
     @_in_own_precision
     def project(self, matrix: ArrayLike, noise: ArrayLike = 0) -> dist.Distribution:
@@ -199,7 +193,9 @@ class Prediction(FunctionDistribution):
             width=len(rows),
             shared=(rows.reshape(len(rows), *self._query.shape[1:]), noise),
         )
-        mean, root = (jnp.concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True))
+        mean, root = (
+            array_module(x).concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True)
+        )
         return (mean[0], root[0]) if self._query.single else (mean, root)
 
     @_in_own_precision
@@ -208,8 +204,7 @@ class Prediction(FunctionDistribution):
             return self.map_stack(Prediction._moments)
         if "_kept_moments" in vars(self):
             return self._kept_moments
-        mean, variance = self._joined(mixtures.moments(*part) for part in self._marginals())
-        moments = (mean, variance, safe_sqrt(variance))
+        moments = self._joined(mixtures.moments(*part) for part in self._marginals())
         if is_concrete(moments):
             self._kept_moments: tuple[Array, Array, Array] = moments
         return moments
@@ -224,9 +219,32 @@ class Prediction(FunctionDistribution):
                 self._kept_marginals: tuple[Array, Array] = part
             yield part
 
-    def _joined(self, parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
-        first, second = (jnp.concatenate(x).reshape(self.shape()) for x in zip(*parts, strict=True))
-        return first, second
+    def _joined(self, parts: Iterable[tuple[Array, ...]]) -> Any:
+        """Join each result over the chunks of functions."""
+        results = zip(*to_numpy(list(parts)), strict=True)
+        joined = (array_module(x).concatenate(x).reshape(self.shape()) for x in results)
+        return jax.device_put(tuple(joined))
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _plan_samples(key: Array, count: int, available: int, functions: int) -> tuple[Array, ...]:
+    """The draws to sample from, the order of their samples, and each function's key."""
+    choose, noise, shuffle = jax.random.split(key, 3)
+    draws = jax.random.permutation(choose, available)[: max(count, 1)]
+    order = jax.random.permutation(shuffle, len(draws) * max(math.ceil(count / len(draws)), 1))
+    return draws, order[:count], jax.random.split(noise, functions)
+
+
+@partial(jax.jit, static_argnums=2)
+def _in_order(parts: list[Array], order: Array, shape: tuple[int, ...]) -> Array:
+    samples = [jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[order] for x in parts]
+    return jnp.concatenate(samples, 1).reshape(shape)
+
+
+@partial(jax.jit, static_argnums=1)
+def _mixture_density(parts: list[Array], batch: tuple[int, ...]) -> Array:
+    total = jnp.concatenate([logsumexp(part, 0) - math.log(len(part)) for part in parts])
+    return total.T.reshape(batch)
 
 
 def _log_prob(gaussian: Gaussian, _: Array, values: Array, __: None) -> Array:
@@ -235,9 +253,9 @@ def _log_prob(gaussian: Gaussian, _: Array, values: Array, __: None) -> Array:
 
 def _sample(gaussian: Gaussian, draw: Array, keys: Array, columns: Array) -> Array:
     normal = partial(jax.random.normal, shape=gaussian.mean.shape[1:] + columns.shape)
-    return gaussian.draw(jax.vmap(lambda key: normal(jax.random.fold_in(key, draw)))(keys))
+    return gaussian.sample(jax.vmap(lambda key: normal(jax.random.fold_in(key, draw)))(keys))
 
 
 def _project(gaussian: Gaussian, _: Array, __: None, shared: tuple) -> tuple[Array, Array]:
     mean, covariance = gaussian.project(shared[0])
-    return mean, Algebra().root(plus_diagonal(covariance, shared[1] ** 2))
+    return mean, default_backend().root(plus_diagonal(covariance, shared[1] ** 2))

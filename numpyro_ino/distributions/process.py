@@ -8,19 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ino.distributions.stacks import map_groups, merge_groups
-from numpyro_ino.grid import Grid
+from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.kernels import Kernel
-from numpyro_ino.kernels.gram import Gram
-from numpyro_ino.solvers import Data, Demands, Factor, HeldOut, Solver
+from numpyro_ino.solvers import Factor, HeldOut, NoiseStructure, Observations, Solver
+from numpyro_ino.solvers.base import Cost
 
 
 class Process(eqx.Module):
     """A kernel on its inputs, with the outputs' mean and noise.
 
     `loc`, `noise` (a standard deviation) and `observed` have the axes of the outputs,
-    `(n, *grid.shape, channels)`, and broadcast against them. Where `noise` or `observed` differs
-    between channels, each channel is a group of its own for the solver; otherwise they form one.
+    `(n, *domain.shape, channels)`, and broadcast against them. Where `noise` or `observed` differs
+    between channels, each is a channel set of its own for the solver; otherwise they form one.
 
     Attributes:
         missing: The most values missing from one channel, or None if `observed` was traced.
@@ -32,76 +33,89 @@ class Process(eqx.Module):
     loc: Array
     noise: Array
     observed: Array | None
-    grid: Grid = eqx.field(static=True)
+    domain: Domain = eqx.field(static=True)
     solver: Solver = eqx.field(static=True)
     missing: int | None = eqx.field(static=True)
     out_channels: int | None = eqx.field(static=True)
     refinement: tuple[int, ...] | None = eqx.field(static=True, default=None)
 
     @property
-    def gram(self) -> Gram:
-        return Gram(self.kernel, self.inputs, self.grid, self.refinement)
+    def covariance(self) -> CovarianceOperator:
+        return CovarianceOperator(self.kernel, self.inputs, self.domain, self.refinement)
 
     @property
-    def demands(self) -> Demands:
-        return Demands.of(self.noise, self.observed, self.missing)
+    def noise_structure(self) -> NoiseStructure:
+        return NoiseStructure.of(self.noise, self.observed, self.missing)
 
     @property
-    def channel_groups(self) -> int:
-        return self.demands.channel_groups
+    def channel_sets(self) -> int:
+        return self.noise_structure.channel_sets
 
     @property
-    def work(self) -> float:
-        """Roughly the floating-point operations that `factorise` takes."""
-        return self.channel_groups * self.solver.work(self.gram, self.missing)
+    def cost(self) -> Cost:
+        """What its solver needs, for all channel sets together."""
+        cost, sets = self.solver.cost(self.covariance, self.noise_structure), self.channel_sets
+        return cost._replace(work=sets * cost.work, factor_bytes=sets * cost.factor_bytes)
 
     @jax.jit
     def log_prob(self, outputs: Array) -> Array:
-        return self._by_group(lambda data: self.solver.log_prob(self.gram, data), outputs).sum()
+        """The log density of `outputs`, `(n, *domain.shape, channels)`."""
+        return self._by_channel_set(
+            lambda observations: self.solver.log_prob(self.covariance, observations), outputs
+        ).sum()
 
     @jax.jit
     def factorise(self, outputs: Array) -> Factor:
-        """One factor for each group, stacked."""
-        return self._by_group(lambda data: self.solver.factorise(self.gram, data), outputs)
+        """One factor for each channel set, stacked."""
+        return self._by_channel_set(
+            lambda observations: self.solver.factorise(self.covariance, observations), outputs
+        )
 
     @jax.jit
-    def held_out(self, factors: Factor, labels: Array | None = None) -> HeldOut:
-        """As the solver's, over all groups. The variance gains a last axis, of groups."""
-        result = map_groups(lambda factor: factor.held_out(self.gram, labels), factors)
+    def held_out(self, factors: Factor, groups: Array | None = None) -> HeldOut:
+        """As the solver's, over all channel sets. The variance gains a last axis, of those."""
+        result = map_channel_sets(lambda factor: factor.held_out(self.covariance, groups), factors)
         return HeldOut(
             result.log_prob.sum(0),
-            merge_groups(result.residuals),
+            merge_channel_sets(result.residuals),
             jnp.moveaxis(result.variance, 0, -1),
         )
 
     @jax.jit
-    def draw(self, white: Array) -> Array:
-        """Outputs from standard normal values, both `(n, *grid.shape, channels, count)`."""
-        groups = self.noise.shape[-1]
-        columns = jnp.moveaxis(white.reshape(*white.shape[:-2], groups, -1), -2, 0)
-        draws = map_groups(
-            lambda group: self.solver.colour(self.gram, *group),
+    def sample(self, normals: Array) -> Array:
+        """Outputs from standard normal values, both `(n, *domain.shape, channels, count)`."""
+        sets = self.noise.shape[-1]
+        columns = jnp.moveaxis(normals.reshape(*normals.shape[:-2], sets, -1), -2, 0)
+        draws = map_channel_sets(
+            lambda item: self.solver.sample(self.covariance, *item),
             (jnp.moveaxis(self.noise**2, -1, 0), columns),
         )
-        return self.loc[..., None] + jnp.moveaxis(draws, 0, -2).reshape(white.shape)
+        return self.loc[..., None] + jnp.moveaxis(draws, 0, -2).reshape(normals.shape)
 
     @jax.jit
     def variance(self) -> Array:
-        return self.gram.variance()[..., None] + self.noise**2 * self.grid.noise_factor[..., None]
+        """The prior variance with the noise. It broadcasts against the outputs."""
+        return (
+            self.covariance.diagonal()[..., None]
+            + self.noise**2 * self.domain.noise_factor[..., None]
+        )
 
-    def _by_group(self, fn: Callable[[Data], Any], outputs: Array) -> Any:
-        def by_group(values: Array, shape: tuple[int, ...]) -> Array:
-            return jnp.moveaxis(jnp.broadcast_to(values, (*shape, self.channel_groups)), -1, 0)
+    def _by_channel_set(self, fn: Callable[[Observations], Any], outputs: Array) -> Any:
+        def by_set(values: Array, shape: tuple[int, ...]) -> Array:
+            return jnp.moveaxis(jnp.broadcast_to(values, (*shape, self.channel_sets)), -1, 0)
 
-        shape, kept, observed = outputs.shape[:-1], self.grid.free[..., None], None
+        shape, kept, observed = outputs.shape[:-1], self.domain.free[..., None], None
         if self.observed is not None:
-            kept, observed = kept & self.observed, by_group(self.observed, shape)
-        residuals = jnp.where(kept, outputs - self.loc, 0).reshape(*shape, self.channel_groups, -1)
-        noise = by_group(self.noise**2, self.noise.shape[:-1])
-        return map_groups(fn, Data(jnp.moveaxis(residuals, -2, 0), noise, observed, self.missing))
+            kept, observed = kept & self.observed, by_set(self.observed, shape)
+        residuals = jnp.where(kept, outputs - self.loc, 0).reshape(*shape, self.channel_sets, -1)
+        noise = by_set(self.noise**2, self.noise.shape[:-1])
+        return map_channel_sets(
+            fn, Observations(jnp.moveaxis(residuals, -2, 0), noise, observed, self.missing)
+        )
 
 
 def singular_error(process: Process) -> ValueError:
+    """The error to raise when a factorisation has failed."""
     precision = "" if process.noise.dtype == "float64" else ", or call numpyro.enable_x64()"
     return ValueError(
         f"The covariance is singular to working precision at noise={process.noise.min():.3g}. "

@@ -12,18 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.checks import as_floats, as_inputs, check_channels, is_concrete
+from numpyro_ino.checks import as_floats, as_inputs, check_channels
+from numpyro_ino.covariance.operator import tile_size
 from numpyro_ino.distributions.arguments import as_loc, as_noise, require_own
 from numpyro_ino.distributions.ensemble import Ensemble, all_regular
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.process import Process, singular_error
-from numpyro_ino.distributions.stacks import map_groups, map_in_turn, merge_groups
-from numpyro_ino.grid import Grid
-from numpyro_ino.grid.resampling import check_same_domain, resample
-from numpyro_ino.kernels.gram import tile_entries
+from numpyro_ino.distributions.stacks import map_channel_sets, map_in_turn, merge_channel_sets
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.memory import at_once, require_memory, split_evenly
+from numpyro_ino.precision import is_concrete, to_numpy
 from numpyro_ino.solvers import Factor
-from numpyro_ino.solvers.covariances import varies_in_space
+from numpyro_ino.solvers.predictive import varies_in_space
 
 # A chunk of functions holds its results for all draws at once, up to this many values.
 _CHUNK_ENTRIES = 2**24
@@ -39,10 +39,10 @@ class Query(eqx.Module):
     """New inputs, and the draws that predict their outputs.
 
     Attributes:
-        inputs: `(count, *grid.shape, channels)`.
+        inputs: `(count, *domain.shape, channels)`.
         loc, noise: With the axes of the new outputs, or None for each draw's own.
-        finish: A pytree that maps each `Gaussian` to the user's units.
-        grid: That of the outputs; `input_grid` is that of the inputs.
+        to_user: A pytree that maps each `Gaussian` to the user's units.
+        domain: That of the outputs; `input_domain` is that of the inputs.
         single: Whether users see one function, without a batch axis.
     """
 
@@ -50,9 +50,9 @@ class Query(eqx.Module):
     inputs: Array
     loc: Array | None
     noise: Array | None
-    finish: Callable[[Gaussian], Gaussian] | None
-    grid: Grid = eqx.field(static=True)
-    input_grid: Grid = eqx.field(static=True)
+    to_user: Callable[[Gaussian], Gaussian] | None
+    domain: Domain = eqx.field(static=True)
+    input_domain: Domain = eqx.field(static=True)
     single: bool = eqx.field(static=True)
 
     @classmethod
@@ -60,40 +60,40 @@ class Query(eqx.Module):
         cls,
         ensemble: Ensemble,
         inputs: Any,
-        grid: Grid | None,
+        domain: Domain | None,
         loc: Any,
         noise: Any,
         include_noise: bool,
-        input_grid: Grid | None = None,
+        input_domain: Domain | None = None,
     ) -> "Query":
         """Check the arguments of `predict`."""
-        process = ensemble.outline
-        grid = process.grid if grid is None else grid
-        check_same_domain(process.grid, grid)
-        input_grid = input_grid or grid
-        inputs, single = as_batch(inputs, input_grid)
+        process = ensemble.abstract_process
+        domain = process.domain if domain is None else domain
+        process.domain.check_same_domain(domain)
+        input_domain = input_domain or domain
+        inputs, single = as_batch(inputs, input_domain)
         check_channels("inputs", inputs.shape[-1], process.inputs.shape[-1])
-        shape = (len(inputs), *grid.shape) + (
+        shape = (len(inputs), *domain.shape) + (
             (process.out_channels,) if process.out_channels else ()
         )
         noise = noise if include_noise else 0
         require_own("loc", loc, process.loc, "predict")
         require_own("noise", noise, process.noise, "predict")
         return cls(
-            ensemble.refined(process.solver.refinement(process.grid, input_grid, grid)),
+            ensemble.refined(process.solver.refinement(process.domain, input_domain, domain)),
             inputs,
-            None if loc is None else as_loc(loc, shape, grid),
-            None if noise is None else as_noise(noise, shape, grid),
+            None if loc is None else as_loc(loc, shape, domain),
+            None if noise is None else as_noise(noise, shape, domain),
             None,
-            grid,
-            input_grid,
+            domain,
+            input_domain,
             single,
         )
 
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the outputs, with every axis."""
-        return (self.inputs.shape[0], *self.grid.shape, self.ensemble.outputs.shape[-1])
+        return (self.inputs.shape[0], *self.domain.shape, self.ensemble.outputs.shape[-1])
 
     def chunks(
         self,
@@ -103,7 +103,7 @@ class Query(eqx.Module):
         width: int,
         by_function: Any = None,
         shared: Any = None,
-        draws: Array | None = None,
+        draws: Any = None,
     ) -> Iterator[Any]:
         """Yield `task`'s results, `(draws, functions, ...)`, for one chunk of functions at a time.
 
@@ -111,36 +111,39 @@ class Query(eqx.Module):
             joint: Whether the task needs covariances between points.
             width: How many arrays of the outputs' size the task takes.
         """
-        draws = jnp.arange(len(self.ensemble)) if draws is None else draws
-        process, count, size = self.ensemble.outline, self.shape[0], math.prod(self.shape[1:])
-        entries = process.solver.entries_per_prediction(
-            process.gram, self.grid, process.missing, joint
+        draws = np.arange(len(self.ensemble)) if draws is None else draws
+        process, count, size = (
+            self.ensemble.abstract_process,
+            self.shape[0],
+            math.prod(self.shape[1:]),
         )
-        entries = max(process.channel_groups * entries, width * size)
+        entries = process.solver.prediction_size(
+            process.covariance, self.domain, process.missing, joint
+        )
+        entries = max(process.channel_sets * entries, width * size)
         if joint and self.noise is not None and varies_in_space(self.noise.shape[:-1]):
-            entries = max(entries, size * self.grid.size)  # it takes each channel's whole matrix
+            entries = max(entries, size * self.domain.size)  # it takes each channel's whole matrix
         require_memory(
             _BYTES_PER_ENTRY * entries,
-            f"Predicting one function of {self.grid.size} points" + " jointly" * joint,
+            f"Predicting one function of {self.domain.size} points" + " jointly" * joint,
             "Predict on the training grid or a coarser one, or ask for fewer samples at a time."
             + " The mean, std and interval need no covariance between points." * joint,
         )
         room = at_once(_CHUNK_ENTRIES, _BYTES_PER_ENTRY)
-        most = max(tile_entries() // entries, min(_LEAST_TILE, room // entries))
+        most = max(tile_size() // entries, min(_LEAST_TILE, room // entries))
         _, chunk = split_evenly(count, room // (len(draws) * width * size))
         tiles, tile = split_evenly(chunk, most)
 
-        def own(values: Array | None) -> Array | None:
+        def by_input(values: Array | None) -> Array | None:
             return values if values is not None and len(values) > 1 else None
 
-        varying = (self.inputs, own(self.loc), own(self.noise), by_function)
-        common = replace(
-            self, inputs=self.inputs[:1], loc=_first(self.loc), noise=_first(self.noise)
-        )
+        inputs, loc, noise = to_numpy((self.inputs, self.loc, self.noise))
+        varying = (inputs, by_input(loc), by_input(noise), to_numpy(by_function))
+        common = replace(self, inputs=inputs[:1], loc=_first(loc), noise=_first(noise))
         for start in range(0, count, chunk):
             index = np.minimum(start + np.arange(tiles * tile), count - 1).reshape(tiles, tile)
             part = jax.tree.map(lambda x, index=index: x[index], varying)
-            results, regular = _sweep(task, joint, common, draws, part, shared)
+            results, regular = to_numpy(_sweep(task, joint, common, draws, part, shared))
             if is_concrete(regular) and not np.all(regular):
                 raise singular_error(self.ensemble.processes)
             kept = min(chunk, count - start)
@@ -153,30 +156,32 @@ class Query(eqx.Module):
     def gaussian(self, process: Process, factors: Factor, joint: bool) -> Gaussian:
         """One draw's prediction for all of `inputs`."""
 
-        def on_grid(given: Array | None, own: Array) -> Array:
-            return resample(own, process.grid, self.grid) if given is None else given
+        def given_or_trained(given: Array | None, trained: Array) -> Array:
+            return process.domain.interpolate(trained, self.domain) if given is None else given
 
         def predict(factor: Factor) -> tuple:
-            return factor.predict(process.gram, self.inputs, self.input_grid, self.grid, joint)
+            return factor.predict(
+                process.covariance, self.inputs, self.input_domain, self.domain, joint
+            )
 
-        mean, variance, covariance = map_groups(predict, factors)
+        mean, variance, covariance = map_channel_sets(predict, factors)
         gaussian = Gaussian(
-            self.grid,
-            merge_groups(mean) + on_grid(self.loc, process.loc),
+            self.domain,
+            merge_channel_sets(mean) + given_or_trained(self.loc, process.loc),
             jnp.moveaxis(variance, 0, -1),
-            on_grid(self.noise, process.noise) ** 2,
+            given_or_trained(self.noise, process.noise) ** 2,
             jnp.ones((1,) * len(self.shape)),
             covariance,
         )
-        return gaussian if self.finish is None else self.finish(gaussian)
+        return gaussian if self.to_user is None else self.to_user(gaussian)
 
 
-def as_batch(inputs: Any, grid: Grid) -> tuple[Array, bool]:
+def as_batch(inputs: Any, domain: Domain) -> tuple[Array, bool]:
     """New inputs with all their axes, and whether they came as a single function."""
     inputs = as_floats("inputs", inputs)
-    batch = inputs.shape[1 : grid.ndim + 1] == grid.shape
-    single = inputs.shape == grid.shape or (not batch and inputs.shape[:-1] == grid.shape)
-    return as_inputs("inputs", inputs[None] if single else inputs, grid), single
+    batch = inputs.shape[1 : domain.ndim + 1] == domain.shape
+    single = inputs.shape == domain.shape or (not batch and inputs.shape[:-1] == domain.shape)
+    return as_inputs("inputs", inputs[None] if single else inputs, domain), single
 
 
 def _marginals(gaussian: Gaussian, *_: Any) -> tuple[Array, Array]:

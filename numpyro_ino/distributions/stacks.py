@@ -1,18 +1,21 @@
-"""Pytrees whose leaves have a first axis of draws, or of channel groups."""
+"""Pytrees whose leaves have a first axis of draws, or of channel sets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from numpyro_ino.solvers.block_factors import is_lone_store
+from numpyro_ino.linalg.packing import PackedMatrices, is_packed
+from numpyro_ino.precision import to_numpy
 
 
 def length(stacked: Any) -> int:
-    leaves = jax.tree.leaves(stacked, is_leaf=is_lone_store)
-    return max(len(x) for x in leaves if not is_lone_store(x))
+    """The number of items."""
+    leaves = jax.tree.leaves(stacked, is_leaf=is_packed)
+    return max(len(x) for x in leaves if not is_packed(x))
 
 
 def stack_of_one(tree: Any) -> Any:
@@ -26,24 +29,35 @@ def pick(stacked: Any, index: Array | int) -> Any:
 
 
 def select(stacked: Any, index: Any) -> Any:
-    """Some items, as a stack."""
-    return _map(lambda x: x[index] if len(x) > 1 else x, stacked)
+    """Some items, as a stack. Concrete ones are picked on the host."""
+    return _map(lambda x: to_numpy(x)[index] if len(x) > 1 else x, stacked)
 
 
-def map_groups(fn: Callable[[Any], Any], stacked: Any) -> Any:
-    """`vmap`, which computes once what the groups share, but with no copies for a single group."""
+def concatenate(stacks: Iterable[Any]) -> Any:
+    """Join concrete stacks on the host."""
+
+    def join(*leaves: Any) -> Any:
+        if is_packed(leaves[0]):
+            return PackedMatrices(np.stack([x.array for x in leaves]))  # type: ignore[arg-type]
+        return np.concatenate(leaves)
+
+    return jax.tree.map(join, *stacks, is_leaf=is_packed)
+
+
+def map_channel_sets(fn: Callable[[Any], Any], stacked: Any) -> Any:
+    """`vmap`, which computes once what the sets share, but with no copies for a single set."""
     return jax.vmap(fn)(stacked) if length(stacked) > 1 else stack_of_one(fn(pick(stacked, 0)))
 
 
 def map_in_turn(fn: Callable[[Any], Any], stacked: Any) -> Any:
     """`lax.map`, but with no loop and no copies for a single item."""
-    return (jax.lax.map if length(stacked) > 1 else map_groups)(fn, stacked)
+    return (jax.lax.map if length(stacked) > 1 else map_channel_sets)(fn, stacked)
 
 
-def merge_groups(values: Array) -> Array:
-    """`(..., channels)` from `(groups, ..., channels per group)`."""
+def merge_channel_sets(values: Array) -> Array:
+    """`(..., channels)` from `(sets, ..., channels per set)`."""
     return jnp.moveaxis(values, 0, -2).reshape(*values.shape[1:-1], -1)
 
 
 def _map(fn: Callable[[Any], Any], tree: Any) -> Any:
-    return jax.tree.map(lambda x: x if is_lone_store(x) else fn(x), tree, is_leaf=is_lone_store)
+    return jax.tree.map(lambda x: x if is_packed(x) else fn(x), tree, is_leaf=is_packed)

@@ -1,14 +1,18 @@
 """Rescaling a surrogate's bands by its errors on held-out functions."""
 
+from functools import partial
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import ndtri
+from scipy.optimize import minimize
+from scipy.special import ndtri, softmax
 
-from numpyro_ino.grid import Grid
-from numpyro_ino.grid.products import weighted_average
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.precision import to_numpy
 
 # The slope is also averaged over this fraction of each axis: a front's position is uncertain.
 _NEIGHBOURHOOD = 1 / 40
@@ -42,9 +46,9 @@ class Calibration(eqx.Module):
     coverage_after: np.ndarray
     flat: np.ndarray
 
-    def variance(self, mean: Array, latent: Array, noise: Array, grid: Grid) -> Array:
-        """The rescaled variance of functions with this `mean`, `(count, *grid.shape, channels)`."""
-        local, nearby = steepness(mean, grid, self.flat)
+    def variance(self, mean: Array, latent: Array, noise: Array, domain: Domain) -> Array:
+        """The new variance of functions with this `mean`, `(count, *domain.shape, channels)`."""
+        local, nearby = steepness(mean, domain, self.flat)
         shape = 1 + self.slope * (local - 1) + self.nearby * (nearby - 1)
         return self.scale**2 * shape * latent + self.noise_scale**2 * noise
 
@@ -56,50 +60,38 @@ class Calibration(eqx.Module):
         return f"Calibration({', '.join(entries)})"
 
 
-def _squared_slopes(functions: Array, grid: Grid) -> Array:
-    squares = jnp.zeros_like(functions)
-    for position, axis in enumerate(grid.axes, start=1):
-        circle = axis.extend(functions, position, 1)
-        steps = ((jnp.roll(circle, side, position) - circle) ** 2 for side in (1, -1))
-        index = np.arange(axis.size) % axis.circle_size
-        squares += jnp.take(sum(steps), index, position) / (axis.spacing / max(grid.length)) ** 2
-    return squares
-
-
-def steepness(functions: Array, grid: Grid, flat: np.ndarray) -> tuple[Array, Array]:
+def steepness(functions: Array, domain: Domain, flat: Any) -> tuple[Array, Array]:
     """The squared slope over each function's mean of it, and that averaged over a neighbourhood."""
-    squares, space = _squared_slopes(functions, grid), tuple(range(1, grid.ndim + 1))
+    squares, space = domain.squared_gradient(functions), tuple(range(1, domain.ndim + 1))
     # That ratio has no limit at a flat function, so there it is led smoothly to 1.
     squares += flat * jnp.maximum(1 - squares.mean(space, keepdims=True) / flat, 0) ** 2
-    local = nearby = squares / squares.mean(space, keepdims=True)
-    for position, axis in enumerate(grid.axes, start=1):
-        distance = np.arange(axis.size) * axis.spacing / axis.length
-        if axis.boundary == "periodic":
-            distance = np.minimum(distance, 1 - distance)
-        weights = np.exp(-0.5 * (distance / _NEIGHBOURHOOD) ** 2)
-        nearby = weighted_average(weights, nearby, position)
-    return local, nearby
+    local = squares / squares.mean(space, keepdims=True)
+    return local, domain.local_average(local, _NEIGHBOURHOOD)
 
 
-def calibrate(
+@partial(jax.jit, static_argnums=1)
+def _flat_and_steepness(functions: Array, domain: Domain) -> tuple[Array, tuple[Array, Array]]:
+    slopes = domain.squared_gradient(functions).reshape(len(functions), -1, functions.shape[-1])
+    flat = jnp.maximum(_FLAT_SHARE * jnp.median(slopes.mean(1), axis=0), 1e-6)
+    return flat, steepness(functions, domain, flat)
+
+
+def fit_calibration(
     mean: np.ndarray,
     errors: np.ndarray,
     latent: np.ndarray,
     noise: np.ndarray,
-    grid: Grid,
+    domain: Domain,
     keep_noise: bool,
 ) -> Calibration:
-    """Fit each channel's factors to held-out predictions, all `(n, *grid.shape, channels)`.
+    """Fit each channel's factors to held-out predictions, all `(n, *domain.shape, channels)`.
 
     Args:
         errors: NaN where there is no observation.
         latent, noise: The two parts of the predicted variance.
         keep_noise: Whether the noise is known, and must not be rescaled.
     """
-    slopes = np.asarray(jax.jit(_squared_slopes, static_argnums=1)(mean, grid))
-    typical = np.median(slopes.reshape(len(mean), -1, mean.shape[-1]).mean(1), axis=0)
-    flat = np.maximum(_FLAT_SHARE * typical, 1e-6)
-    steep = jax.jit(steepness, static_argnums=1)(mean, grid, flat)
+    flat, steep = to_numpy(_flat_and_steepness(mean, domain))
     owner = np.arange(len(mean)).reshape(-1, *[1] * (mean.ndim - 1))
     arrays = np.stack(np.broadcast_arrays(errors**2, latent, noise, *steep, owner))
     channels = []
@@ -111,13 +103,10 @@ def calibrate(
                 :, np.random.default_rng(0).integers(values.shape[1], size=_MOST_VALUES)
             ]
         channels.append(_fit_channel(values, len(mean), keep_noise))
-    return Calibration(*map(np.array, zip(*channels, strict=True)), flat=flat)
+    return Calibration(*map(np.array, [*zip(*channels, strict=True), flat]))
 
 
 def _fit_channel(values: np.ndarray, functions: int, keep_noise: bool) -> tuple[float, ...]:
-    from scipy.optimize import minimize
-    from scipy.special import softmax
-
     squares, latent, noise, local, nearby, owner = values
     if not squares.size:
         return 1.0, 1.0, 0.0, 0.0, np.nan, np.nan

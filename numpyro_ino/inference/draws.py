@@ -1,12 +1,10 @@
 """Draws of the hyperparameters, with the sampler's statistics."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import xarray
 from numpyro.infer import MCMC
-
-from numpyro_ino.inference.priors import ANGLE_SUFFIX
 
 _ARVIZ_NAMES = {
     "accept_prob": "acceptance_rate",
@@ -39,10 +37,8 @@ class Draws:
         stats = {new: np.asarray(fields[old]) for old, new in _ARVIZ_NAMES.items() if old in fields}
         if "potential_energy" in fields:
             stats["lp"] = -np.asarray(fields["potential_energy"])
-        if "n_steps" in stats:
-            stats["tree_depth"] = np.log2(np.maximum(stats["n_steps"], 1)).astype(int) + 1
         chains, draws = next(iter(samples.values())).shape[:2]
-        return cls((chains, draws), samples, stats)
+        return cls((chains, draws), samples, with_tree_depth(stats))
 
     @classmethod
     def single_chain(cls, samples: dict[str, np.ndarray], stats: dict[str, np.ndarray]) -> "Draws":
@@ -66,10 +62,12 @@ class Draws:
         )
         return Draws((1, len(index)), samples, stats, self.dims)
 
-    def reported(self) -> "Draws":
-        """Without the angles behind bounded sites."""
-        kept = {name: x for name, x in self.samples.items() if not name.endswith(ANGLE_SUFFIX)}
-        return replace(self, samples=kept)
+
+def with_tree_depth(stats: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A sampler's statistics, with the depth of its trees if it counted its steps."""
+    if "n_steps" not in stats:
+        return stats
+    return stats | {"tree_depth": np.log2(np.maximum(stats["n_steps"], 1)).astype(int) + 1}
 
 
 def datasets(draws: Draws) -> dict[str, xarray.Dataset]:

@@ -1,6 +1,5 @@
 """NUTS that starts at the mode, with the curvature there as its mass matrix."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +10,15 @@ from numpyro.infer import NUTS
 from numpyro.infer.hmc_util import build_adaptation_schedule
 from numpyro.infer.util import constrain_fn
 
-from numpyro_ino.checks import check_count
-from numpyro_ino.inference.landscape import Landscape, Mode
+from numpyro_ino.checks import check_count, check_precision, warn
+from numpyro_ino.inference.modes import (
+    Mode,
+    best_mode,
+    descend_from_each,
+    safe_spread,
+    starting_points,
+)
+from numpyro_ino.inference.potential import Latents, Potential, Programs
 
 MOST_PARAMETERS = 2000
 
@@ -45,35 +51,39 @@ def warm_nuts(
     """
     check_count("starts", starts)
     kwargs = dict(model_kwargs or {})
-    landscape = Landscape(model, args, kwargs, seed)
-    if not landscape.size:
+    check_precision()
+    # Concrete values let the model's own checks speak before anything is traced.
+    sites = handlers.trace(handlers.seed(model, seed)).get_trace(*args, **kwargs)
+    bound = jax.tree_util.Partial(lambda: model(*args, **kwargs))
+    potential = Potential.of(bound, seed, Programs())
+    if not potential.size:
         raise ValueError("The model has no latent sample sites, so there is nothing to infer.")
-    if landscape.size > MOST_PARAMETERS:
+    if potential.size > MOST_PARAMETERS:
         raise ValueError(
-            f"The model has {landscape.size} latent values, too many for a dense mass matrix. If "
+            f"The model has {potential.size} latent values, too many for a dense mass matrix. If "
             "you left out the observations, pass them as to MCMC.run. For latent functions, use "
             "numpyro.infer.NUTS(model)."
         )
-    if landscape.params:
-        warnings.warn(
-            f"NUTS does not infer numpyro.param sites, so {', '.join(landscape.params)} will stay "
-            "at the initial value. Give each a prior with numpyro.sample, or optimise it with SVI.",
-            stacklevel=2,
+    if params := [name for name, site in sites.items() if site["type"] == "param"]:
+        warn(
+            f"NUTS does not infer numpyro.param sites, so {', '.join(params)} will stay "
+            "at the initial value. Give each a prior with numpyro.sample, or optimise it with SVI."
         )
-    mode, rival = landscape.modes(landscape.search(landscape.starts(starts)))
+    ends = descend_from_each(potential, starting_points(potential, starts))
+    mode, rival = best_mode(potential, ends)
     if rival is not None:
         quiet = handlers.seed(model, seed)
         best, other = (
-            _describe(constrain_fn(quiet, args, kwargs, landscape.unravel(each.position)))
+            _describe(constrain_fn(quiet, args, kwargs, potential.latents.unravel(each.position)))
             for each in (mode, rival)
         )
-        warnings.warn(
+        warn(
             f"The posterior has a rival optimum, only {rival.energy - mode.energy:.1f} lower in "
             f"log density: {other}. The chains start at {best}, and R-hat cannot see the other. "
-            "Tighten the priors to rule one out, or sample each and compare them.",
-            stacklevel=2,
+            "Tighten the priors to rule one out, or sample each and compare them."
         )
-    return WarmNUTS(model, landscape, mode, **nuts_options)
+    spread = safe_spread(potential, mode, np.random.default_rng(seed))
+    return WarmNUTS(model, potential.latents, mode, spread, **nuts_options)
 
 
 def _describe(values: Mapping[str, Any]) -> str:
@@ -84,9 +94,11 @@ def _describe(values: Mapping[str, Any]) -> str:
 
 
 class WarmNUTS(NUTS):
-    """It also collects the statistics that ArviZ's diagnostics read."""
+    """Its chains start at `spread` times Laplace's offsets. It collects ArviZ's statistics."""
 
-    def __init__(self, model: Callable, landscape: Landscape, mode: Mode, **options: Any) -> None:
+    def __init__(
+        self, model: Callable, latents: Latents, mode: Mode, spread: float, **options: Any
+    ) -> None:
         defaults = {
             "inverse_mass_matrix": mode.root @ mode.root.T,
             "dense_mass": True,
@@ -98,8 +110,8 @@ class WarmNUTS(NUTS):
         options = defaults | options
         super().__init__(model, **options)
         self._mass_is_fixed = not options["adapt_mass_matrix"]
-        self._centre, self._unravel = mode.position, landscape.unravel
-        self._offsets = landscape.safe_spread(mode) * mode.root
+        self._centre, self._unravel = mode.position, latents.unravel
+        self._offsets = spread * mode.root
 
     @property
     def default_fields(self) -> tuple[str, ...]:
@@ -115,8 +127,8 @@ class WarmNUTS(NUTS):
         model_kwargs: dict | None = None,
     ) -> Any:
         def near_mode(key: jax.Array) -> dict[str, jax.Array]:
-            white = jax.random.normal(jax.random.fold_in(key, 1), self._centre.shape)
-            return self._unravel(self._centre + self._offsets @ white)
+            normals = jax.random.normal(jax.random.fold_in(key, 1), self._centre.shape)
+            return self._unravel(self._centre + self._offsets @ normals)
 
         if init_params is None:
             single = jax.random.key_data(rng_key).ndim == 1

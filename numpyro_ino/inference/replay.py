@@ -49,7 +49,7 @@ def replay(
     def leaves(draw: Mapping[str, Array]) -> list[Array]:
         process, outputs = _collect(*_operators(run(draw))[name])
         for layer in process.kernel.layers():
-            _check_no_closure(layer, process.grid.ndim)
+            check_no_closure(layer, process.domain.ndim)
         return jax.tree.leaves((replace(process, observed=first[0].observed), outputs))
 
     count = len(next(iter(samples.values()))) if samples else 1
@@ -59,7 +59,7 @@ def replay(
     for start in range(0, count, size):
         index = np.minimum(start + np.arange(size), count - 1)
         stacked = batch({key: values[index] for key, values in samples.items()})
-        parts.append([(_compact(np.asarray(x)), min(size, count - start)) for x in stacked])
+        parts.append([(without_repeats(np.asarray(x)), min(size, count - start)) for x in stacked])
     processes, outputs = jax.tree.unflatten(structure, map(_join, zip(*parts, strict=True)))
     if len(processes.inputs) > 1:
         raise ValueError(
@@ -97,7 +97,7 @@ def _collect(operator: InfiniteNO, value: Array) -> tuple[Process, Array]:
     return operator.process, operator.checked_outputs(value)
 
 
-def _check_no_closure(layer: Kernel, ndim: int) -> None:
+def check_no_closure(layer: Kernel, ndim: int) -> None:
     """Refuse a layer whose function closes over a sampled value, which a replay would freeze."""
     if not callable(fn := getattr(layer, "fn", None)):
         return
@@ -113,7 +113,8 @@ def _check_no_closure(layer: Kernel, ndim: int) -> None:
         )
 
 
-def _compact(stacked: np.ndarray) -> np.ndarray:
+def without_repeats(stacked: np.ndarray) -> np.ndarray:
+    """A stack of draws, or just its first if all are equal."""
     same = np.array_equal(stacked[1:], stacked[:-1], equal_nan=True)
     return stacked[:1].copy() if same else stacked
 
@@ -121,7 +122,7 @@ def _compact(stacked: np.ndarray) -> np.ndarray:
 def _join(parts: tuple[tuple[np.ndarray, int], ...]) -> np.ndarray:
     """Join batches of draws, keeping one copy of a value that they all share."""
     if max(len(part) for part, _ in parts) == 1:
-        shared = _compact(np.concatenate([part for part, _ in parts]))
+        shared = without_repeats(np.concatenate([part for part, _ in parts]))
         if len(shared) == 1:
             return shared
     return np.concatenate(

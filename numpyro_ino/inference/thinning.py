@@ -19,7 +19,7 @@ def evenly(total: int, count: int) -> np.ndarray:
 
 def affordable(ensemble: Ensemble) -> int:
     """The number of draws that predictions mix over."""
-    work, (budget, wanted, limit) = ensemble.outline.work, _BUDGET
+    work, (budget, wanted, limit) = ensemble.abstract_process.cost.work, _BUDGET
     return int(max(budget / work, min(wanted, limit / work), 1))
 
 

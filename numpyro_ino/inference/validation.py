@@ -18,41 +18,34 @@ _FOLDS = 4
 
 
 class Validation(NamedTuple):
-    """Held-out predictions in the process's units, each `(n, *grid.shape, channels)`.
+    """Held-out predictions in the process's units, each `(n, *domain.shape, channels)`.
 
     Attributes:
         errors: The outputs less the predicted `mean`; NaN where nothing was observed.
-        latent, noise_variance: The two parts of the predicted variance.
+        latent_variance, noise_variance: The two parts of the predicted variance.
     """
 
     mean: np.ndarray
     errors: np.ndarray
-    latent: np.ndarray
+    latent_variance: np.ndarray
     noise_variance: np.ndarray
-
-
-def observed_values(ensemble: Ensemble) -> np.ndarray:
-    """Which of the outputs `(n, *grid.shape, channels)` count in densities."""
-    processes = ensemble.processes
-    observed = True if processes.observed is None else np.asarray(processes.observed[0])
-    return np.broadcast_to(processes.grid.free[..., None] & observed, ensemble.outputs.shape[1:])
 
 
 def validate(ensemble: Ensemble, groups: np.ndarray | None) -> Validation:
     """Hold out each function, with the others of its group, under a few of the draws."""
-    grid, parts = ensemble.processes.grid, []
+    domain, parts = ensemble.processes.domain, []
     for draw in evenly(len(ensemble), _MOST_DRAWS):
         member = ensemble.select(slice(draw, draw + 1))
         if groups is None or member.processes.solver.exact:
             errors, variance = held_out(member, groups)[1:]
         else:
             errors, variance = _by_fold(member, groups)
-        noise = member.processes.noise[0] ** 2 * grid.noise_factor[..., None]
+        noise = member.processes.noise[0] ** 2 * domain.noise_factor[..., None]
         parts.append(np.broadcast_arrays(member.outputs[0], errors, variance, noise))
     outputs, errors, variance, noise = np.moveaxis(np.array(parts), 1, 0)
     return Validation(
         np.nan_to_num(outputs - errors).mean(0),
-        np.where(observed_values(ensemble), errors.mean(0), np.nan),
+        np.where(ensemble.observed, errors.mean(0), np.nan),
         np.maximum(variance - noise, 0).mean(0) + errors.var(0),
         noise.mean(0),
     )
@@ -78,7 +71,7 @@ def _by_fold(member: Ensemble, groups: np.ndarray) -> tuple[np.ndarray, np.ndarr
         rest = Ensemble(replace(process, observed=hidden, missing=None), member.outputs)
         noise = np.broadcast_to(process.noise[0], (len(outputs), *process.noise.shape[2:]))[out]
         query = Query(
-            rest, process.inputs[0][out], None, noise, None, process.grid, process.grid, False
+            rest, process.inputs[0][out], None, noise, None, process.domain, process.domain, False
         )
         chunks = list(query.marginals())
         mean, variance[out] = (np.concatenate(x, 1)[0] for x in zip(*chunks, strict=True))

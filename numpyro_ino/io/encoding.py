@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.io.schema import SCHEMA, Row
 from numpyro_ino.kernels import Kernel
 

@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_ino.preprocessing.units import ModelUnits
+
 
 def from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """A posterior's fields by their stored names, with today's scale for constant inputs.
+    """A posterior's fields by their stored names, with today's units.
 
-    Format 1 divides an input channel or parameter that was constant in training by 1e-9 of its
-    size, so that a later change of float type looks huge. Today the divisor is its size.
+    Format 1 stores none for a user's own model. It divides an input channel or parameter that was
+    constant in training by 1e-9 of its size, so that a later change of float type looks huge.
+    Today the divisor is its size.
     """
     units, ensemble = fields["units"], fields["ensemble"]
     if units is None:
-        return fields
+        return fields | {"units": ModelUnits.on(ensemble.processes.domain)}
     inputs = ensemble.processes.inputs
     constant = np.abs(inputs).max(tuple(range(inputs.ndim - 1))) < 1e-4
     factors, start = np.where(constant, 1e9, 1), 0

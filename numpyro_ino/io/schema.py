@@ -19,12 +19,12 @@ import numpy as np
 from numpyro_ino import kernels, solvers
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.grid.axis import Axis
+from numpyro_ino.domains.axis import Axis
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
-from numpyro_ino.inference.units import Affine, Names, Units
 from numpyro_ino.kernels.base import Chain, Sum
 from numpyro_ino.labels import Labels
+from numpyro_ino.preprocessing.units import Affine, ModelUnits, Names, StandardUnits
 
 
 @dataclass(frozen=True)
@@ -135,23 +135,24 @@ SCHEMA: dict[str, Row] = {
             "loc": "loc",
             "noise": "noise",
             "observed": "observed",
-            "grid": "grid",
+            "grid": "domain",
             "solver": "solver",
             "missing": "missing",
             "out_channels": "out_channels",
             "refinement": "refinement",
         },
     ),
-    # What `fit` adds
+    # Units and calibration
     "Affine": Row(Affine, {"offset": "offset", "scale": "scale"}),
+    "ModelUnits": Row(ModelUnits, {"outputs": "outputs", "grid": "domain", "names": "names"}),
     "Units": Row(
-        Units,
+        StandardUnits,
         {
             "inputs": "inputs",
             "parameters": "parameters",
             "outputs": "outputs",
-            "grid": "grid",
-            "input_grid": "input_grid",
+            "grid": "domain",
+            "input_grid": "input_domain",
             "names": "names",
         },
         defaults={"names": Names()},
@@ -169,6 +170,6 @@ SCHEMA: dict[str, Row] = {
             "coverage_after": "coverage_after",
             "flat": "flat",
         },
-        defaults={"flat": np.array([0.05])},
+        defaults={"flat": np.array([0.002])},
     ),
 }

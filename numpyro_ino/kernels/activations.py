@@ -1,6 +1,7 @@
 """Activations. At infinite width each one maps a covariance through its dual, E φ(a) φ(b)."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,30 +13,32 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import check_count
-from numpyro_ino.grid import Torus
-from numpyro_ino.kernels import duals
-from numpyro_ino.kernels.base import Kernel, Step, Structure
-from numpyro_ino.kernels.forms import Form, Full, Lags
-from numpyro_ino.kernels.pairs import Diagonal, Pairs
+from numpyro_ino.covariance.forms import Form, Full, Lags
+from numpyro_ino.covariance.pairs import Diagonal, Pairs
+from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.kernels import duals, twins
 from numpyro_ino.kernels.parameters import Scalar, function, parameter, show
+from numpyro_ino.kernels.pointwise import Pointwise
+from numpyro_ino.kernels.twins import Slot, Twin
 
 LARGEST_HERMITE_TAIL = 1e-4
 
 
-class Nonlinearity(Kernel):
+class Nonlinearity(Pointwise):
     """A function applied to each value of a Gaussian layer."""
 
+    @abstractmethod
     def __call__(self, x: Array) -> Array:
         """The function φ itself."""
-        raise NotImplementedError
 
     def summarise(self, variance: Array) -> Array:
         """What `dual` needs of one side, given its variance. Extra axes go in front."""
         return variance
 
+    @abstractmethod
     def dual(self, left: Array, right: Array, covariance: Array) -> Array:
         """E φ(a) φ(b), from the summaries of a and b and their covariance."""
-        raise NotImplementedError
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         if not incoming.gaussian:
@@ -46,34 +49,37 @@ class Nonlinearity(Kernel):
             )
         return replace(incoming, gaussian=False, factored=False)
 
-    def bind(self, own: Form) -> Step:
-        own = own.settled()
-        assert isinstance(own.pairs, Diagonal)
-        torus, count = own.torus, own.pairs.count
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        diagonal = diagonal.materialize()
+        assert isinstance(diagonal.pairs, Diagonal)
+        torus, count = diagonal.torus, diagonal.pairs.count
         spare = (1,) * torus.ndim
 
         def apply(left: Array, right: Array, pairs: Pairs, values: Array) -> Array:
             return self.dual(pairs.left(left), pairs.right(right), values)
 
-        if isinstance(own, Lags):
-            variance = jnp.broadcast_to(own.values[(0,) * (torus.ndim + 1)], count)
+        if isinstance(diagonal, Lags):
+            variance = jnp.broadcast_to(diagonal.values[(0,) * (torus.ndim + 1)], count)
             both = self.summarise(jnp.maximum(variance, 0).reshape(*spare, count))
 
             def stationary(form: Form) -> Lags:
-                form = form.settled()
+                form = form.materialize()
                 assert isinstance(form, Lags)
                 return replace(form, values=apply(both, both, form.pairs, form.values))
 
             return stationary
 
         points = tuple(np.indices(torus.shape, sparse=True))
-        variance = own.full().at_every_point()[*points, *points, 0]
+        variance = diagonal.full().at_every_point()[*points, *points, 0]
         variance = jnp.maximum(jnp.broadcast_to(variance, (*torus.shape, count)), 0)
         left = self.summarise(variance.reshape(*torus.shape, *spare, count))
         right = self.summarise(variance.reshape(*spare, *torus.shape, count))
         return lambda form: Full(
             torus, form.pairs, apply(left, right, form.pairs, form.full().values)
         )
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        return twins.Elementwise(twins.Fixed(self))
 
 
 class ReLU(Nonlinearity):

@@ -1,50 +1,36 @@
 """The kernel algebra: layers, in sequence and in parallel."""
 
 import inspect
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.grid import Grid, Torus
-from numpyro_ino.kernels.forms import Form
+from numpyro_ino.checks import as_inputs, check_channels, check_precision, warn
+from numpyro_ino.covariance.forms import Form
+from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.parameters import show
-
-Step = Callable[[Form], Form]
-
-
-@dataclass(frozen=True)
-class Structure:
-    """What is known of the functions between two layers, before anything is computed.
-
-    Attributes:
-        stationary: Their covariance depends on the lag alone.
-        gaussian: They come straight from a random linear layer.
-        channels: How many channels they have, while they are still the inputs or coordinates.
-        cause: The layer that lost stationarity, or first failed to create it.
-        factored: Their covariance is still a sum of products of the inputs.
-        costly: Some layer so far has held a covariance in full, at points² values a pair.
-    """
-
-    stationary: bool = False
-    gaussian: bool = False
-    channels: int | None = None
-    cause: "Kernel | None" = None
-    factored: bool = False
-    costly: bool = False
+from numpyro_ino.kernels.twins import Slot, Twin
+from numpyro_ino.memory import require_memory
 
 
 class Kernel(eqx.Module):
     """A prior over operators. Join layers with `a >> b` (a, then b) and `a + b` (in parallel).
 
-    A kernel is a pytree whose leaves are its hyperparameters.
+    A kernel is a pytree whose leaves are its hyperparameters. A layer is one class: its base says
+    what kind it is, `bind` gives its map of covariances, and `twin` its form at finite width.
 
     Examples:
         >>> from numpyro_ino import FourierConv, Linear, ReLU
@@ -55,27 +41,55 @@ class Kernel(eqx.Module):
     # False for a layer that can tell a point from its mirror image in a wall.
     symmetric: ClassVar[bool] = True
 
+    @abstractmethod
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        """Describe the output, and refuse an input or a grid that does not suit."""
+
+    @abstractmethod
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        """The layer's map of covariances, given `diagonal`: that of each function with itself.
+
+        Whatever is the same for all pairs is computed here, and not again for each tile.
+        """
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        """A random layer of finite width, whose prior this is."""
+        raise TypeError(f"{self} has no finite twin. Give its class a twin method.")
+
+    def twin_channels(self, slot: Slot) -> int:
+        """How many channels its twin gives."""
+        return slot.fan_out
+
+    def has_entries(self, incoming: Structure) -> bool:
+        """Whether `bind` also works on single entries of the covariance."""
+        return False
+
     @property
     def reads_input(self) -> bool:
         """False if the output is the same whatever comes in."""
         return True
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        """Describe the output, and refuse an input or a grid that does not suit."""
-        raise NotImplementedError
+    def describe(self, incoming: Structure, torus: Torus) -> Structure:
+        """`structure`, with what is gathered along the way."""
+        output = self.structure(incoming, torus)
+        in_full = not (output.stationary or output.factored)
+        obstacle = output.without_entries if self.has_entries(incoming) else self
+        return replace(
+            output,
+            costly=incoming.costly or output.costly or in_full,
+            symmetric=incoming.symmetric and output.symmetric and self.symmetric,
+            without_entries=incoming.without_entries or obstacle,
+        )
 
-    def bind(self, own: Form) -> Step:
-        """The map of covariances, given `own`: that of each function with itself.
-
-        Whatever is the same for all pairs is computed here, and not again for each tile.
-        """
-        raise NotImplementedError
+    def output_structure(self, channels: int, torus: Torus) -> Structure:
+        """That of a whole kernel on inputs with so many channels. It raises if that is invalid."""
+        return _gaussian_structure(self, Structure(channels=channels, factored=True), torus)
 
     def layers(self) -> Iterator["Kernel"]:
         """The single layers, in the order written."""
         yield self
 
-    def covariance(self, f1: ArrayLike, f2: ArrayLike, grid: Grid) -> Array:
+    def covariance(self, f1: ArrayLike, f2: ArrayLike, grid: Domain) -> Array:
         """The covariance between the outputs for two sets of input functions.
 
         Args:
@@ -89,9 +103,16 @@ class Kernel(eqx.Module):
             >>> Linear(2.0).covariance(np.ones((3, 8)), np.ones((5, 8)), Grid(8)).shape
             (3, 8, 5, 8)
         """
-        from numpyro_ino.kernels.gram import covariance  # a Gram holds a kernel
-
-        return covariance(self, f1, f2, grid)
+        check_precision()
+        first, second = as_inputs("f1", f1, grid), as_inputs("f2", f2, grid)
+        check_channels("f2", second.shape[-1], first.shape[-1])
+        covariance = CovarianceOperator(self, first, grid)
+        require_memory(
+            8 * len(second) * (2 * len(first) * grid.size**2 + 4 * covariance.pair_size),
+            f"The covariance of {len(first)} by {len(second)} functions of {grid.size} points",
+            "Pass fewer functions at a time. InfiniteNO does without this array.",
+        )
+        return _matrix(covariance, second)
 
     def __add__(self, other: "Kernel") -> "Kernel":
         return Sum(_members(self, Sum, "+") + _members(other, Sum, "+"))
@@ -100,11 +121,10 @@ class Kernel(eqx.Module):
         first, second = _members(self, Chain, ">>"), _members(other, Chain, ">>")
         if not second[0].reads_input:
             name = type(next(second[0].layers())).__name__
-            warnings.warn(
+            warn(
                 f"{name} ignores its input, so after >> it discards the layers before it, and "
                 "gives the same outputs for every input. To add it to a layer, use +, as in "
-                "MaternConv(...) + Bias() >> Erf().",
-                stacklevel=2,
+                "MaternConv(...) + Bias() >> Erf()."
             )
         return Chain(first + second)
 
@@ -135,75 +155,93 @@ class Kernel(eqx.Module):
                 )
 
 
-class Chain(Kernel):
-    """Layers in sequence: what `>>` builds."""
+class Composite(Kernel):
+    """Several kernels joined by one operation."""
 
     parts: tuple[Kernel, ...]
+
+    def has_entries(self, incoming: Structure) -> bool:
+        return True  # unless a part says otherwise
+
+    def layers(self) -> Iterator[Kernel]:
+        for part in self.parts:
+            yield from part.layers()
+
+
+class Chain(Composite):
+    """Layers in sequence: what `>>` builds."""
 
     @property
     def reads_input(self) -> bool:
         return all(part.reads_input for part in self.parts)
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        costly = False
-        for part in self.parts:
-            incoming = part.structure(incoming, torus)
-            costly |= incoming.costly or not (incoming.stationary or incoming.factored)
-        return replace(incoming, costly=costly)
+        return reduce(lambda state, part: part.describe(state, torus), self.parts, incoming)
 
-    def bind(self, own: Form) -> Step:
-        steps = [self.parts[0].bind(own)]
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        maps = [self.parts[0].bind(diagonal)]
         for part in self.parts[1:]:
-            own = steps[-1](own)
-            steps.append(part.bind(own))
-        return lambda form: reduce(lambda state, step: step(state), steps, form)
+            diagonal = maps[-1](diagonal)
+            maps.append(part.bind(diagonal))
+        return lambda form: reduce(lambda state, step: step(state), maps, form)
 
-    def layers(self) -> Iterator[Kernel]:
-        for part in self.parts:
-            yield from part.layers()
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        drawn, channels = [], slot.fan_in
+        for index, part_key in enumerate(jax.random.split(key, len(self.parts))):
+            last = index == len(self.parts) - 1
+            inner = replace(slot, fan_in=channels, fan_out=slot.fan_out if last else slot.width)
+            drawn.append(self.parts[index].twin(inner, part_key))
+            channels = self.parts[index].twin_channels(inner)
+        return twins.Sequential(tuple(drawn))
 
     def __repr__(self) -> str:
         return " >> ".join(map(repr, self.parts))
 
 
-class Sum(Kernel):
+class Sum(Composite):
     """Independent branches on one input: what `+` builds."""
-
-    parts: tuple[Kernel, ...]
 
     @property
     def reads_input(self) -> bool:
         return any(part.reads_input for part in self.parts)
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        branches = [gaussian_structure(part, incoming, torus) for part in self.parts]
+        branches = [_gaussian_structure(part, incoming, torus) for part in self.parts]
         return replace(
             next((branch for branch in branches if not branch.stationary), branches[0]),
             factored=all(branch.factored for branch in branches),
             costly=any(branch.costly for branch in branches),
+            symmetric=all(branch.symmetric for branch in branches),
+            without_entries=next(filter(None, (x.without_entries for x in branches)), None),
         )
 
-    def bind(self, own: Form) -> Step:
-        steps = [part.bind(own) for part in self.parts]
-        return lambda form: reduce(add, (step(form) for step in steps))
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        maps = [part.bind(diagonal) for part in self.parts]
+        return lambda form: reduce(add, (branch(form) for branch in maps))
 
-    def layers(self) -> Iterator[Kernel]:
-        for part in self.parts:
-            yield from part.layers()
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        keys = jax.random.split(key, len(self.parts))
+        return twins.Parallel(tuple(part.twin(slot, keys[k]) for k, part in enumerate(self.parts)))
 
     def __repr__(self) -> str:
         return " + ".join(f"({p!r})" if isinstance(p, Chain) else repr(p) for p in self.parts)
 
 
-def gaussian_structure(kernel: Kernel, incoming: Structure, torus: Torus) -> Structure:
+def _gaussian_structure(kernel: Kernel, incoming: Structure, torus: Torus) -> Structure:
     """The structure of a whole kernel or a branch, which must be a Gaussian process."""
-    structure = kernel.structure(incoming, torus)
+    structure = kernel.describe(incoming, torus)
     if not structure.gaussian:
         raise ValueError(
             f"{kernel} is no Gaussian process: a kernel, and each branch of a sum, must end in a "
             f"random linear layer. Add one, as in ({kernel} >> Linear())."
         )
     return structure
+
+
+@jax.jit
+def _matrix(covariance: CovarianceOperator, others: Array) -> Array:
+    shape = covariance.domain.shape
+    return covariance.matrix(others).reshape(covariance.count, *shape, len(others), *shape)
 
 
 def keeping_stationarity(layer: Kernel, incoming: Structure) -> Structure:
@@ -213,6 +251,7 @@ def keeping_stationarity(layer: Kernel, incoming: Structure) -> Structure:
 
 
 def check_kernel(kernel: Any, where: str = "kernel") -> None:
+    """Raise TypeError unless `kernel` is one. `where` names it in the message."""
     if not isinstance(kernel, Kernel):
         hint = f" Call it: {kernel.__name__}(...)." if isinstance(kernel, type) else ""
         raise TypeError(

@@ -1,6 +1,7 @@
 """Convolutions with random filters."""
 
 import operator
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.grid import Torus
-from numpyro_ino.grid.axis import along
-from numpyro_ino.grid.products import is_small
-from numpyro_ino.kernels import matern
-from numpyro_ino.kernels.base import Kernel, Step, Structure, keeping_stationarity
-from numpyro_ino.kernels.forms import Form, Full, Lags
+from numpyro_ino.covariance.forms import Form, Full, Lags
+from numpyro_ino.covariance.patches import Patches
+from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.domains.axis import along
+from numpyro_ino.domains.products import is_small
+from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.kernels import twins
+from numpyro_ino.kernels.base import Kernel, keeping_stationarity
 from numpyro_ino.kernels.parameters import (
     PerAxis,
     Scalar,
@@ -25,33 +28,9 @@ from numpyro_ino.kernels.parameters import (
     on_axis,
     parameter,
 )
-from numpyro_ino.kernels.patches import Patches
-
-
-def matern_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Array]:
-    """S(s) on each axis, for s = 0…size//2."""
-    return [
-        matern.spectrum(np.arange(size // 2 + 1), period, on_axis(lengthscale, k), on_axis(nu, k))
-        for k, (size, period) in enumerate(zip(torus.shape, torus.period, strict=True))
-    ]
-
-
-def aliased_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Array]:
-    """The Fourier coefficients of the Matérn correlation at each axis's lags, for s = 0…size//2."""
-    return [
-        matern.aliased_spectrum(size, period, on_axis(lengthscale, k), on_axis(nu, k))
-        for k, (size, period) in enumerate(zip(torus.shape, torus.period, strict=True))
-    ]
-
-
-def filter_gains(torus: Torus, spectra: Sequence[Array], variance: Scalar) -> Array:
-    """σ²|X|²S(s) for each coefficient."""
-    return variance * torus.volume**2 * torus.separable(list(map(_halved, spectra, torus.shape)))
-
-
-def _halved(spectrum: Array, size: int) -> Array:
-    """The interpolant puts half of the Nyquist coefficient at each sign: half its power stays."""
-    return spectrum * np.where(2 * np.arange(len(spectrum)) == size, 0.5, 1.0)
+from numpyro_ino.kernels.spectra import aliased_spectra, filter_gains, halve_nyquist, matern_spectra
+from numpyro_ino.kernels.twins import Slot, Twin
+from numpyro_ino.linalg.matrices import safe_sqrt
 
 
 def _circulant(spectrum: Array, size: int) -> Array:
@@ -75,7 +54,7 @@ def _times_covariance(spectrum: Array, window: Array) -> Callable[[Array], Array
     return product
 
 
-def _on_patches(covariances: Sequence[Callable[[Array], Array]], variance: Scalar) -> Step:
+def _on_patches(covariances: Sequence[Callable[[Array], Array]], variance: Scalar) -> CovarianceMap:
     def step(form: Form) -> Form:
         assert isinstance(form, Patches)
         return form.filtered(covariances, variance)
@@ -87,30 +66,47 @@ def _filtered(form: Form, gains: Array) -> Lags:
     return Lags(form.torus, form.pairs, form.torus.synthesise(form.spectrum(), gains))
 
 
-class Convolution(Kernel):
-    """A convolution whose filter has independent Fourier coefficients."""
+class Filter(Kernel):
+    """A random linear layer that passes each frequency of its input with some power."""
 
     variance: eqx.AbstractVar[Scalar]
 
-    def spectra(self, torus: Torus) -> list[Array]:
-        """The coefficients' variances are a product over axes: each axis's, for s = 0…size//2."""
-        raise NotImplementedError
-
+    @abstractmethod
     def power(self, torus: Torus) -> list[Array]:
         """Each axis's factor of the power that passes at s = 0…size//2, for `variance` 1."""
+
+
+class Convolution(Filter):
+    """A convolution. On the inputs, an entry of its covariance is a product of two patches."""
+
+    def has_entries(self, incoming: Structure) -> bool:
+        return incoming.factored
+
+
+class StationaryConvolution(Convolution):
+    """A convolution whose filter has independent Fourier coefficients. It creates stationarity."""
+
+    @abstractmethod
+    def spectra(self, torus: Torus) -> list[Array]:
+        """The coefficients' variances are a product over axes: each axis's, for s = 0…size//2."""
+
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        return Structure(stationary=True, gaussian=True)
+
+    def power(self, torus: Torus) -> list[Array]:
         return [period**2 * x for period, x in zip(torus.period, self.spectra(torus), strict=True)]
 
-    def bind(self, own: Form) -> Step:
-        if isinstance(own, Patches):
-            torus = own.sites.torus
-            spectra = map(_halved, self.spectra(torus), torus.shape)
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        if isinstance(diagonal, Patches):
+            torus = diagonal.locations.torus
+            spectra = map(halve_nyquist, self.spectra(torus), torus.shape)
             covariances = list(map(_times_covariance, spectra, map(jnp.ones, torus.shape)))
             return _on_patches(covariances, self.variance * (torus.volume / torus.size) ** 2)
-        gains = filter_gains(own.torus, self.spectra(own.torus), self.variance)
+        gains = filter_gains(diagonal.torus, self.spectra(diagonal.torus), self.variance)
         return lambda form: _filtered(form, gains)
 
 
-class FourierConv(Convolution):
+class FourierConv(StationaryConvolution):
     """The FNO layer: independent weights of `variance` on the frequencies −modes…modes.
 
     `modes` is one whole number, or one per axis.
@@ -144,7 +140,7 @@ class FourierConv(Convolution):
                 f"{self} has more modes than the grid, whose highest frequency is "
                 f"{most if len(set(most)) > 1 else most[0]}. Lower modes, or use a finer grid."
             )
-        return Structure(stationary=True, gaussian=True)
+        return super().structure(incoming, torus)
 
     def spectra(self, torus: Torus) -> list[Array]:
         return [
@@ -152,8 +148,12 @@ class FourierConv(Convolution):
             for k, size in enumerate(torus.shape)
         ]
 
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        band = [2 * on_axis(self.modes, k) + 1 for k in range(slot.torus.ndim)]
+        return twins.FourierFilter(slot.normal(key, self.variance, band), slot.torus)
 
-class MaternConv(Convolution):
+
+class MaternConv(StationaryConvolution):
     """A convolution whose filter is a Matérn process: an FNO layer with no band limit.
 
     Args:
@@ -177,13 +177,20 @@ class MaternConv(Convolution):
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         self._check_axes(torus, "lengthscale", "nu")
-        return Structure(stationary=True, gaussian=True)
+        return super().structure(incoming, torus)
 
     def spectra(self, torus: Torus) -> list[Array]:
         return matern_spectra(torus, self.lengthscale, self.nu)
 
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        spectra = twins.two_sided_spectra(slot.torus, self.lengthscale, self.nu)
+        weights = slot.normal(key, self.variance, [len(spectrum) for spectrum in spectra])
+        for k, spectrum in enumerate(spectra):
+            weights = along(safe_sqrt(spectrum), k, weights.ndim) * weights
+        return twins.FourierFilter(weights, slot.torus)
 
-class LocalConv(Kernel):
+
+class LocalConv(Convolution):
     """A convolution whose Matérn filter lies under a Gaussian window, which sums to 1.
 
     It keeps stationarity but does not create it: applied to the inputs, it rules out the spectral
@@ -235,7 +242,7 @@ class LocalConv(Kernel):
         ]
 
     def power(self, torus: Torus) -> list[Array]:
-        """As `Convolution.power`: the response to opposite frequencies in the two arguments."""
+        """The response to opposite frequencies in the two arguments."""
         spectra, powers = aliased_spectra(torus, self.lengthscale, self.nu), []
         for window, spectrum in zip(self.windows(torus), spectra, strict=True):
             # The filter's covariance, summed over the pairs of lags that differ by each amount.
@@ -247,14 +254,14 @@ class LocalConv(Kernel):
     def _responses(self, torus: Torus) -> list[Array]:
         return [jnp.fft.fft2(entry).real for entry in self.filter_covariances(torus)]
 
-    def bind(self, own: Form) -> Step:
-        if isinstance(own, Patches):
-            torus = own.sites.torus
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        if isinstance(diagonal, Patches):
+            torus = diagonal.locations.torus
             spectra = aliased_spectra(torus, self.lengthscale, self.nu)
             covariances = list(map(_times_covariance, spectra, self.windows(torus)))
             return _on_patches(covariances, self.variance)
-        torus = own.torus
-        if isinstance(own, Lags):
+        torus = diagonal.torus
+        if isinstance(diagonal, Lags):
             gains = self.variance * torus.separable(self.power(torus))
             return lambda form: _filtered(form, gains)
         responses = self._responses(torus)
@@ -269,3 +276,8 @@ class LocalConv(Kernel):
             return Full(torus, form.pairs, self.variance * values)
 
         return convolve
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        normals = slot.normal(key, self.variance, slot.torus.shape)
+        weights = twins.correlated(normals, aliased_spectra(slot.torus, self.lengthscale, self.nu))
+        return twins.WindowedFilter(weights, twins.Fixed(self.radius), slot.torus)

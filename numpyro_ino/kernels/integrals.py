@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.grid import Torus
-from numpyro_ino.kernels.base import Kernel, Step, Structure
-from numpyro_ino.kernels.convolutions import aliased_spectra, filter_gains, matern_spectra
-from numpyro_ino.kernels.forms import Form, Full, Lags
+from numpyro_ino.covariance.forms import Form, Full, Lags
+from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.kernels import twins
+from numpyro_ino.kernels.base import Kernel
+from numpyro_ino.kernels.convolutions import Filter
 from numpyro_ino.kernels.parameters import (
     PerAxis,
     Scalar,
@@ -20,10 +23,13 @@ from numpyro_ino.kernels.parameters import (
     check_variance,
     function,
 )
+from numpyro_ino.kernels.spectra import aliased_spectra, filter_gains, matern_spectra
+from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
+from numpyro_ino.precision import is_concrete
 
 
-class MaternIntegral(Kernel):
+class MaternIntegral(Filter):
     """An integral operator whose kernel k(z, x) is a Matérn process in both arguments.
 
     Args:
@@ -62,19 +68,22 @@ class MaternIntegral(Kernel):
         self._check_axes(torus, "lengthscale", "nu", "input_lengthscale", "input_nu")
         return Structure(stationary=True, gaussian=True)
 
+    @property
+    def input_matern(self) -> tuple[PerAxis, PerAxis]:
+        """The lengthscale and ν along x."""
+        lengthscale = self.lengthscale if self.input_lengthscale is None else self.input_lengthscale
+        return lengthscale, self.nu if self.input_nu is None else self.input_nu
+
     def input_spectra(self, torus: Torus) -> list[Array]:
         """S_input(s) on each axis, for s = 0…size//2."""
-        lengthscale = self.lengthscale if self.input_lengthscale is None else self.input_lengthscale
-        return matern_spectra(
-            torus, lengthscale, self.nu if self.input_nu is None else self.input_nu
-        )
+        return matern_spectra(torus, *self.input_matern)
 
     def power(self, torus: Torus) -> list[Array]:
         """Each axis's factor of the inputs' power that passes at s = 0…size//2."""
         return [p**2 * x for p, x in zip(torus.period, self.input_spectra(torus), strict=True)]
 
-    def bind(self, own: Form) -> Step:
-        torus = own.torus
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        torus = diagonal.torus
         # Summing over frequencies is evaluating at lag 0, where only cosines count.
         at_zero = torus.weights * torus.cosines
         gains = at_zero * filter_gains(torus, self.input_spectra(torus), self.variance)
@@ -86,6 +95,19 @@ class MaternIntegral(Kernel):
             return Lags(torus, form.pairs, correlation * level)
 
         return integrate
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        torus = slot.torus
+        lengthscale, nu = self.input_matern
+        # Along z, k is sampled. Along x it is integrated against an interpolant, which sees only
+        # the grid's frequencies, and at the Nyquist frequency only the cosine: half the variance.
+        spectra = aliased_spectra(torus, self.lengthscale, self.nu)
+        for size, spectrum in zip(
+            torus.shape, twins.two_sided_spectra(torus, lengthscale, nu), strict=True
+        ):
+            spectra.append(spectrum[size // 2 :].at[-1].multiply(1.0 if size % 2 else 0.5))
+        weights = twins.correlated(slot.normal(key, self.variance, torus.shape * 2), spectra)
+        return twins.Quadrature(weights.reshape(torus.size, torus.size, *weights.shape[-2:]), torus)
 
 
 class KernelIntegral(Kernel):
@@ -136,8 +158,8 @@ class KernelIntegral(Kernel):
             )
         return table.reshape((torus.size,) * 4)
 
-    def bind(self, own: Form) -> Step:
-        torus = own.torus
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        torus = diagonal.torus
         table = self.table(torus) * (torus.volume / torus.size) ** 2
 
         def integrate(form: Form) -> Full:
@@ -148,3 +170,29 @@ class KernelIntegral(Kernel):
             return Full(torus, form.pairs, values.reshape(torus.shape * 2 + tile))
 
         return integrate
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        size = slot.torus.size
+        covariance = jnp.asarray(self.table(slot.torus), float).reshape(size**2, size**2)
+        weights = jnp.tensordot(
+            _covariance_factor(self, covariance), slot.normal(key, 1.0, (size**2,)), 1
+        )
+        return twins.Quadrature(weights.reshape(size, size, *weights.shape[-2:]), slot.torus)
+
+
+def _covariance_factor(kernel: Kernel, covariance: Array) -> Array:
+    """The Cholesky factor, with a jitter the size of rounding error for a singular covariance."""
+    precision = jnp.finfo(covariance.dtype)
+    jitter = 2 * precision.eps * jnp.trace(covariance) + precision.tiny
+    factor = jnp.linalg.cholesky(covariance + jitter * jnp.eye(len(covariance)))
+    asymmetry = jnp.abs(covariance - covariance.T).max()
+    valid = jnp.isfinite(factor).all() & (asymmetry <= 1e-4 * covariance.max())
+    problem = (
+        f"{kernel}: fn is no covariance on this grid. It must be finite, unchanged when (z1, x1) "
+        "and (z2, x2) swap, and positive semi-definite."
+    )
+    if not is_concrete(valid):
+        return eqx.error_if(factor, ~valid, problem)
+    if not valid:
+        raise ValueError(problem)
+    return factor

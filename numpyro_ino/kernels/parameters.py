@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_ino.checks import as_floats, is_concrete
+from numpyro_ino.checks import as_floats
+from numpyro_ino.precision import is_concrete
 
 Scalar: TypeAlias = float | Array
 PerAxis: TypeAlias = float | Sequence[float] | np.ndarray | Array

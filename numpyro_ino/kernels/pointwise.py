@@ -5,16 +5,34 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from numpyro_ino.grid import Torus
-from numpyro_ino.kernels.base import Kernel, Step, Structure, keeping_stationarity
-from numpyro_ino.kernels.forms import Features, Form, Lags
-from numpyro_ino.kernels.pairs import Diagonal
+from numpyro_ino.covariance.forms import Features, Form, Lags
+from numpyro_ino.covariance.pairs import Diagonal
+from numpyro_ino.covariance.patches import Patches, PointTorus
+from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.kernels import twins
+from numpyro_ino.kernels.base import Kernel, keeping_stationarity
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, check_variance, parameter
-from numpyro_ino.kernels.patches import Patches, SiteTorus
+from numpyro_ino.kernels.twins import Slot, Twin
 
 
-class Linear(Kernel):
+class Pointwise(Kernel):
+    """A layer that acts on each point alone, and so on single entries of a covariance."""
+
+    def has_entries(self, incoming: Structure) -> bool:
+        return True
+
+
+class PointwiseLinear(Pointwise):
+    """A random linear layer that acts on each point alone. It keeps stationarity."""
+
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        return replace(keeping_stationarity(self, incoming), factored=False)
+
+
+class Linear(PointwiseLinear):
     """Random mixing of the channels at each point: multiplies the covariance by `variance`.
 
     Examples:
@@ -28,13 +46,16 @@ class Linear(Kernel):
         self.variance = check_variance(variance)
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        return keeping_stationarity(self, incoming)
+        return keeping_stationarity(self, incoming)  # a multiple of the inputs' is still factored
 
-    def bind(self, own: Form) -> Step:
+    def bind(self, diagonal: Form) -> CovarianceMap:
         return lambda form: form.scaled(self.variance)
 
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        return twins.Mixing(slot.normal(key, self.variance))
 
-class Bias(Kernel):
+
+class Bias(Pointwise):
     """A random constant per channel. It ignores its input, so add it to another layer.
 
     Examples:
@@ -52,12 +73,15 @@ class Bias(Kernel):
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         return Structure(stationary=True, gaussian=True)
 
-    def bind(self, own: Form) -> Step:
-        values = jnp.full((1,) * (own.torus.ndim + 2), self.variance, float)
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        values = jnp.full((1,) * (diagonal.torus.ndim + 2), self.variance, float)
         return lambda form: Lags(form.torus, form.pairs, values)
 
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        return twins.Constant(replace(slot, fan_in=1).normal(key, self.variance)[0])
 
-class Scale(Kernel):
+
+class Scale(Pointwise):
     """Multiply each input channel by a weight, at the start of a branch.
 
     Infer the weights here, and not by scaling the inputs, so that new inputs are scaled alike.
@@ -85,14 +109,20 @@ class Scale(Kernel):
             )
         return incoming
 
-    def bind(self, own: Form) -> Step:
-        assert isinstance(own, Features | Patches)
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        assert isinstance(diagonal, Features | Patches)
         # Walls repeat the channels, once for each extension.
-        squares = jnp.resize(jnp.square(jnp.asarray(self.weights)), own.weights.shape)
+        squares = jnp.resize(jnp.square(jnp.asarray(self.weights)), diagonal.weights.shape)
         return lambda form: form.scaled(squares)
 
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        return twins.Scaling(twins.Fixed(self.weights))
 
-class Coordinates(Kernel):
+    def twin_channels(self, slot: Slot) -> int:
+        return slot.fan_in
+
+
+class Coordinates(Pointwise):
     """Replace the inputs by channels that give the position, at the start of a branch.
 
     They are a cosine and a sine per axis, of one turn round a periodic axis and half a turn between
@@ -108,16 +138,24 @@ class Coordinates(Kernel):
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         return Structure(channels=2 * torus.ndim, factored=True)
 
-    def bind(self, own: Form) -> Step:
-        if isinstance(own.torus, SiteTorus):
-            sites = own.torus.sites
-            patches = Patches.of(sites.of_function(self.channels(sites.torus)), own.pairs)
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        if isinstance(diagonal.torus, PointTorus):
+            locations = diagonal.torus.locations
+            patches = Patches.of(
+                locations.in_function(self.channels(locations.torus)), diagonal.pairs
+            )
             return lambda form: replace(patches, pairs=form.pairs)
-        assert isinstance(own.pairs, Diagonal)
-        channels = self.channels(own.torus)
-        functions = jnp.broadcast_to(channels, (own.pairs.count, *channels.shape))
-        features = Features.of(functions, own.torus, own.pairs)
+        assert isinstance(diagonal.pairs, Diagonal)
+        channels = self.channels(diagonal.torus)
+        functions = jnp.broadcast_to(channels, (diagonal.pairs.count, *channels.shape))
+        features = Features.of(functions, diagonal.torus, diagonal.pairs)
         return lambda form: replace(features, pairs=form.pairs)
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        return twins.Position(slot.torus)
+
+    def twin_channels(self, slot: Slot) -> int:
+        return 2 * slot.torus.ndim
 
     @staticmethod
     def channels(torus: Torus) -> np.ndarray:

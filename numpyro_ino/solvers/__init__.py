@@ -1,38 +1,44 @@
-"""Linear algebra on a covariance. It knows nothing of layers or of NumPyro."""
+"""Linear algebra on a `CovarianceOperator`. It knows nothing of layers or of NumPyro."""
 
-import warnings
+from collections.abc import Callable
 
-from numpyro_ino.kernels.gram import Gram
-from numpyro_ino.solvers.base import Data, Demands, Factor, HeldOut, Solver
+from numpyro_ino.checks import warn
+from numpyro_ino.covariance import CovarianceOperator
+from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense
+from numpyro_ino.solvers.factor import Factor, HeldOut
 from numpyro_ino.solvers.inducing import Inducing
-from numpyro_ino.solvers.spectral import Spectral
+from numpyro_ino.solvers.problem import NoiseStructure, Observations
+from numpyro_ino.solvers.spectral.solver import Spectral
 
 __all__ = [
     "SOLVERS",
-    "Data",
-    "Demands",
+    "Cost",
     "Dense",
     "Factor",
     "HeldOut",
     "Inducing",
+    "NoiseStructure",
+    "Observations",
     "Solver",
     "Spectral",
-    "choose",
+    "choose_solver",
 ]
 
-SOLVERS: dict[str, type[Solver]] = {kind.name: kind for kind in (Spectral, Dense, Inducing)}
+SOLVERS: dict[str, Callable[[], Solver]] = {kind.name: kind for kind in (Spectral, Dense, Inducing)}
 
 
-def choose(solver: str | Solver, gram: Gram, demands: Demands) -> Solver:
+def choose_solver(
+    solver: str | Solver, covariance: CovarianceOperator, noise_structure: NoiseStructure
+) -> Solver:
     """The solver asked for, or for `"auto"` the fastest exact one, checked against the job."""
     if isinstance(solver, Solver):
         chosen = solver
     elif solver == "auto":
-        obstacle = Spectral().obstacle(gram, demands)
+        obstacle = Spectral().obstacle(covariance, noise_structure)
         chosen = Dense() if obstacle else Spectral()
-        if obstacle and not Spectral().obstacle(gram, demands._replace(missing=0)):
-            warnings.warn(f"The slow dense solver is used, because {obstacle}.", stacklevel=4)
+        if obstacle and not Spectral().obstacle(covariance, noise_structure._replace(missing=0)):
+            warn(f"The slow dense solver is used, because {obstacle}.")
     elif isinstance(solver, str) and solver in SOLVERS:
         chosen = SOLVERS[solver]()
     else:
@@ -40,5 +46,5 @@ def choose(solver: str | Solver, gram: Gram, demands: Demands) -> Solver:
             f"solver must be one of {['auto', *SOLVERS]} or an object such as Spectral(), not "
             f"{solver!r}."
         )
-    chosen.check(gram, demands)
+    chosen.check(covariance, noise_structure)
     return chosen

@@ -1,7 +1,8 @@
 """The exact solver for any kernel: a Cholesky factor of the whole covariance."""
 
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,23 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.grid import Grid
-from numpyro_ino.kernels.entries import obstacles
-from numpyro_ino.kernels.gram import CrossGram, Gram
-from numpyro_ino.memory import require_memory
-from numpyro_ino.solvers.base import (
-    ENTRY_WORK,
-    Data,
-    Demands,
+from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_regular, plus_diagonal
+from numpyro_ino.solvers.base import ENTRY_WORK, Cost, Solver
+from numpyro_ino.solvers.factor import (
     Factor,
     HeldOut,
-    Solver,
+    LowRankUpdate,
+    Moments,
     held_out_from_precision,
 )
-from numpyro_ino.solvers.covariances import Covariance, PointCovariance
-from numpyro_ino.solvers.density import LOG_2PI, Blocks, log_density
-from numpyro_ino.solvers.layouts import Whole
-from numpyro_ino.solvers.linalg import Algebra, diagonals, is_regular, plus_diagonal
+from numpyro_ino.solvers.predictive import PointCovariance
+from numpyro_ino.solvers.problem import NoiseStructure, Observations
 
 
 @dataclass(frozen=True)
@@ -39,144 +37,171 @@ class Dense(Solver):
 
     name: ClassVar[str] = "dense"
 
-    def check(self, gram: Gram, demands: Demands) -> None:
-        structure, order = gram.structure(), gram.count * gram.grid.size
-        way_out = "Use fewer functions or points, "
-        if not structure.stationary:
-            way_out += "" if obstacles(gram.kernel) else 'solver="inducing", '
-            way_out += (
+    def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
+        structure, order, count = covariance.structure, covariance.size, covariance.count
+        remedy = "Use fewer functions or points, "
+        if structure.stationary:
+            remedy += "or the spectral solver, which needs noise that does not vary in space."
+        else:
+            remedy += 'solver="inducing", ' * (structure.without_entries is None)
+            remedy += (
                 f"or a kernel without {structure.cause} on the inputs, which allows the spectral "
                 "solver."
             )
-        else:
-            way_out += "or the spectral solver, which needs noise that does not vary in space."
-        require_memory(
-            8 * ((1 + 2 * demands.channel_groups) * order**2 + 8 * gram.count * gram.pair_entries),
-            f"The dense solver on {gram.count} functions of {gram.grid.size} points",
-            way_out,
-        )
+        entries = count**2 * max(covariance.pair_size, covariance.domain.size**2)
+        matrices = (1 + 2 * noise_structure.channel_sets) * order**2
+        peak = 8 * (matrices + 8 * count * covariance.pair_size)
+        return Cost(ENTRY_WORK * entries + order**3 / 3, peak, 8 * order**2, remedy)
 
-    def log_prob(self, gram: Gram, data: Data) -> Array:
-        return kept_log_density(self.algebra, *_system(gram, data))
+    def log_prob(self, covariance: CovarianceOperator, observations: Observations) -> Array:
+        return LinearSystem.of(covariance, observations).log_density(self.backend)
 
-    def colour(self, gram: Gram, noise: Array, white: Array) -> Array:
-        matrix, diagonal, columns = _as_block(*_system(gram, Data(white, noise)))
-        draws = self.algebra.root(plus_diagonal(matrix, diagonal)) @ columns
-        return gram.grid.spread(draws.reshape(white.shape)[:, gram.grid.free])
+    def sample(
+        self, covariance: CovarianceOperator, noise_variance: Array, normals: Array
+    ) -> Array:
+        system = LinearSystem.of(covariance, Observations(normals, noise_variance))
+        domain = covariance.domain
+        draws = self.backend.root(system.noisy_matrix[None]) @ system.residuals
+        return domain.spread(draws.reshape(normals.shape)[:, domain.free])
 
-    def factorise(self, gram: Gram, data: Data) -> "DenseFactor":
-        matrix, diagonal, residuals = _as_block(*_system(gram, data))
-        factor = self.algebra.cholesky(plus_diagonal(matrix, diagonal))
-        kept = observations(gram.grid, data)[2]
-        return DenseFactor(self.algebra, factor, self.algebra.solve(factor, residuals), kept)
-
-    def work(self, gram: Gram, missing: int | None) -> float:
-        entries = gram.count**2 * max(gram.pair_entries, gram.grid.size**2)
-        return ENTRY_WORK * entries + (gram.count * gram.grid.size) ** 3 / 3
-
-    def factor_bytes(self, gram: Gram, missing: int | None) -> int:
-        return 8 * (gram.count * gram.grid.size) ** 2
-
-    def entries_per_prediction(
-        self, gram: Gram, grid: Grid, missing: int | None, joint: bool
-    ) -> int:
-        copies = 1 if grid == gram.grid else 3  # interpolating by FFTs is complex, and pads
-        cross = gram.count * max(gram.pair_entries, copies * gram.grid.size * grid.size)
-        return max(cross, joint * grid.size**2)
+    def factorise(self, covariance: CovarianceOperator, observations: Observations) -> Factor:
+        system = LinearSystem.of(covariance, observations)
+        factor = self.backend.cholesky(system.noisy_matrix[None])
+        whitened = self.backend.solve(factor, system.residuals[None])[0]
+        return CholeskyFactor(self.backend, whitened, system.kept, factor)
 
 
-def observations(grid: Grid, data: Data) -> tuple[Array, Array, Array]:
-    """For each value: its noise's variance, its residuals, and whether it is an observation."""
-    shape = data.residuals.shape[:-1]
-    kept = grid.free if data.observed is None else grid.free & data.observed
-    noise, kept = (
-        jnp.broadcast_to(x, shape).ravel() for x in (data.noise_variance * grid.noise_factor, kept)
-    )
-    return noise, data.residuals.reshape(len(kept), -1), kept
+class LinearSystem(NamedTuple):
+    """A whole covariance with its data. Rows that do not count are independent padding.
 
+    Attributes:
+        matrix: `(size, size)`, without the noise.
+        noise_variance, kept: `(size,)`.
+        residuals: `(size, channels)`.
+    """
 
-def kept_log_density(
-    algebra: Algebra, matrix: Array, noise: Array, residuals: Array, kept: Array | None
-) -> Array:
-    """The log density of the `kept` rows of `residuals`, under `matrix` plus `noise`."""
-    block = _as_block(matrix, noise, residuals, kept)
-    value = log_density(Blocks(Whole(), algebra), jnp.ones(1), *block)
-    if kept is None:
-        return value
-    padding = jnp.sum(~kept * (jnp.log(jnp.where(kept, 1, block[1])) + LOG_2PI))
-    return value + residuals.shape[-1] * padding / 2
+    matrix: Array
+    noise_variance: Array
+    residuals: Array
+    kept: Array
 
+    @classmethod
+    def of(cls, covariance: CovarianceOperator, observations: Observations) -> "LinearSystem":
+        """That of all the outputs."""
+        matrix = covariance.matrix().reshape(covariance.size, -1)
+        system = cls(matrix, *observations.flatten(covariance.domain))
+        complete = observations.observed is None and covariance.domain.free.all()
+        return system if complete else system.padded()
 
-def _as_block(
-    matrix: Array, noise: Array, residuals: Array, kept: Array | None
-) -> tuple[Array, Array, Array]:
-    """Rows that are not `kept` become independent padding, with a variance like the others'."""
-    if kept is not None:
+    def padded(self) -> "LinearSystem":
+        """Make the rows that are not `kept` independent, with a variance like the others'."""
+        matrix, noise, residuals, kept = self
         typical = jax.lax.stop_gradient(jnp.mean(diagonals(matrix) + noise))
         matrix = jnp.where(kept[:, None] & kept, matrix, 0)
-        noise, residuals = jnp.where(kept, noise, typical), residuals * kept[:, None]
-    return matrix[None], noise, residuals[None]
+        return LinearSystem(
+            matrix, jnp.where(kept, noise, typical), residuals * kept[:, None], kept
+        )
+
+    @property
+    def noisy_matrix(self) -> Array:
+        """K + noise."""
+        return plus_diagonal(self.matrix, self.noise_variance)
+
+    def log_density(self, backend: Backend) -> Array:
+        """That of the residuals in the rows that are `kept`."""
+        matrix, noise, residuals, kept = self
+        value = backend.log_density(matrix[None], noise, residuals[None], jnp.ones(1))
+        padding = jnp.sum(~kept * (jnp.log(jnp.where(kept, 1, noise)) + LOG_2PI))
+        return value + residuals.shape[-1] * padding / 2
 
 
-def _system(gram: Gram, data: Data) -> tuple[Array, Array, Array, Array | None]:
-    noise, residuals, kept = observations(gram.grid, data)
-    complete = data.observed is None and gram.grid.free.all()
-    return gram.matrix().reshape(len(kept), -1), noise, residuals, None if complete else kept
+class WhiteningFactor(Factor):
+    """Any factorisation (K + noise)⁻¹ = Wᵀ W of a `LinearSystem`. A subclass gives `whiten`.
 
+    Attributes:
+        whitened: W times the residuals, `(size, channels)`.
+        kept: As in the system.
+    """
 
-class DenseFactor(Factor):
-    """`factor` is L, `(1, nm, nm)`, and `whitened` is L⁻¹r, `(1, nm, channels)`."""
-
-    algebra: Algebra = eqx.field(static=True)
-    factor: Array
+    backend: Backend = eqx.field(static=True)
     whitened: Array
     kept: Array
 
+    @abstractmethod
+    def whiten(self, columns: Array, transpose: bool = False) -> Array:
+        """W, or Wᵀ, times `columns` `(size, c)`."""
+
+    def precision(self) -> Array:
+        """Wᵀ W."""
+        return self.whiten(self.whiten(jnp.eye(len(self.kept))), transpose=True)
+
     def is_regular(self) -> Array:
-        return is_regular(diagonals(self.factor))
+        return jnp.isfinite(self.whitened).all()
 
     def predict(
-        self, gram: Gram, inputs: Array, input_grid: Grid, grid: Grid, joint: bool
-    ) -> tuple[Array, Array, Covariance | None]:
-        # Where the operator is padded it has no mirror images, whatever walls the new grid has.
-        axes = [replace(a, boundary=b) for a, b in zip(grid.axes, gram.grid.boundary, strict=True)]
-        cross, count = gram.against(inputs, input_grid, Grid.from_axes(axes)), len(inputs)
-        mean, explained = self._explained(cross)
-        prior, off_walls = cross.own_variance(), grid.noise_factor > 0
-        variance = jnp.maximum(prior - jnp.sum(explained**2, 0).reshape(prior.shape), 0)
-        mean, variance = mean * off_walls[..., None], variance * off_walls
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
+    ) -> Moments:
+        cross = covariance.cross(inputs, input_domain, domain)
+        mean, features = self._mean_and_features(cross)
+        prior, free = cross.prior_variance(), ~domain.fixed
+        variance = jnp.maximum(prior - jnp.sum(features**2, 0).reshape(prior.shape), 0)
+        moments = Moments(mean * free[..., None], variance * free)
         if not joint:
-            return mean, variance, None
-        explained = explained.reshape(-1, count, grid.size)
-        matrices = cross.own_matrix() - jnp.einsum("ijx,ijy->jxy", explained, explained)
-        return mean, variance, PointCovariance(grid, self.algebra, matrices, prior.max())
-
-    def explain(self, gram: Gram, inputs: Array) -> tuple[Array, Array, Array]:
-        mean, explained = self._explained(gram.against(inputs, gram.grid, gram.grid))
-        features = explained.reshape(1, len(explained), len(inputs), -1)
-        return mean, jnp.moveaxis(features, 2, 0), jnp.ones(len(explained))
-
-    def _explained(self, cross: CrossGram) -> tuple[Array, Array]:
-        columns = cross.matrix().reshape(1, len(self.kept), -1) * self.kept[:, None]
-        explained = self.algebra.solve(self.factor, columns)[0]
-        mean = explained.T @ self.whitened[0]
-        return mean.reshape(cross.count, *cross.grid.shape, -1), explained
-
-    def held_out(self, gram: Gram, groups: Array | None = None) -> HeldOut:
-        count, size, shape = gram.count, gram.grid.size, gram.inputs.shape[:-1]
-        precision = self.algebra.inverse(self.factor).reshape(count, size, count, size)
-        alpha = self.algebra.solve_adjoint(self.factor, self.whitened).reshape(count, size, -1)
-        own = precision[np.arange(count), :, np.arange(count)]
-        result = held_out_from_precision(self.algebra, own, alpha, self.kept.reshape(count, size))
-        log_prob = result.log_prob
-        if groups is not None:
-            together = (groups[:, None] == groups)[:, None, :, None]
-            result = held_out_from_precision(
-                self.algebra,
-                (precision * together).reshape(self.factor.shape),
-                alpha.reshape(self.whitened.shape),
-                self.kept[None],
-            )
-        return HeldOut(
-            log_prob, result.residuals.reshape(*shape, -1), result.variance.reshape(shape)
+            return moments
+        features = features.reshape(-1, len(inputs), domain.size)
+        matrices = cross.prior_matrices() - jnp.einsum("ijx,ijy->jxy", features, features)
+        return moments._replace(
+            covariance=PointCovariance(domain, self.backend, matrices, prior.max())
         )
+
+    def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
+        domain = covariance.domain
+        mean, features = self._mean_and_features(covariance.cross(inputs, domain, domain))
+        by_input = jnp.moveaxis(features.reshape(1, len(features), len(inputs), -1), 2, 0)
+        return LowRankUpdate(mean, by_input, jnp.ones(len(features)))
+
+    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
+        count, size = covariance.count, covariance.domain.size
+        precision = self.precision().reshape(count, size, count, size)
+        alpha = self.whiten(self.whitened, transpose=True)
+        by_function = precision[np.arange(count), :, np.arange(count)]
+        result = alone = held_out_from_precision(
+            self.backend,
+            by_function,
+            alpha.reshape(count, size, -1),
+            self.kept.reshape(count, size),
+        )
+        if groups is not None:
+            by_group = precision * (groups[:, None] == groups)[:, None, :, None]
+            result = held_out_from_precision(
+                self.backend, by_group.reshape(1, len(alpha), -1), alpha[None], self.kept[None]
+            )
+        shape = (count, *covariance.domain.shape)
+        return HeldOut(
+            alone.log_prob, result.residuals.reshape(*shape, -1), result.variance.reshape(shape)
+        )
+
+    def _mean_and_features(self, cross: CrossCovariance) -> tuple[Array, Array]:
+        features = self.whiten(cross.matrix().reshape(len(self.kept), -1) * self.kept[:, None])
+        mean = features.T @ self.whitened
+        return mean.reshape(cross.count, *cross.domain.shape, -1), features
+
+
+class CholeskyFactor(WhiteningFactor):
+    """W = L⁻¹, where `factor` is L, `(1, size, size)`."""
+
+    factor: Array
+
+    def whiten(self, columns: Array, transpose: bool = False) -> Array:
+        return self.backend.solve(self.factor, columns[None], transpose)[0]
+
+    def precision(self) -> Array:
+        return self.backend.inverse(self.factor)[0]
+
+    def is_regular(self) -> Array:
+        return is_regular(diagonals(self.factor))

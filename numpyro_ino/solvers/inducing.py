@@ -11,17 +11,24 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import check_count
-from numpyro_ino.grid import Grid
-from numpyro_ino.grid.resampling import resample
-from numpyro_ino.kernels.entries import Entries, obstacles
-from numpyro_ino.kernels.gram import Gram
+from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.linalg.matrices import diagonals, plus_diagonal
 from numpyro_ino.memory import require_memory, split_evenly
-from numpyro_ino.solvers.base import Data, Demands, Factor, HeldOut, Solver, held_out_from_precision
-from numpyro_ino.solvers.covariances import Covariance, PointCovariance
-from numpyro_ino.solvers.dense import Dense, kept_log_density, observations
-from numpyro_ino.solvers.linalg import Algebra, diagonals, plus_diagonal
+from numpyro_ino.solvers.base import Cost, Solver
+from numpyro_ino.solvers.dense import Dense, LinearSystem
+from numpyro_ino.solvers.factor import (
+    Factor,
+    HeldOut,
+    LowRankUpdate,
+    Moments,
+    held_out_from_precision,
+)
+from numpyro_ino.solvers.predictive import PointCovariance
+from numpyro_ino.solvers.problem import NoiseStructure, Observations
 
-# Matrix products reach their speed with about this many sites at a time.
+# Matrix products reach their speed with about this many points at a time.
 _TILE = 1024
 # Jitter on the inducing values' covariance, in rounding errors of its trace.
 _JITTER = 100
@@ -32,11 +39,11 @@ class Inducing(Solver):
     """Approximate, for kernels whose only spatial layers are convolutions of the inputs.
 
     `log_prob` is the exact density of a fixed random subset of the observed values. Conditioning
-    uses them all, through the operator's values at some random sites; what those leave unexplained
+    uses them all, through the operator's values at some random points; what those leave unexplained
     counts as noise. `loo` is exact for that approximation. Drawing from the prior uses `Dense`.
 
     Attributes:
-        count: The number of inducing sites. With as many as there are outputs, nothing is lost.
+        count: The number of inducing points. With as many as there are outputs, nothing is lost.
         subset: The number of values that `log_prob` counts.
         seed: Chooses both sets.
 
@@ -55,66 +62,79 @@ class Inducing(Solver):
         check_count("count", self.count)
         check_count("subset", self.subset)
 
-    def check(self, gram: Gram, demands: Demands) -> None:
-        gram.structure()
-        if layers := obstacles(gram.kernel):
-            raise ValueError(
-                f"The inducing solver cannot evaluate {layers[0]}: its only spatial layers are "
-                "convolutions applied straight to the inputs. Make the later layers pointwise, or "
-                'use solver="auto".'
-            )
-        sites, images, width = self._sizes(gram)
-        require_memory(
-            8
-            * (
-                6 * max(images, demands.channel_groups) * sites**2
-                + 4 * (sites + images * _TILE) * width
-            ),
-            f"The inducing solver with {sites} sites, on functions of {gram.grid.size} points",
-            "Lower its count and subset, or use a coarser grid.",
+    def obstacle(
+        self, covariance: CovarianceOperator, noise_structure: NoiseStructure
+    ) -> str | None:
+        if (layer := covariance.structure.without_entries) is None:
+            return None
+        return (
+            f"it cannot evaluate {layer}, as its only spatial layers are convolutions applied "
+            'straight to the inputs. Make the later layers pointwise, or use solver="auto"'
         )
 
-    def _sizes(self, gram: Gram) -> tuple[int, int, int]:
-        """The most sites held at once, each one's mirror images, and the values in a patch."""
-        images = 2 ** sum(axis.walled for axis in gram.grid.axes)
-        sites = min(max(self.count, self.subset), gram.count * gram.grid.size)
-        return sites, images, gram.grid.torus.size * gram.inputs.shape[-1] * images
+    def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
+        points, (images, width) = self._most_points(covariance), covariance.entry_size
+        matrices = 6 * max(images, noise_structure.channel_sets) * points**2
+        return Cost(
+            covariance.size * points * (3 * points + images * (2 * width + 100)),
+            8 * (matrices + 4 * (points + images * _TILE) * width),
+            16 * min(self.count, covariance.size) ** 2,
+            "Lower the solver's count and subset, or use a coarser grid.",
+        )
+
+    def describe(self, covariance: CovarianceOperator) -> str:
+        return (
+            "The inducing solver is approximate: predictions come from all the values, through "
+            f"{min(self.count, covariance.size)} inducing points."
+        )
+
+    def _most_points(self, covariance: CovarianceOperator) -> int:
+        """The order of the largest matrix."""
+        return min(max(self.count, self.subset), covariance.size)
 
     def _choose(self, kept: Array, count: int, stream: int) -> Array:
-        """Random sites, the observed ones first."""
+        """Random rows, the observed ones first."""
         order = jnp.asarray(np.random.default_rng([self.seed, stream]).permutation(len(kept)))
         first = jax.lax.optimization_barrier(kept)[order]  # or the compiler searches it, slowly
         return order[jnp.nonzero(first, size=min(count, len(kept)), fill_value=-1)[0]]
 
-    def log_prob(self, gram: Gram, data: Data) -> Array:
-        noise, residuals, kept = observations(gram.grid, data)
-        sites = self._choose(kept, self.subset, 0)
-        matrix = Entries(gram.kernel, gram.inputs, gram.grid).between(sites)
-        real = jnp.arange(len(sites)) < kept.sum()
-        return kept_log_density(self.algebra, matrix, noise[sites], residuals[sites], real)
+    def log_prob(self, covariance: CovarianceOperator, observations: Observations) -> Array:
+        noise, residuals, kept = observations.flatten(covariance.domain)
+        points = self._choose(kept, self.subset, 0)
+        matrix = covariance.entries(points)
+        real = jnp.arange(len(points)) < kept.sum()
+        return (
+            LinearSystem(matrix, noise[points], residuals[points], real)
+            .padded()
+            .log_density(self.backend)
+        )
 
-    def colour(self, gram: Gram, noise: Array, white: Array) -> Array:
+    def sample(
+        self, covariance: CovarianceOperator, noise_variance: Array, normals: Array
+    ) -> Array:
         dense = Dense(lapack=self.lapack)
-        dense.check(gram, Demands(noise.shape))
-        return dense.colour(gram, noise, white)
+        dense.check(covariance, NoiseStructure(noise_variance.shape))
+        return dense.sample(covariance, noise_variance, normals)
 
-    def factorise(self, gram: Gram, data: Data) -> "InducingFactor":
-        algebra, entries = self.algebra, Entries(gram.kernel, gram.inputs, gram.grid)
-        noise, residuals, kept = observations(gram.grid, data)
-        sites = self._choose(kept, self.count, 1)
-        real = jnp.arange(len(sites)) < kept.sum()
-        matrix = entries.between(sites) * (real[:, None] & real)
+    def factorise(
+        self, covariance: CovarianceOperator, observations: Observations
+    ) -> "InducingFactor":
+        backend = self.backend
+        noise, residuals, kept = observations.flatten(covariance.domain)
+        points = self._choose(kept, self.count, 1)
+        real = jnp.arange(len(points)) < kept.sum()
+        matrix = covariance.entries(points) * (real[:, None] & real)
         limits = jnp.finfo(matrix.dtype)
         jitter = _JITTER * limits.eps * jnp.maximum(jnp.trace(matrix), limits.tiny**0.25)
-        root = algebra.cholesky(plus_diagonal(matrix[None], jitter))
-        basis = Basis(algebra, sites, real, root)
+        root = backend.cholesky(plus_diagonal(matrix[None], jitter))
+        inducing = InducingPoints(backend, points, real, root)
         sample = self._choose(kept, _TILE // 2, 2)
-        typical = jnp.mean(basis.features(entries, sample)[1] * kept[sample]) + jitter
+        typical = jnp.mean(inducing.features(covariance, sample)[1] * kept[sample]) + jitter
 
         def add_tile(totals: tuple, tile: Array) -> tuple[tuple, Array]:
             at = jnp.minimum(tile, len(kept) - 1)
-            features, unexplained = basis.features(entries, at)
-            # Weighing by a site's own share alone would all but ignore those that are not inducing.
+            features, unexplained = inducing.features(covariance, at)
+            # Weighing by a value's own share alone would ignore all but the inducing points.
             variance = noise[at] + (unexplained + typical) / 2
             weights = (kept[at] & (tile < len(kept))) / jnp.sqrt(variance)
             features = features * weights
@@ -122,56 +142,49 @@ class Inducing(Solver):
             return (precision, totals[1] + features @ (residuals[at] * weights[:, None])), variance
 
         tiles, size = split_evenly(len(kept), 2 * _TILE)
-        start = jnp.eye(len(sites)), jnp.zeros((len(sites), residuals.shape[-1]))
+        start = jnp.eye(len(points)), jnp.zeros((len(points), residuals.shape[-1]))
         (precision, projected), variance = jax.lax.scan(
             add_tile, start, jnp.arange(tiles * size).reshape(tiles, size)
         )
-        factor = algebra.cholesky(precision[None])
-        whitened = algebra.solve(factor, projected[None])[0]
+        factor = backend.cholesky(precision[None])
+        whitened = backend.solve(factor, projected[None])[0]
         return InducingFactor(
-            basis, factor, whitened, residuals, variance.ravel()[: len(kept)], kept
+            inducing, factor, whitened, residuals, variance.ravel()[: len(kept)], kept
         )
 
-    def refinement(self, grid: Grid, *others: Grid) -> tuple[int, ...]:
-        return (1,) * grid.ndim
+    def refinement(self, domain: Domain, *others: Domain) -> tuple[int, ...]:
+        return (1,) * domain.ndim
 
-    def work(self, gram: Gram, missing: int | None) -> float:
-        sites, images, width = self._sizes(gram)
-        return gram.count * gram.grid.size * sites * (3 * sites + images * (2 * width + 100))
-
-    def factor_bytes(self, gram: Gram, missing: int | None) -> int:
-        return 16 * min(self.count, gram.count * gram.grid.size) ** 2
-
-    def entries_per_prediction(
-        self, gram: Gram, grid: Grid, missing: int | None, joint: bool
+    def prediction_size(
+        self, covariance: CovarianceOperator, domain: Domain, missing: int | None, joint: bool
     ) -> int:
-        sites, images, width = self._sizes(gram)
-        matrix = grid.size * (grid.size if joint else gram.grid.size)
-        return images * max(gram.grid.size * max(sites, width), matrix)
+        points, (images, width) = self._most_points(covariance), covariance.entry_size
+        matrix = domain.size * (domain.size if joint else covariance.domain.size)
+        return images * max(covariance.domain.size * max(points, width), matrix)
 
 
-class Basis(eqx.Module):
-    """The inducing sites, which of them are not padding, and their covariance's factor."""
+class InducingPoints(eqx.Module):
+    """The inducing points, which of them are not padding, and their covariance's factor."""
 
-    algebra: Algebra = eqx.field(static=True)
-    sites: Array
+    backend: Backend = eqx.field(static=True)
+    points: Array
     real: Array
     root: Array
 
-    def features(self, entries: Entries, at: Array) -> tuple[Array, Array]:
-        """Whitened features `(sites, len(at))`, and the variance that they leave unexplained."""
-        cross = entries.between(self.sites, at) * self.real[:, None]
-        features = self.algebra.solve(self.root, cross[None])[0]
-        return features, jnp.maximum(entries.variance(at) - jnp.sum(features**2, 0), 0)
+    def features(self, covariance: CovarianceOperator, at: Array) -> tuple[Array, Array]:
+        """Whitened features `(points, len(at))`, and the variance that they leave unexplained."""
+        cross = covariance.entries(self.points, at) * self.real[:, None]
+        features = self.backend.solve(self.root, cross[None])[0]
+        return features, jnp.maximum(covariance.diagonal_entries(at) - jnp.sum(features**2, 0), 0)
 
 
 class InducingFactor(Factor):
-    """A linear model on the basis: the factor of its weights' precision, and their whitened mean.
+    """A linear model on the features: its weights' precision's factor, and their whitened mean.
 
     `residuals`, `noise` (a variance) and `kept` have an entry for each training value.
     """
 
-    basis: Basis
+    inducing: InducingPoints
     factor: Array
     whitened: Array
     residuals: Array
@@ -182,68 +195,74 @@ class InducingFactor(Factor):
         return jnp.isfinite(diagonals(self.factor)).all()
 
     def predict(
-        self, gram: Gram, inputs: Array, input_grid: Grid, grid: Grid, joint: bool
-    ) -> tuple[Array, Array, Covariance | None]:
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
+    ) -> Moments:
         """The operator acts on the training grid: other inputs and outputs are interpolated."""
-        own, count, algebra = gram.grid, len(inputs), self.basis.algebra
-        entries, at = _with_new(gram, resample(inputs, input_grid, own))
-        features, unexplained = self.basis.features(entries, at)
-        uncertain = algebra.solve(self.factor, features[None])[0]
+        training, count, backend = covariance.domain, len(inputs), self.inducing.backend
+        covariance, at = _with_new(covariance, input_domain.interpolate(inputs, training))
+        features, unexplained = self.inducing.features(covariance, at)
+        uncertain = backend.solve(self.factor, features[None])[0]
 
-        def on_grid(values: Array) -> Array:
-            """`(count, *grid.shape, k)` from `(count, own.size, k)`; 0 on Dirichlet walls."""
-            values = resample(values.reshape(count, *own.shape, -1), own, grid)
-            return values * (grid.noise_factor > 0)[..., None]
+        def interpolated(values: Array) -> Array:
+            """`(count, *domain.shape, k)` from `(count, training.size, k)`; 0 at fixed nodes."""
+            values = training.interpolate(values.reshape(count, *training.shape, -1), domain)
+            return values * ~domain.fixed[..., None]
 
-        mean = on_grid(uncertain.T @ self.whitened)
-        if not joint and all(map(np.array_equal, grid.coordinates, own.coordinates)):
-            return mean, on_grid(unexplained + jnp.sum(uncertain**2, 0))[..., 0], None
-        prior = jax.vmap(entries.between)(at.reshape(count, -1))
-        sides = (side.reshape(-1, count, own.size) for side in (uncertain, features))
+        mean = interpolated(uncertain.T @ self.whitened)
+        if not joint and all(
+            map(np.array_equal, domain.axis_coordinates, training.axis_coordinates)
+        ):
+            return Moments(mean, interpolated(unexplained + jnp.sum(uncertain**2, 0))[..., 0])
+        prior = jax.vmap(covariance.entries)(at.reshape(count, -1))
+        sides = (side.reshape(-1, count, training.size) for side in (uncertain, features))
         added, taken = (jnp.einsum("kjx,kjy->jxy", side, side) for side in sides)
         matrices = prior + added - taken
         if not joint:
-            weights = on_grid(jnp.tile(jnp.eye(own.size), (count, 1, 1)))
-            return mean, jnp.maximum(jnp.sum(weights * on_grid(matrices), -1), 0), None
+            weights = interpolated(jnp.tile(jnp.eye(training.size), (count, 1, 1)))
+            return Moments(mean, jnp.maximum(jnp.sum(weights * interpolated(matrices), -1), 0))
         for _ in range(2):
-            matrices = on_grid(matrices).reshape(count, grid.size, -1).mT
-        variance = jnp.maximum(diagonals(matrices), 0).reshape(count, *grid.shape)
-        return mean, variance, PointCovariance(grid, algebra, matrices, prior.max())
+            matrices = interpolated(matrices).reshape(count, domain.size, -1).mT
+        variance = jnp.maximum(diagonals(matrices), 0).reshape(count, *domain.shape)
+        return Moments(mean, variance, PointCovariance(domain, backend, matrices, prior.max()))
 
-    def explain(self, gram: Gram, inputs: Array) -> tuple[Array, Array, Array]:
-        features = self.basis.features(*_with_new(gram, inputs))[0]
-        uncertain = self.basis.algebra.solve(self.factor, features[None])[0]
+    def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
+        features = self.inducing.features(*_with_new(covariance, inputs))[0]
+        uncertain = self.inducing.backend.solve(self.factor, features[None])[0]
         mean = (uncertain.T @ self.whitened).reshape(*inputs.shape[:-1], -1)
-        both = jnp.concatenate([features, uncertain]).reshape(1, -1, len(inputs), gram.grid.size)
-        return mean, jnp.moveaxis(both, 2, 0), jnp.repeat(jnp.array([1.0, -1.0]), len(features))
+        both = jnp.concatenate([features, uncertain]).reshape(
+            1, -1, len(inputs), covariance.domain.size
+        )
+        return LowRankUpdate(
+            mean, jnp.moveaxis(both, 2, 0), jnp.repeat(jnp.array([1.0, -1.0]), len(features))
+        )
 
-    def prior_blocks(self, gram: Gram, last: Array) -> Array:
-        sites = jnp.arange(gram.count * gram.grid.size).reshape(gram.count, -1)
-        return Entries(gram.kernel, gram.inputs, gram.grid).between(sites.ravel(), sites[last])[
-            None
-        ]
-
-    def held_out(self, gram: Gram, groups: Array | None = None) -> HeldOut:
+    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
         """It leaves out single functions only."""
-        algebra, entries = self.basis.algebra, Entries(gram.kernel, gram.inputs, gram.grid)
-        shape = gram.inputs.shape[:-1]
+        backend = self.inducing.backend
+        shape = covariance.inputs.shape[:-1]
         require_memory(
-            32 * gram.grid.size**2,
-            f"Leaving out a function of {gram.grid.size} points with the inducing solver",
+            32 * covariance.domain.size**2,
+            f"Leaving out a function of {covariance.domain.size} points with the inducing solver",
             "Use a coarser grid, or a stationary kernel.",
         )
 
         def one(at: Array) -> HeldOut:
-            features = algebra.solve(self.factor, self.basis.features(entries, at)[0][None])[0]
+            features, _ = self.inducing.features(covariance, at)
+            features = backend.solve(self.factor, features[None])[0]
             weights = 1 / self.noise[at]
             alpha = weights[:, None] * (self.residuals[at] - features.T @ self.whitened)
             precision = jnp.diag(weights) - (features * weights).T @ (features * weights)
             return held_out_from_precision(
-                algebra, precision[None], alpha[None], self.kept[at][None]
+                backend, precision[None], alpha[None], self.kept[at][None]
             )
 
         assert groups is None
-        result = jax.lax.map(one, jnp.arange(math.prod(shape)).reshape(gram.count, -1))
+        result = jax.lax.map(one, jnp.arange(math.prod(shape)).reshape(covariance.count, -1))
         return HeldOut(
             result.log_prob[:, 0],
             result.residuals.reshape(*shape, -1),
@@ -251,7 +270,7 @@ class InducingFactor(Factor):
         )
 
 
-def _with_new(gram: Gram, inputs: Array) -> tuple[Entries, Array]:
-    """The entries among the training and new functions, and the sites of the new ones."""
-    both, size = jnp.concatenate([gram.inputs, inputs]), gram.grid.size
-    return Entries(gram.kernel, both, gram.grid), jnp.arange(gram.count * size, len(both) * size)
+def _with_new(covariance: CovarianceOperator, inputs: Array) -> tuple[CovarianceOperator, Array]:
+    """The covariance among the training and new functions, and the rows of the new ones."""
+    both, size = jnp.concatenate([covariance.inputs, inputs]), covariance.domain.size
+    return covariance.with_inputs(both), jnp.arange(covariance.count * size, len(both) * size)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from numpyro_ino.checks import check_count
-from numpyro_ino.grid import Grid
-from numpyro_ino.grid.axis import Axis
+from numpyro_ino.domains import Grid
+from numpyro_ino.domains.axis import Axis
 from numpyro_ino.io.readers.fields import StoredAxis
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from numpyro_ino.checks import check_count
-from numpyro_ino.grid import Grid
+from numpyro_ino.domains import Grid
 from numpyro_ino.io.readers.blanks import check_blanks
 from numpyro_ino.io.readers.fields import (
     CHANNEL,

@@ -1,0 +1,175 @@
+"""The forms in which a covariance c_ij(x, y) passes from layer to layer, for a tile of pairs."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.covariance.pairs import Pairs
+from numpyro_ino.domains.axis import along
+from numpyro_ino.domains.spectral.torus import Torus
+
+# Up to this many terms, a sum of products fuses into its consumer and beats a matrix product.
+_MOST_FUSED_TERMS = 8
+
+
+@dataclass(frozen=True)
+class Form:
+    """The covariance between the functions of each of `pairs`, at the points of `torus`."""
+
+    torus: Torus
+    pairs: Pairs
+
+    def scaled(self, factor: Array | float) -> "Form":
+        """This covariance times `factor`."""
+        raise NotImplementedError
+
+    def spectrum(self) -> Array:
+        """`torus.analyse` of the covariance averaged over positions: P(s) times `torus.size`."""
+        raise NotImplementedError
+
+    def full(self) -> "Full":
+        """This covariance between every two points."""
+        raise NotImplementedError
+
+    def materialize(self) -> "Form":
+        """Evaluate any deferred inner products."""
+        return self
+
+    def __add__(self, other: "Form") -> "Form":
+        return replace(self.full(), values=self.full().values + other.full().values)
+
+
+@dataclass(frozen=True)
+class Lags(Form):
+    """A stationary covariance. `values` broadcasts against `(*torus.lag_shape, rows, columns)`."""
+
+    values: Array
+
+    def scaled(self, factor: Array | float) -> "Lags":
+        return replace(self, values=factor * self.values)
+
+    def at_every_lag(self) -> Array:
+        return jnp.broadcast_to(self.values, self.torus.lag_shape + self.values.shape[-2:])
+
+    def spectrum(self) -> Array:
+        return self.torus.analyse(self.at_every_lag())
+
+    def full(self) -> "Full":
+        ndim = self.torus.ndim
+        if self.values.shape[:ndim] == (1,) * ndim:
+            return Full(self.torus, self.pairs, self.values[(None,) * ndim])
+        points = np.indices(self.torus.shape * 2, sparse=True)
+        index = tuple(
+            axis.lag_index[(x - y) % axis.size]
+            for axis, x, y in zip(self.torus.harmonics, points, points[ndim:], strict=False)
+        )
+        return Full(self.torus, self.pairs, self.at_every_lag()[index])
+
+    def __add__(self, other: Form) -> Form:
+        if isinstance(other := other.materialize(), Lags):
+            return replace(self, values=self.values + other.values)
+        return super().__add__(other)
+
+
+@dataclass(frozen=True)
+class Full(Form):
+    """Any covariance. `values` broadcasts against `(*torus.shape, *torus.shape, rows, columns)`."""
+
+    values: Array
+
+    def scaled(self, factor: Array | float) -> "Full":
+        return replace(self, values=factor * self.values)
+
+    def at_every_point(self) -> Array:
+        return jnp.broadcast_to(self.values, self.torus.shape * 2 + self.values.shape[-2:])
+
+    def spectrum(self) -> Array:
+        torus, ndim = self.torus, self.torus.ndim
+        index = np.indices(torus.lag_shape + torus.shape, sparse=True)
+        y = index[ndim:]
+        x = ((lag + at) % size for lag, at, size in zip(index, y, torus.shape, strict=False))
+        return torus.analyse(self.at_every_point()[*x, *y].mean(range(ndim, 2 * ndim)))
+
+    def full(self) -> "Full":
+        return self
+
+
+@dataclass(frozen=True)
+class Features(Form):
+    """Σ over channels of weight·f_i(x) f_j(y): the inputs' own covariance.
+
+    Attributes:
+        values: `(channels, *torus.shape, functions)`.
+        weights: `(channels,)`.
+        left, right: `(terms, channels, *coefficients, functions)`. Their products sum to the
+            spectrum.
+    """
+
+    values: Array
+    weights: Array
+    left: Array
+    right: Array
+
+    @classmethod
+    def of(cls, functions: Array, torus: Torus, pairs: Pairs) -> "Features":
+        """The mean over the channels of `functions` `(n, *torus.shape, channels)`."""
+        values = jnp.swapaxes(functions, 0, -1)
+        left = right = values[None]
+        for axis in range(torus.ndim):
+            left = _wave_terms(left, torus, axis, turn=False)
+            right = _wave_terms(right, torus, axis, turn=True)
+        weights = jnp.full(len(values), 1 / len(values), values.dtype)
+        return cls(torus, pairs, values, weights, left, right)
+
+    def scaled(self, factor: Array | float) -> "Features":
+        return replace(self, weights=factor * self.weights)
+
+    def spectrum(self) -> Array:
+        left, right = (side.reshape(-1, *side.shape[2:]) for side in (self.left, self.right))
+        return self._inner(jnp.tile(self.weights, len(self.left)), left, right)
+
+    def full(self) -> Full:
+        spare = (1,) * self.torus.ndim
+        channels, *shape, count = self.values.shape
+        left = self.values.reshape(channels, *shape, *spare, count)
+        right = self.values.reshape(channels, *spare, *shape, count)
+        return Full(self.torus, self.pairs, self._inner(self.weights, left, right))
+
+    def __add__(self, other: Form) -> Form:
+        if not isinstance(other, Features):
+            return super().__add__(other)
+        return replace(
+            self,
+            values=jnp.concatenate([self.values, other.values]),
+            weights=jnp.concatenate([self.weights, other.weights]),
+            left=jnp.concatenate([self.left, other.left], axis=1),
+            right=jnp.concatenate([self.right, other.right], axis=1),
+        )
+
+    def _inner(self, weights: Array, left: Array, right: Array) -> Array:
+        def inner(a: Array, b: Array) -> Array:
+            if len(a) <= _MOST_FUSED_TERMS:
+                return reduce(jnp.add, (a[term] * b[term] for term in range(len(a))))
+            return jnp.einsum("t...,t...->...", a, b)
+
+        return self.pairs.combine(inner, left * along(weights, 0, left.ndim), right)
+
+
+def _wave_terms(terms: Array, torus: Torus, axis: int, turn: bool) -> Array:
+    """Transform one axis of `terms` `(terms, channels, *points, functions)`.
+
+    With C and S a function's cosine and sine sums, a pair's cosine coefficient is C·C + S·S and its
+    sine coefficient S·C − C·S. So the right-hand factors `turn` from (C, S) to (−S, C) for sines.
+    """
+    waves, position = torus.harmonics[axis], axis + 2
+    spectrum = jnp.take(jnp.fft.rfft(terms, axis=position, norm="ortho"), waves.frequency, position)
+    phase = np.exp(-2j * np.pi * waves.frequency * torus.shift[axis] / waves.size)
+    phase = phase * np.where(waves.sine & turn, -1j, 1)
+    spectrum = spectrum * along(phase.astype(spectrum.dtype), position, spectrum.ndim)
+    if torus.even[axis]:
+        # Each channel is even or odd about the wall, so one of C and S is zero.
+        return spectrum.real - spectrum.imag
+    return jnp.concatenate([spectrum.real, -spectrum.imag])

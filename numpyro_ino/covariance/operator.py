@@ -1,0 +1,289 @@
+"""The covariance of a kernel on a set of inputs, evaluated lazily and tile by tile."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.covariance.forms import Features, Form, Lags
+from numpyro_ino.covariance.outputs import at_points, between
+from numpyro_ino.covariance.pairs import Diagonal, Matched, Pairs, Rectangle, Triangle
+from numpyro_ino.covariance.patches import Locations, Patches
+from numpyro_ino.covariance.structure import Layers, Structure
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.spectral.modes import FourierModes
+from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.linalg.packing import PackedMatrices
+from numpyro_ino.memory import at_once, split_evenly
+
+# Values per tile. On a CPU a tile's arrays should stay in cache; an accelerator wants them large.
+TILE_ENTRIES = {"cpu": 800_000}
+ACCELERATOR_TILE_ENTRIES = 64_000_000
+# About a dozen of a tile's arrays are alive at a time.
+_BYTES_PER_ENTRY = 100
+
+
+def tile_size() -> int:
+    """How many values of a covariance to pass through the layers at a time."""
+    preferred = TILE_ENTRIES.get(jax.default_backend(), ACCELERATOR_TILE_ENTRIES)
+    return at_once(preferred, _BYTES_PER_ENTRY)
+
+
+class CovarianceOperator(eqx.Module):
+    """The covariance K of the outputs for n input functions on m nodes. Nothing is stored.
+
+    This is all that a solver sees of a kernel. Any operator gives its `diagonal`, its `matrix` and
+    its `cross` covariance with new functions. Its `structure` says whether it also has single
+    `entries`, and whether it is stationary and so has `blocks`.
+
+    Attributes:
+        inputs: `(n, *domain.shape, channels)`.
+        refinement: How many times finer than `domain` the layers are evaluated, on each axis.
+    """
+
+    kernel: Layers
+    inputs: Array
+    domain: Domain = eqx.field(static=True)
+    refinement: tuple[int, ...] | None = eqx.field(static=True, default=None)
+
+    @property
+    def count(self) -> int:
+        """The number of functions, n."""
+        return self.inputs.shape[0]
+
+    @property
+    def size(self) -> int:
+        """The order of K, n·m."""
+        return self.count * self.domain.size
+
+    @property
+    def structure(self) -> Structure:
+        """What is known of K in advance. It raises if the kernel is invalid on this domain."""
+        return self.kernel.output_structure(self.inputs.shape[-1], self._refined_torus)
+
+    @property
+    def pair_size(self) -> int:
+        """The most values that one pair of functions takes on its way through the layers."""
+        structure = self.structure
+        if structure.costly or not structure.stationary:
+            return self.torus.size**2
+        return math.prod(self.torus.lag_shape)
+
+    @property
+    def entry_size(self) -> tuple[int, int]:
+        """The inner products that make up one of `entries`, and the length of each."""
+        images = 2 ** sum(axis.walled for axis in self.grid.axes)
+        return images, self.grid.torus.size * self.inputs.shape[-1] * images
+
+    def with_inputs(self, inputs: Any) -> "CovarianceOperator":
+        """The same kernel on other inputs."""
+        return replace(self, inputs=inputs)
+
+    def diagonal(self) -> Array:
+        """The variance of each output, `(n, *domain.shape)`."""
+        return self._map_diagonal(lambda form: at_points(form, self.grid))
+
+    def matrix(self, others: Array | None = None) -> Array:
+        """K as `(n, m, n, m)`; or its rows against the outputs for the inputs `others`."""
+        inputs = self.inputs if others is None else jnp.concatenate([self.inputs, others])
+        first = 0 if others is None else self.count
+        width, size = len(inputs) - first, self.domain.size
+        evaluate = self._evaluator(self._features(self._place(inputs, self.domain)))
+
+        def tile(rows: Array) -> Array:
+            values = between(evaluate(Rectangle(rows, slice(first, None))), self.grid, self.grid)
+            return _spread(values, len(rows), width).transpose(2, 0, 3, 1)
+
+        most = tile_size() // (max(self.pair_size, size**2) * width)
+        rows = max(d for d in range(1, max(most, 1) + 1) if self.count % d == 0)
+        values = _map_tiles(tile, np.arange(self.count).reshape(-1, rows))
+        return values.reshape(self.count, size, width, size)
+
+    def cross(self, inputs: Array, input_domain: Domain, domain: Domain) -> "CrossCovariance":
+        """The covariance with, and of, the outputs on `domain` for new `inputs`."""
+        both = [self._place(self.inputs, self.domain), self._place(inputs, input_domain)]
+        evaluate = self._evaluator(self._features(jnp.concatenate(both)))
+        cross = evaluate(Rectangle(slice(self.count), slice(self.count, None)))
+        # Where the layers' grid is padded it has no mirror images, whatever walls the new one has.
+        axes = zip(as_grid(domain).axes, self.grid.boundary, strict=True)
+        grid = Grid.from_axes([replace(axis, boundary=boundary) for axis, boundary in axes])
+        diagonal = evaluate(Diagonal(len(inputs), self.count))
+        return CrossCovariance(self, grid, len(inputs), cross, diagonal)
+
+    def entries(self, rows: Array, columns: Array | None = None) -> Array:
+        """K[rows][:, columns], for flat indices into `(n, *domain.shape)`.
+
+        By default the columns are the rows.
+        """
+        count = len(rows)
+        signs, images = zip(*self._images(rows if columns is None else columns), strict=True)
+        before = () if columns is None else (next(self._images(rows))[1],)
+        pairs = Rectangle(slice(count), slice(count * len(before), None))
+        values = _at_one_point(self._evaluator(self._patches(*before, *images))(pairs))
+        values = jnp.broadcast_to(values, (count, len(signs) * len(images[0][0])))
+        return sum(map(jnp.multiply, signs, jnp.split(values, len(signs), 1)), jnp.zeros(()))
+
+    def diagonal_entries(self, rows: Array) -> Array:
+        """The diagonal of `entries(rows)`."""
+        count = len(rows)
+        signs, images = zip(*self._images(rows), strict=True)
+        evaluate = self._evaluator(self._patches(*images))
+        parts = [slice(k * count, (k + 1) * count) for k in range(len(signs))]
+        terms = (_at_one_point(evaluate(Matched(parts[0], part)))[0] for part in parts)
+        return jnp.maximum(sum(map(jnp.multiply, signs, terms), jnp.zeros(count)), 0)
+
+    def blocks(
+        self, modes: FourierModes, tiles: Array | None = None, finish: Callable = lambda tile: tile
+    ) -> PackedMatrices:
+        """The n × n covariance of each Fourier mode, where K is stationary.
+
+        Args:
+            tiles: Some of `block_tiles`; by default all.
+            finish: Applied to each tile before it is stored.
+        """
+        evaluate = self._evaluator(self._features(self._place(self.inputs, self.domain)))
+
+        def tile(rows: Array) -> Array:
+            form = evaluate(Triangle(self.count, rows))
+            return finish(_spread(self._by_mode(form, modes), len(rows), self.count + 1))
+
+        return PackedMatrices(_map_tiles(tile, self.block_tiles() if tiles is None else tiles))
+
+    def block_diagonals(self, modes: FourierModes) -> Array:
+        """The diagonals of `blocks`, `(modes, n)`."""
+        return self._map_diagonal(lambda form: self._by_mode(form, modes)[:, 0]).T
+
+    def block_tiles(self, devices: int = 1) -> np.ndarray:
+        """The packed rows in each tile of `blocks`, `(tiles, rows)`: as many for each device."""
+        total, row = math.ceil(self.count / 2 / devices), self.pair_size * (self.count + 1)
+        # Several tiles are computed twice for a derivative, and then smaller ones do better.
+        most = tile_size() // row
+        tiles, rows = split_evenly(total, most if most >= total else int(0.3 * most))
+        return np.minimum(np.arange(devices * tiles * rows), self.count - 1).reshape(-1, rows)
+
+    @property
+    def grid(self) -> Grid:
+        """The domain, for spectral code."""
+        return as_grid(self.domain)
+
+    @property
+    def torus(self) -> Torus:
+        """Where the layers are evaluated."""
+        torus = self._refined_torus
+        return torus if self.structure.symmetric else replace(torus, even=(False,) * torus.ndim)
+
+    @property
+    def _refined_torus(self) -> Torus:
+        return self.grid.torus.refined(self.refinement or (1,) * self.domain.ndim)
+
+    def _evaluator(self, diagonal: Form) -> Callable[[Pairs], Form]:
+        """The outputs' covariance for any pairs, from that of each input with itself."""
+        through_layers = self.kernel.bind(diagonal)
+        return lambda pairs: through_layers(replace(diagonal, pairs=pairs))
+
+    def _place(self, inputs: Array, domain: Domain) -> Array:
+        return self.grid.place_on_torus(jnp.asarray(inputs), as_grid(domain), self.torus)
+
+    def _features(self, functions: Array) -> Features:
+        return Features.of(functions, self.torus, Diagonal(len(functions)))
+
+    def _patches(self, *indices: tuple[Array, ...]) -> Patches:
+        index = tuple(map(jnp.concatenate, zip(*indices, strict=True)))
+        locations = Locations(self.grid.torus, self.grid.extend(jnp.asarray(self.inputs)), index)
+        return Patches.of(locations, Diagonal(len(index[0])))
+
+    def _images(self, rows: Array) -> Iterator[tuple[int, tuple[Array, ...]]]:
+        """The rows' locations on the torus, and then their mirror images, each with its sign."""
+        function, *points = jnp.unravel_index(rows, (self.count, *self.domain.shape))
+        choices = [
+            [(1, x % axis.circle_size)] + [(axis.parity, axis.mirror(x))] * axis.walled
+            for axis, x in zip(self.grid.axes, points, strict=True)
+        ]
+        for choice in itertools.product(*choices):
+            signs, index = zip(*choice, strict=True)
+            yield math.prod(signs), (function, *index)
+
+    def _map_diagonal(self, read: Callable[[Form], Array]) -> Array:
+        """Stack the variances that `read` takes from each function's covariance with itself."""
+
+        def one(inputs: Array) -> Array:
+            features = self._features(self._place(inputs[None], self.domain))
+            return read(self._evaluator(features)(Diagonal(1)))[..., 0, 0]
+
+        batch = max(1, tile_size() // self.pair_size)
+        return jnp.maximum(jax.lax.map(one, self.inputs, batch_size=batch), 0)
+
+    def _by_mode(self, form: Form, modes: FourierModes) -> Array:
+        """A stationary `form` at the grid's own lags, by mode: `(modes, parts, *tile)`."""
+        assert isinstance(form, Lags)
+        torus, values = replace(self.grid.torus, even=form.torus.even), form.at_every_lag()
+        for k, factor in enumerate(self.refinement or ()):
+            lags = factor * np.arange(torus.lag_shape[k])
+            values = jnp.take(values, form.torus.harmonics[k].lag_index[lags], k)
+        return modes.blocks(torus.analyse(values), torus)
+
+
+class CrossCovariance:
+    """The covariance of a few new functions: with the n training ones, and each with itself.
+
+    Attributes:
+        domain: That of the new outputs.
+        count: The number of new functions.
+    """
+
+    def __init__(
+        self, training: CovarianceOperator, grid: Grid, count: int, cross: Form, diagonal: Form
+    ) -> None:
+        self.domain, self.count = grid, count
+        self._training, self._cross, self._diagonal = training, cross, diagonal
+
+    def matrix(self) -> Array:
+        """Between the training outputs and the new ones, `(n, m, count, domain.size)`."""
+        values = between(self._cross, self._training.grid, self.domain)
+        return _spread(values, self._training.count, self.count).transpose(2, 0, 3, 1)
+
+    def blocks(self, modes: FourierModes) -> Array:
+        """The same by frequency of the layers' torus, `(modes, n, count)`, if it is stationary."""
+        values = modes.blocks(self._cross.spectrum(), self._cross.torus)
+        parts = _spread(values, self._training.count, self.count)
+        return parts[:, 0] + 1j * parts[:, 1] if parts.shape[1] == 2 else parts[:, 0]
+
+    def prior_matrices(self) -> Array:
+        """Each new function's own covariance, `(count, domain.size, domain.size)`."""
+        return self._by_function(between(self._diagonal, self.domain, self.domain))
+
+    def prior_variance(self) -> Array:
+        """The diagonals of `prior_matrices`, `(count, *domain.shape)`."""
+        return self._by_function(at_points(self._diagonal, self.domain))
+
+    def prior_mode_variances(self, modes: FourierModes) -> Array:
+        """Each new function's variance by Fourier mode, `(modes, count)`."""
+        return self._by_function(self._training._by_mode(self._diagonal, modes)[:, 0]).T
+
+    def _by_function(self, values: Array) -> Array:
+        return jnp.moveaxis(_spread(values, 1, self.count)[..., 0, :], -1, 0)
+
+
+def _spread(values: Array, rows: int, columns: int) -> Array:
+    return jnp.broadcast_to(values, (*values.shape[:-2], rows, columns))
+
+
+def _at_one_point(form: Form) -> Array:
+    form = form.materialize()
+    assert isinstance(form, Lags)
+    return form.values[(0,) * form.torus.ndim]
+
+
+def _map_tiles(tile: Callable[[Array], Array], rows: np.ndarray | Array) -> Array:
+    """Stack the tiles. Derivatives recompute each one, so that only the stack is ever whole."""
+    if len(rows) == 1:
+        return tile(jnp.asarray(rows[0]))[None]
+    return jax.lax.map(jax.checkpoint(tile, prevent_cse=False), jnp.asarray(rows))

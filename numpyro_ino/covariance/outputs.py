@@ -1,0 +1,85 @@
+"""From a covariance on the torus to the covariance between output points."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.covariance.forms import Form, Lags
+from numpyro_ino.domains.axis import Axis
+from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.products import multiply
+from numpyro_ino.domains.resampling import interpolate, interpolation, snap
+from numpyro_ino.domains.spectral.harmonics import Harmonics
+
+
+def between(form: Form, rows: Grid, columns: Grid) -> Array:
+    """The covariance `(rows.size, columns.size, *tile)` between the points of two grids."""
+    torus = form.torus
+    if isinstance(form, Lags):
+        values = form.at_every_lag()
+        for k in reversed(range(torus.ndim)):
+            x, y = rows.coordinates[k][:, None], columns.coordinates[k]
+            values = _fold_lags(values, form, k, rows.axes[k], x, y)
+        order = [*range(0, 2 * torus.ndim, 2), *range(1, 2 * torus.ndim, 2), -2, -1]
+        values = values.transpose(order)
+    else:
+        values = form.full().at_every_point()
+        for position, axis in enumerate(rows.axes + columns.axes):
+            values = multiply(_evaluation(form, position % torus.ndim, axis), values, position)
+    return values.reshape(rows.size, columns.size, *values.shape[-2:])
+
+
+def at_points(form: Form, grid: Grid) -> Array:
+    """The diagonal of `between(form, grid, grid)`, as `(*grid.shape, *tile)`."""
+    if not isinstance(form, Lags):
+        values = form.full().at_every_point()
+        for k, axis in enumerate(grid.axes):
+            matrix = _evaluation(form, k, axis)
+            values = multiply(matrix, values, k)
+            others = [other for other in range(values.ndim) if other not in (k, grid.ndim)]
+            values = jnp.sum(
+                values * np.expand_dims(matrix, others).astype(values.dtype), grid.ndim
+            )
+        return values
+    values = form.at_every_lag()
+    for k, axis in enumerate(grid.axes):
+        values = _fold_lags(values, form, k, axis, axis.coordinates, axis.coordinates)
+    return values
+
+
+def _fold_lags(
+    values: Array, form: Form, k: int, axis: Axis, x: np.ndarray, y: np.ndarray
+) -> Array:
+    """Replace the lags of axis `k` by the pairs of coordinates `x` and `y`, which broadcast."""
+    torus, waves = form.torus, form.torus.harmonics[k]
+    x, y = torus.cells(k, x), torus.cells(k, y)
+    terms = [(1.0, x - y), (axis.parity, x + y)] if axis.walled else [(1.0, x - y)]
+    if axis.walled and not torus.even[k]:
+        terms = [(sign / 2, side * lag) for sign, lag in terms for side in (1, -1)]
+    parts = [sign * _at_lags(values, waves, k, lags) for sign, lags in terms]
+    return sum(parts[1:], parts[0])
+
+
+def _at_lags(values: Array, waves: Harmonics, k: int, lags: np.ndarray) -> Array:
+    """Interpolate axis `k` of `values` at `lags`, a vector or matrix that is evenly spaced."""
+    if np.all((snapped := snap(lags)) % 1 == 0):
+        return jnp.take(values, waves.lag_index[snapped.astype(int) % waves.size], k)
+    circle = jnp.take(values, waves.lag_index, k)
+    if lags.ndim == 2:
+        # Between the points of one grid, the lags are constant along diagonals or antidiagonals.
+        for order in (slice(None), slice(None, None, -1)):
+            edge = np.concatenate([lags[0, order], lags[1:, order][:, -1]])
+            index = np.add.outer(*map(np.arange, lags.shape))[:, order]
+            if min(lags.shape) > 1 and np.allclose(edge[index], lags, rtol=0, atol=1e-9):
+                return jnp.take(interpolate(circle, k, edge), index, k)
+    return interpolate(circle, k, lags)
+
+
+def _evaluation(form: Form, k: int, axis: Axis) -> np.ndarray:
+    """The matrix from a function on the torus's axis `k` to the outputs at the points of `axis`."""
+    torus = form.torus
+    size, shift, x = torus.shape[k], torus.shift[k], torus.cells(k, axis.coordinates)
+    near = interpolation(size, x - shift)
+    if not axis.walled:
+        return near
+    return (near + axis.parity * interpolation(size, -x - shift)) / np.sqrt(2)

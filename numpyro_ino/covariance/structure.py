@@ -1,0 +1,46 @@
+"""What a covariance operator needs of a kernel: a description, and a map of covariances."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpyro_ino.covariance.forms import Form
+from numpyro_ino.domains.spectral.torus import Torus
+
+# One layer's map, for any tile of function pairs.
+CovarianceMap = Callable[[Form], Form]
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What is known of the functions between two layers, before anything is computed.
+
+    A layer states the first five fields. The others are gathered along the way.
+
+    Attributes:
+        stationary: Their covariance depends on the lag alone.
+        gaussian: They come straight from a random linear layer.
+        channels: How many channels they have, while they are still the inputs or coordinates.
+        cause: The layer that lost stationarity, or first failed to create it.
+        factored: Their covariance is still a sum of products of the inputs.
+        costly: Some layer so far has held a covariance in full, at points² values a pair.
+        symmetric: No layer so far can tell a point from its mirror image in a wall.
+        without_entries: The first layer that cannot give single entries of its covariance.
+    """
+
+    stationary: bool = False
+    gaussian: bool = False
+    channels: int | None = None
+    cause: Any = None
+    factored: bool = False
+    costly: bool = False
+    symmetric: bool = True
+    without_entries: Any = None
+
+
+class Layers(Protocol):
+    """The part of `Kernel` that a `CovarianceOperator` calls."""
+
+    def output_structure(self, channels: int, torus: Torus) -> Structure: ...
+
+    def bind(self, diagonal: Form) -> CovarianceMap: ...

@@ -1,0 +1,103 @@
+"""What the rest of the package asks of the place where functions live."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Domain(ABC):
+    """A finite set of nodes with quadrature weights. It is immutable and hashable.
+
+    Functions on it have the shape `(n, *shape, channels)`.
+    """
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """That of one scalar function's values."""
+
+    @property
+    @abstractmethod
+    def nodes(self) -> np.ndarray:
+        """The coordinates of each node, `(size, dimensions)`, in the order of `ravel`."""
+
+    @property
+    @abstractmethod
+    def weights(self) -> np.ndarray:
+        """Each node's share of the volume, of `shape`: an integral is a weighted sum."""
+
+    @property
+    @abstractmethod
+    def free(self) -> np.ndarray:
+        """False at the nodes whose output the boundary, or another node, determines."""
+
+    @abstractmethod
+    def check_same_domain(self, other: "Domain") -> None:
+        """Raise ValueError unless `other` has nodes in the same region, with the same boundary."""
+
+    @abstractmethod
+    def interpolate(self, functions: Any, target: "Domain") -> Any:
+        """Evaluate `functions` `(n, *shape, ...)` at the nodes of `target`, in the same region.
+
+        An axis of length 1, which broadcasts, stays as it is.
+        """
+
+    @abstractmethod
+    def squared_gradient(self, functions: Array) -> Array:
+        """Twice the squared slope at each node, with the domain's extent as the unit of length."""
+
+    @abstractmethod
+    def local_average(self, functions: Array, share: float) -> Array:
+        """Average `functions` under a Gaussian window whose width is this `share` of the extent."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def axis_coordinates(self) -> tuple[np.ndarray, ...]:
+        """A label for each position along each axis of `shape`."""
+        return tuple(map(np.arange, self.shape))
+
+    @property
+    def noise_factor(self) -> np.ndarray:
+        """The multiple of the noise's variance at each node."""
+        return self.free * 1.0
+
+    @property
+    def fixed(self) -> np.ndarray:
+        """True at the nodes where every output equals its prior mean."""
+        return self.noise_factor == 0
+
+    def same_points(self, other: "Domain") -> bool:
+        """Whether `other` has these very nodes and boundaries, however it describes them."""
+        return self == other
+
+    def refinement(self, other: "Domain") -> tuple[int, ...]:
+        """How many times to split the cells along each axis, to be as fine as `other`."""
+        return (1,) * self.ndim
+
+    def spread(self, values: Array) -> Array:
+        """Outputs `(n, *shape, c)` from their values at the free nodes, `(n, free, c)`."""
+        padded = jnp.pad(values, ((0, 0), (0, 1), (0, 0)))
+        return padded[:, self._sources]
+
+    def collect(self, weights: Array) -> Array:
+        """The transpose of `spread`: weights on the free nodes from weights on all."""
+        totals = jnp.zeros((len(weights), self.free.sum() + 1, weights.shape[-1]), weights.dtype)
+        return totals.at[:, self._sources].add(weights)[:, :-1]
+
+    @property
+    def _sources(self) -> np.ndarray:
+        """For each node, the free node whose value it takes, or their number if it is 0."""
+        return np.where(self.free, np.cumsum(self.free).reshape(self.shape) - 1, self.free.sum())

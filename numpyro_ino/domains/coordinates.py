@@ -1,0 +1,49 @@
+"""Recognise a uniform axis in a vector of coordinates."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numpyro_ino.domains.axis import Axis
+
+
+def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | None) -> Axis:
+    x = np.asarray(coordinates, dtype=float)
+    if x.ndim != 1 or x.size < 2 or not np.isfinite(x).all():
+        raise ValueError(
+            "Each axis needs a vector of at least two finite coordinates, but one has shape "
+            f"{x.shape}. Pass the axes apart, as from_coordinates(x, y), and not a meshgrid."
+        )
+    steps = np.diff(x)
+    if (steps <= 0).any():
+        raise ValueError("Coordinates must increase. Sort them, and the functions' values alike.")
+    step = (x[-1] - x[0]) / (x.size - 1)
+    # Files hold coordinates in float32 or to a few decimals, whatever type they arrive in.
+    rounding = 4 * float(np.finfo(np.float32).eps) * np.abs(x).max()
+    tolerance = min(max(rounding, 1e-3 * step), 0.1 * step)
+    unevenness = np.abs(x - x[0] - step * np.arange(x.size)).max()
+    if unevenness > tolerance:
+        raise ValueError(
+            f"The coordinates are not evenly spaced: their steps run from {steps.min():.6g} to "
+            f"{steps.max():.6g}. Interpolate the functions onto a uniform grid first."
+        )
+    if points is None:
+        centred = abs(x[0] - step / 2) <= tolerance
+        points = "center" if centred else "left" if boundary == "periodic" else "both"
+    length = step * (x.size - (points == "both"))
+    origin = x[0] - step / 2 * (points == "center")
+    exact = 16 * float(np.finfo(float).eps) * np.abs(x).max()
+    if x.size > 2 and unevenness <= exact and (x != x.astype(np.float32)).any():
+        rounding = exact  # they never were in float32
+    slack = min(rounding, 0.01 * step)
+    return Axis(x.size, _tidy(length, slack), _tidy(origin, slack), boundary, points)
+
+
+def _tidy(value: float, rounding: float) -> float:
+    """Undo rounding where it hides a short decimal or a multiple of π: 0.99999994 is 1."""
+    if abs(value) <= rounding:
+        return 0.0
+    neat = [float(f"{value:.3g}"), float(round(value))]
+    if abs(value) < 1000:  # every large number is within rounding of some multiple of π
+        neat.append(round(value / np.pi) * np.pi)
+    nearest = min(neat, key=lambda candidate: abs(candidate - value))
+    return nearest if abs(nearest - value) <= rounding else float(value)

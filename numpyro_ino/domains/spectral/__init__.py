@@ -1,0 +1,1 @@
+"""The torus behind a grid, and the Fourier transforms on both."""

@@ -1,0 +1,100 @@
+"""The periodic domain on which layers act, and the transforms of stationary covariances on it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+from jax import Array
+
+from numpyro_ino.domains.spectral.harmonics import Harmonics, harmonics
+
+
+@dataclass(frozen=True)
+class Torus:
+    """A periodic grid. Every field has one entry per axis.
+
+    Attributes:
+        start: The coordinate of the first point.
+        shift: The distance from the domain's edge to the first point, in cells.
+        even: Whether covariances are known to be even in the lag, as they are between walls.
+    """
+
+    shape: tuple[int, ...]
+    period: tuple[float, ...]
+    start: tuple[float, ...]
+    shift: tuple[float, ...]
+    even: tuple[bool, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def volume(self) -> float:
+        return math.prod(self.period)
+
+    @property
+    def coordinates(self) -> tuple[np.ndarray, ...]:
+        return tuple(
+            start + np.arange(size) * period / size
+            for start, size, period in zip(self.start, self.shape, self.period, strict=True)
+        )
+
+    @property
+    def harmonics(self) -> tuple[Harmonics, ...]:
+        return tuple(map(harmonics, self.shape, self.even))
+
+    @property
+    def lag_shape(self) -> tuple[int, ...]:
+        """The shape in which a function of the lag is stored."""
+        return tuple(axis.lag_count for axis in self.harmonics)
+
+    @property
+    def cosines(self) -> np.ndarray:
+        """Which coefficients belong to cosines on every axis."""
+        return reduce(np.logical_and.outer, (~axis.sine for axis in self.harmonics))
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Each coefficient's weight in `synthesise`."""
+        return reduce(np.multiply.outer, (axis.weight for axis in self.harmonics))
+
+    def refined(self, factors: Sequence[int]) -> "Torus":
+        """The torus with each cell split, keeping every point."""
+        return replace(
+            self,
+            shape=tuple(size * r for size, r in zip(self.shape, factors, strict=True)),
+            shift=tuple(shift * r for shift, r in zip(self.shift, factors, strict=True)),
+        )
+
+    def cells(self, axis: int, coordinates: np.ndarray) -> np.ndarray:
+        """How far `coordinates` lie from the domain's edge, in cells."""
+        spacing = self.period[axis] / self.shape[axis]
+        return (coordinates - self.start[axis]) / spacing + self.shift[axis]
+
+    def analyse(self, lags: Array) -> Array:
+        """Cosine and sine coefficients of `lags`, whose first axes are `lag_shape`."""
+        for position, axis in enumerate(self.harmonics):
+            lags = axis.analyse(lags, position)
+        return lags
+
+    def synthesise(self, coefficients: Array, gains: Array | None = None) -> Array:
+        """The inverse of `analyse`, after multiplying each coefficient by its gain."""
+        if gains is not None:
+            coefficients = coefficients * gains[..., None, None]
+        for position, axis in enumerate(self.harmonics):
+            coefficients = axis.synthesise(coefficients, position)
+        return coefficients
+
+    def separable(self, factors: Sequence[Array]) -> Array:
+        """Spread one vector per axis, indexed by frequency 0…size//2, over the coefficients."""
+        product = factors[0][self.harmonics[0].frequency]
+        for factor, axis in zip(factors[1:], self.harmonics[1:], strict=True):
+            product = product[..., None] * factor[axis.frequency]
+        return product

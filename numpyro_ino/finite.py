@@ -1,0 +1,100 @@
+"""A neural operator of finite width, drawn from a kernel's prior."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from numpyro_ino.checks import as_floats, as_inputs, check_count, check_domain
+from numpyro_ino.domains.grid import Grid
+from numpyro_ino.kernels.base import Kernel, check_kernel
+from numpyro_ino.kernels.twins import Slot, Twin
+
+
+class FiniteNO(eqx.Module):
+    """One random operator with `kernel`'s prior. As `width` grows, it tends to that process.
+
+    Its only leaves are its weights, all real, so it passes through `jit`, `vmap`, `grad` and Optax
+    as it is. Variances, lengthscales and ν set the weights' first values. Slopes, radii and
+    `Scale`'s factors stay fixed; if one is traced, call the operator inside the same trace.
+
+    Args:
+        width: The number of channels of every hidden layer.
+        in_channels: The number of channels of the inputs.
+        out_channels: That of the outputs. By default they have no channel axis.
+        key: A JAX random key. For many operators, use `jax.vmap` over keys.
+
+    Examples:
+        >>> from numpyro_ino import FourierConv, Linear, ReLU
+        >>> kernel = FourierConv(3, 1 / 7) + Linear() >> ReLU() >> Linear()
+        >>> operator = FiniteNO(kernel, Grid(16), 100, key=jax.random.key(0))
+        >>> operator(np.ones((5, 16))).shape
+        (5, 16)
+    """
+
+    body: Twin
+    grid: Grid = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+    in_channels: int = eqx.field(static=True)
+    out_channels: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        grid: Grid,
+        width: int,
+        *,
+        in_channels: int = 1,
+        out_channels: int | None = None,
+        key: Array,
+    ) -> None:
+        check_kernel(kernel)
+        check_domain(grid)
+        _check_key(key)
+        self.grid = grid
+        self.width = check_count("width", width, hint=" For infinite width, use InfiniteNO.")
+        self.in_channels = check_count("in_channels", in_channels)
+        self.out_channels = (
+            None if out_channels is None else check_count("out_channels", out_channels)
+        )
+        kernel.output_structure(self.in_channels, grid.torus)
+        extended_channels = self.in_channels * 2 ** sum(axis.walled for axis in grid.axes)
+        slot = Slot(grid.torus, self.width, extended_channels, self.out_channels or 1)
+        self.body = kernel.twin(slot, key)
+
+    def __call__(self, inputs: ArrayLike) -> Array:
+        """Map `(n, *grid.shape[, in_channels])` to `(n, *grid.shape[, out_channels])`.
+
+        For one function, leave out the first axis of both.
+        """
+        values = as_floats("inputs", inputs)
+        single = self._is_one_function(values.shape)
+        values = as_inputs("inputs", values[None] if single else values, self.grid)
+        if values.shape[-1] != self.in_channels:
+            raise ValueError(
+                f"inputs has {values.shape[-1]} channels, but the operator was built for "
+                f"{self.in_channels}. Build it with in_channels={values.shape[-1]}."
+            )
+        outputs = self.grid.fold(self.body(self.grid.extend(jnp.asarray(values))), first=1)
+        outputs = outputs[..., 0] if self.out_channels is None else outputs
+        return outputs[0] if single else outputs
+
+    def _is_one_function(self, shape: tuple[int, ...]) -> bool:
+        if self.in_channels == 1 and shape[1:] == self.grid.shape:
+            return False
+        return shape in (self.grid.shape, (*self.grid.shape, self.in_channels))
+
+
+def _check_key(key: Any) -> None:
+    typed = eqx.is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    raw = eqx.is_array(key) and key.dtype == np.uint32 and key.ndim > 0
+    if not (typed or raw):
+        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
+    if key.ndim > raw:
+        raise ValueError(
+            f"key must be one key, but has shape {key.shape}. For many operators, use jax.vmap."
+        )

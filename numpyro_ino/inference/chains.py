@@ -1,0 +1,137 @@
+"""NUTS on a `Potential`, as one compiled transition that serves every chain and every data set.
+
+`numpyro.infer.MCMC` would compile dozens of small programs to initialise the model, and the
+gradient twice more. This runs NumPyro's own tree building, from a mode that is already known.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.infer.hmc_util import (
+    IntegratorState,
+    build_tree,
+    euclidean_kinetic_energy,
+    velocity_verlet,
+)
+
+from numpyro_ino.inference.draws import with_tree_depth
+from numpyro_ino.inference.modes import Mode, safe_spread
+from numpyro_ino.inference.potential import BoundModel, Latents, Potential, energy_at
+
+# From the curvature at the mode NUTS needs about 7 steps. This limit of 31 bounds a bad run's time.
+_TREE_DEPTH = 5
+_FIRST_STEP_SIZE = 0.5
+
+
+class _State(NamedTuple):
+    """A chain's place, in the coordinates that the mode's root whitens."""
+
+    offset: Any
+    energy: Any
+    gradient: Any
+
+
+def run_chains(
+    potential: Potential,
+    mode: Mode,
+    rng: np.random.Generator,
+    track: Callable[[Iterable], Iterable],
+    *,
+    num_warmup: int,
+    num_samples: int,
+    num_chains: int,
+    target_accept_prob: float,
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Sample with the curvature at `mode` as the mass matrix, and one step size for all chains.
+
+    The chains run in parallel if there is a device for each.
+
+    Returns:
+        The positions `(chains, draws, size)`, and ArviZ's statistics, each `(chains, draws)`.
+    """
+    devices = jax.local_devices()
+    parallel = len(devices) >= num_chains > 1
+    spread, states = safe_spread(potential, mode, rng), []
+    for offset in spread * rng.normal(size=(num_chains, potential.size)):
+        energy, gradient = potential(mode.position + mode.root @ offset)
+        states.append(_State(offset, np.array(energy), gradient @ mode.root))
+
+    def advance(chain: int, step_size: float, momentum: np.ndarray, seed: np.ndarray) -> dict:
+        device = jax.default_device(devices[chain]) if parallel else contextlib.nullcontext()
+        with jax.enable_x64(True), device:  # each thread has its own settings
+            states[chain], statistics = potential.run(
+                _transition, states[chain], momentum, step_size, seed, mode.position, mode.root
+            )
+        return statistics
+
+    adaptation, history = _DualAveraging(target_accept_prob), []
+    with ThreadPoolExecutor(num_chains) as pool:
+        for iteration in track(range(num_warmup + num_samples)):
+            warming = iteration < num_warmup
+            step_sizes = [adaptation.current if warming else adaptation.average] * num_chains
+            momenta = rng.normal(size=(num_chains, potential.size))
+            seeds = rng.integers(2**31, size=num_chains)
+            each = pool.map if parallel else map
+            results = list(each(advance, range(num_chains), step_sizes, momenta, seeds))
+            if warming:
+                adaptation.update(np.mean([x["acceptance_rate"] for x in results]))
+            else:
+                history.append(jax.tree.map(lambda *x: np.stack(x), *results))
+    statistics = jax.tree.map(lambda *x: np.stack(x, 1), *history)
+    return statistics.pop("position"), with_tree_depth(statistics)
+
+
+class _DualAveraging:
+    """The step size's adaptation, with the constants of Hoffman and Gelman (2014)."""
+
+    def __init__(self, target: float) -> None:
+        self.current = self.average = _FIRST_STEP_SIZE
+        self._target, self._count, self._shortfall = target, 0, 0.0
+
+    def update(self, accept_prob: float) -> None:
+        self._count += 1
+        self._shortfall += (self._target - accept_prob - self._shortfall) / (self._count + 10)
+        self.current = 10 * _FIRST_STEP_SIZE * math.exp(-20 * self._count**0.5 * self._shortfall)
+        weight = self._count**-0.75
+        self.average = self.average ** (1 - weight) * self.current**weight
+
+
+def _transition(
+    state: _State,
+    momentum: Array,
+    step_size: Array,
+    seed: Array,
+    centre: Array,
+    root: Array,
+    model: BoundModel,
+    latents: Latents,
+) -> tuple[_State, dict[str, Array]]:
+    _, leapfrog = velocity_verlet(
+        lambda offset: energy_at(centre + root @ offset, model, latents), euclidean_kinetic_energy
+    )
+    tree = build_tree(
+        leapfrog,
+        euclidean_kinetic_energy,
+        IntegratorState(state.offset, momentum, state.energy, state.gradient),
+        jnp.ones(latents.size),
+        step_size,
+        jax.random.key(seed),
+        max_tree_depth=_TREE_DEPTH,
+    )
+    statistics = {
+        "position": centre + root @ tree.z_proposal,
+        "acceptance_rate": tree.sum_accept_probs / tree.num_proposals,
+        "step_size": step_size,
+        "diverging": tree.diverging,
+        "energy": tree.z_proposal_energy,
+        "n_steps": tree.num_proposals,
+        "lp": -tree.z_proposal_pe,
+    }
+    return _State(tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad), statistics

@@ -1,0 +1,61 @@
+"""Laplace's approximation, corrected and checked by Pareto-smoothed importance sampling."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from scipy.special import logsumexp
+
+from numpyro_ino.inference.modes import Mode
+from numpyro_ino.inference.potential import Potential
+
+# With fewer draws, ArviZ has too short a tail to estimate k̂ from.
+_FEWEST_DRAWS = 30
+# Fewer draws than this are resampled from more proposals: repeats would fill the tail in `az.loo`.
+_FEW_DRAWS = 60
+
+
+def laplace_draws(
+    potential: Potential,
+    mode: Mode,
+    count: int,
+    rng: np.random.Generator,
+    track: Callable[[Iterable], Iterable],
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Draw from the Gaussian at the mode, and resample by smoothed importance.
+
+    The Gaussian is widened a little: at the posterior's own width, any skew makes weights erratic.
+
+    Returns:
+        At least `count` positions, `(draws, size)`; their energies; and the Pareto k̂.
+    """
+    count = max(count, _FEWEST_DRAWS)
+    normals = rng.normal(size=(count if count >= _FEW_DRAWS else 4 * count, potential.size))
+    positions = mode.position + normals @ mode.root.T * (1 + 0.4 / np.sqrt(potential.size))
+    energies = np.array([potential.energy(position) for position in track(positions)])
+    log_ratios = np.sum(normals**2, 1) / 2 - energies
+    if not np.isfinite(log_ratios).any():
+        raise ValueError(
+            "The log density is not finite at any of Laplace's draws: the posterior is far from "
+            'Gaussian. Use method="nuts" or "map".'
+        )
+    log_weights, pareto_k = smooth_importance(np.maximum(log_ratios - log_ratios.max(), -700))
+    totals = np.cumsum(np.exp(log_weights))
+    chosen = np.searchsorted(totals, totals[-1] * (np.arange(count) + rng.random()) / count)
+    chosen = rng.permutation(chosen)
+    return positions[chosen], energies[chosen], pareto_k
+
+
+def smooth_importance(log_ratios: np.ndarray) -> tuple[np.ndarray, float]:
+    """Pareto-smoothed log weights, and the shape k̂ of their tail."""
+    import arviz
+
+    if arviz.__version__.startswith("0."):
+        log_weights, pareto_k = arviz.psislw(log_ratios)
+    else:
+        from arviz_stats.base import array_stats
+
+        # This one takes log likelihoods, whose reciprocals are the ratios.
+        log_weights, pareto_k = array_stats.psislw(-log_ratios)
+    if not np.isfinite([*log_weights, pareto_k]).all():  # a few draws hold all the weight
+        return log_ratios - logsumexp(log_ratios), np.inf
+    return np.asarray(log_weights), float(pareto_k)

@@ -1,0 +1,161 @@
+"""Finding a posterior's modes by L-BFGS, and the curvature there."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from numpyro_ino.inference.potential import Potential
+from numpyro_ino.linalg.lapack.threads import single_threaded_blas
+
+# Energies are in nats, so these hold for any model: a descent ends once it has gained this little
+# in this many steps.
+_NEGLIGIBLE_GAIN, _PATIENCE = 2e-3, 4
+# A slope, for each standard deviation of a mode nearby, that leaves a negligible gain.
+_NEGLIGIBLE_SLOPE = 0.05
+
+
+class Point(NamedTuple):
+    """Where a descent ended."""
+
+    position: np.ndarray
+    energy: float
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A local minimum of the energy, at which the inverse Hessian is root · rootᵀ."""
+
+    position: np.ndarray
+    energy: float
+    root: np.ndarray
+
+    def distance(self, position: np.ndarray) -> float:
+        """How far `position` is from the mode, in standard deviations."""
+        return float(np.linalg.norm(np.linalg.solve(self.root, position - self.position)))
+
+
+def starting_points(potential: Potential, count: int) -> list[np.ndarray]:
+    """`count` positions of finite energy: the prior's median, then its draws in opposite pairs."""
+    draws, median = potential.prior_draws, np.median(potential.prior_draws, axis=0)
+    found: list[np.ndarray] = []
+    opposite = (median + sign * (draw - median) for draw in draws for sign in (1, -1))
+    for position in (median, *opposite):
+        if len(found) < count and np.isfinite(potential(position)[0]):
+            found.append(position)
+    if not found:
+        raise ValueError(
+            "The log density is not finite at any of the prior's draws. Usually the covariance "
+            "is singular: give noise a floor, as in LogUniform(1e-4, 1), and data of order one."
+        )
+    return found
+
+
+def descend_from_each(
+    potential: Potential, starts: Iterable[np.ndarray], steps: int = 300
+) -> list[Point]:
+    """Where the descent from each start ends, the lowest first."""
+    return sorted((descend(potential, x, steps=steps) for x in starts), key=lambda x: x.energy)
+
+
+def best_mode(potential: Potential, ends: list[Point]) -> tuple[Mode, Mode | None]:
+    """The best mode near `ends`, and a rival that holds comparable mass, if there is one."""
+    best = find_mode(potential, ends[0].position)
+    for position, energy in ends[1:]:
+        if energy < best.energy + 20 and best.distance(position) > 4:
+            best, other = sorted((best, find_mode(potential, position)), key=lambda x: x.energy)
+            path = np.linspace(best.position, other.position, 7)[1:-1]
+            barrier = max(potential(point)[0] for point in path) - other.energy
+            if other.energy < best.energy + 10 and barrier > 2:
+                return best, other
+    return best, None
+
+
+def find_mode(potential: Potential, position: np.ndarray) -> Mode:
+    """Converge on the mode near `position`, and take the curvature at the posterior's scale."""
+    if not potential.size:
+        return Mode(position, potential(position)[0], np.eye(0))
+    root = _inverse_hessian_root(potential, position)
+    position, energy = descend(potential, position, root)
+    return Mode(position, energy, _inverse_hessian_root(potential, position, root / 4))
+
+
+def follow_mode(potential: Potential, similar: Mode, curvature: bool) -> Mode:
+    """The mode near that of a `similar` potential, whose root it keeps unless `curvature`."""
+    position, energy = descend(potential, similar.position, similar.root, flat=_NEGLIGIBLE_SLOPE)
+    if not (curvature and potential.size):
+        return Mode(position, energy, similar.root)
+    return Mode(position, energy, _inverse_hessian_root(potential, position, similar.root / 4))
+
+
+def safe_spread(potential: Potential, mode: Mode, rng: np.random.Generator) -> float:
+    """The fraction of Laplace's offsets at which they stay inside the posterior's bulk."""
+    offsets, spread = rng.normal(size=(6, potential.size)) @ mode.root.T, 1.0
+    limit = mode.energy + 2 * potential.size + 10
+    while spread > 0.01 and any(potential(mode.position + spread * x)[0] > limit for x in offsets):
+        spread /= 2
+    return spread
+
+
+# SciPy's optimiser would wake BLAS's threads, which then spin while the model needs the cores.
+@single_threaded_blas()
+def descend(
+    potential: Potential,
+    start: np.ndarray,
+    root: np.ndarray | None = None,
+    steps: int = 300,
+    flat: float = 1e-4,
+) -> Point:
+    """Run L-BFGS, in the coordinates that `root` whitens, until the energy stops falling.
+
+    It also stops after `steps`, or where no slope in those coordinates is above `flat`.
+    """
+    if not potential.size:
+        return Point(start, potential(start)[0])
+    basis = np.eye(potential.size) if root is None else root
+    best, (lowest, slope), history = start, potential(start), [np.inf] * _PATIENCE
+
+    def objective(step: np.ndarray, origin: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best, lowest, slope
+        position = origin + basis @ step
+        known = np.array_equal(position, best)
+        energy, gradient = (lowest, slope) if known else potential(position)
+        if energy < lowest:
+            best, lowest, slope = position, energy, gradient
+        # The line search backs away from a finite wall, but gives up at an infinite one.
+        return min(energy, lowest + 1e3 * (1 + abs(lowest))), gradient @ basis
+
+    def stop_if_flat(_: np.ndarray) -> None:
+        history.append(lowest)
+        if history[-1 - _PATIENCE] - lowest < _NEGLIGIBLE_GAIN or len(history) > steps:
+            raise StopIteration
+
+    before = np.inf
+    # Curvature learnt far from the mode misleads near it, so start afresh until nothing gains.
+    while before - lowest > 1 and len(history) <= steps:
+        before = lowest
+        minimize(
+            objective,
+            np.zeros(potential.size),
+            args=(best,),
+            jac=True,
+            method="L-BFGS-B",
+            callback=stop_if_flat,
+            options={"maxcor": 30, "ftol": 0, "gtol": flat, "maxls": 12},
+        )
+    return Point(best, lowest)
+
+
+def _inverse_hessian_root(
+    potential: Potential, position: np.ndarray, probe: np.ndarray | None = None
+) -> np.ndarray:
+    """By differences of gradients along `probe`'s columns. It is nowhere wider than the prior."""
+    low, high = np.quantile(potential.prior_draws, [0.16, 0.84], axis=0)
+    width = np.where(high > low, (high - low) / 2, 1)
+    probe = np.diag(1e-3 * width) if probe is None else probe
+    changes = [(potential(position + x)[1] - potential(position - x)[1]) / 2 for x in probe.T]
+    inner, inverse = np.array(changes) @ probe, np.linalg.inv(probe) * width
+    values, vectors = np.linalg.eigh(inverse.T @ (inner + inner.T) @ inverse / 2)
+    return width[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 1))

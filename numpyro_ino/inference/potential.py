@@ -1,0 +1,144 @@
+"""A model's posterior as a function of one unconstrained vector, its position."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from numpyro import handlers
+from numpyro.distributions import biject_to
+from numpyro.infer.util import potential_energy
+
+from numpyro_ino.precision import to_numpy
+
+_PRIOR_DRAWS = 63
+
+# A NumPyro model with its arguments bound. As a pytree, it is an argument of compiled programs.
+BoundModel = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Latents:
+    """The names and unconstrained shapes of a model's latent sites, in a position's order."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+
+    @classmethod
+    def of(cls, model: BoundModel) -> "Latents":
+        """Trace the model, without running or compiling it."""
+        values = jax.eval_shape(_draw_from_prior, model, 0)
+        return cls(tuple((name, values[name].shape) for name in sorted(values)))
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.shapes)
+
+    def unravel(self, position: Any) -> dict[str, Any]:
+        """The unconstrained value of each site."""
+        values, end = {}, 0
+        for name, shape in self.shapes:
+            start, end = end, end + math.prod(shape)
+            values[name] = position[start:end].reshape(shape)
+        return values
+
+
+def energy_at(position: Array, model: BoundModel, latents: Latents) -> Array:
+    """The potential energy, −log posterior."""
+    return potential_energy(model, (), {}, latents.unravel(position))
+
+
+class Programs:
+    """The compiled functions of models. Each takes its `Latents` as the argument `latents`.
+
+    Programs live as long as this object. So a user's model, whose data are in its closure and which
+    no other job can reuse, gets a `Programs` of its own.
+    """
+
+    def __init__(self) -> None:
+        self._compiled: dict[Callable, Callable] = {}
+
+    def __getitem__(self, fn: Callable) -> Callable:
+        if fn not in self._compiled:
+            self._compiled[fn] = jax.jit(partial(fn), static_argnames="latents")
+        return self._compiled[fn]
+
+
+@dataclass(frozen=True, eq=False)
+class Potential:
+    """A model's potential energy, evaluated from the host.
+
+    Attributes:
+        prior_draws: Positions `(draws, size)`, which give the search its starts and its scale.
+        on_gradient: Called after each one, for a display of progress.
+    """
+
+    model: BoundModel
+    latents: Latents
+    prior_draws: np.ndarray
+    programs: Programs
+    on_gradient: Callable[[], object] = lambda: None
+
+    @classmethod
+    def of(
+        cls, model: BoundModel, seed: int, programs: Programs, prior_scale: float | None = None
+    ) -> "Potential":
+        """If every site's prior is Normal(0, `prior_scale`), say so: that saves a compilation."""
+        latents, rng = Latents.of(model), np.random.default_rng(seed)
+        if prior_scale is None:
+            seeds = rng.integers(2**31, size=_PRIOR_DRAWS)
+            draws = programs[_prior_positions](seeds, model, latents=latents)
+        else:
+            half = prior_scale * rng.normal(size=(_PRIOR_DRAWS // 2, latents.size))
+            draws = np.concatenate([half, -half])
+        return cls(model, latents, np.asarray(draws, float), programs)
+
+    @property
+    def size(self) -> int:
+        """The length of a position."""
+        return self.latents.size
+
+    def run(self, fn: Callable, *args: Any) -> Any:
+        """`fn(*args, model, latents)`, compiled. Its results come back as NumPy arrays."""
+        return to_numpy(self.programs[fn](*args, self.model, latents=self.latents))
+
+    def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        """The energy and its gradient; infinite and zero where either is not finite."""
+        energy, gradient = self.run(_value_and_gradient, position)
+        self.on_gradient()
+        if np.isfinite(energy) and np.isfinite(gradient).all():
+            return float(energy), gradient.astype(float)
+        return np.inf, np.zeros(self.size)
+
+    def energy(self, position: np.ndarray) -> float:
+        """The energy alone, which is cheaper but compiles apart."""
+        energy = float(self.run(energy_at, position))
+        return energy if np.isfinite(energy) else np.inf
+
+
+def _value_and_gradient(position: Array, model: BoundModel, latents: Latents) -> tuple:
+    return jax.value_and_grad(energy_at)(position, model, latents)
+
+
+def _prior_positions(seeds: Array, model: BoundModel, latents: Latents) -> Array:
+    return jax.vmap(lambda seed: ravel_pytree(_draw_from_prior(model, seed))[0])(seeds)
+
+
+def _draw_from_prior(model: BoundModel, seed: Array) -> dict[str, Array]:
+    """The unconstrained value of each latent site."""
+    values = {}
+    for name, site in (
+        handlers.trace(handlers.seed(model, jax.random.key(seed))).get_trace().items()
+    ):
+        if site["type"] == "sample" and not site["is_observed"]:
+            if site["fn"].support.is_discrete:
+                raise ValueError(
+                    f"Site {name!r} is discrete, so the posterior has no curvature. Sum it out, "
+                    "or use numpyro.infer.NUTS(model)."
+                )
+            values[name] = biject_to(site["fn"].support).inv(site["value"])
+    return values

@@ -1,0 +1,38 @@
+"""Matérn spectra on each axis of a torus, and the gains of filters that have them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax import Array
+
+from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.kernels import matern
+from numpyro_ino.kernels.parameters import PerAxis, Scalar, on_axis
+
+
+def matern_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Array]:
+    """S(s) on each axis, for s = 0…size//2."""
+    return [
+        matern.spectrum(np.arange(size // 2 + 1), period, on_axis(lengthscale, k), on_axis(nu, k))
+        for k, (size, period) in enumerate(zip(torus.shape, torus.period, strict=True))
+    ]
+
+
+def aliased_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Array]:
+    """The Fourier coefficients of the Matérn correlation at each axis's lags, for s = 0…size//2."""
+    return [
+        matern.aliased_spectrum(size, period, on_axis(lengthscale, k), on_axis(nu, k))
+        for k, (size, period) in enumerate(zip(torus.shape, torus.period, strict=True))
+    ]
+
+
+def filter_gains(torus: Torus, spectra: Sequence[Array], variance: Scalar) -> Array:
+    """σ²|X|²S(s) for each coefficient."""
+    return (
+        variance * torus.volume**2 * torus.separable(list(map(halve_nyquist, spectra, torus.shape)))
+    )
+
+
+def halve_nyquist(spectrum: Array, size: int) -> Array:
+    """The interpolant puts half of the Nyquist coefficient at each sign: half its power stays."""
+    return spectrum * np.where(2 * np.arange(len(spectrum)) == size, 0.5, 1.0)

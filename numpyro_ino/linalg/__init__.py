@@ -1,0 +1,16 @@
+"""Differentiable linear algebra on stacks of positive definite matrices, by two routes."""
+
+import jax
+
+from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.linalg.block_factors import BlockFactors
+from numpyro_ino.linalg.jax_backend import JaxBackend
+from numpyro_ino.linalg.lapack.backend import LapackBackend
+from numpyro_ino.linalg.packing import PackedMatrices
+
+__all__ = ["Backend", "BlockFactors", "JaxBackend", "PackedMatrices", "default_backend"]
+
+
+def default_backend(lapack: bool = True) -> Backend:
+    """LAPACK if it is allowed and the default device is a CPU, and otherwise plain JAX."""
+    return LapackBackend() if lapack and jax.default_backend() == "cpu" else JaxBackend()

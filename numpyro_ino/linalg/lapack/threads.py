@@ -1,0 +1,114 @@
+"""Sharing a stack of matrices among threads, with BLAS held to one thread meanwhile."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from scipy.linalg import cython_lapack
+
+from numpyro_ino.linalg.lapack.interrupts import stop_if_interrupted
+from numpyro_ino.linalg.lapack.routines import build_config
+
+# The matrices that one thread takes at a time should stay in its cache.
+_CHUNK_BYTES = 2**19
+# Below this many multiplications, waking a second thread costs more than it saves.
+_LEAST_SHARED_WORK = 10**6
+_THREAD_CONTROLS = (
+    ("scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"),
+    ("scipy_openblas_get_num_threads64_", "scipy_openblas_set_num_threads64_"),
+    ("openblas_get_num_threads", "openblas_set_num_threads"),
+    ("openblas_get_num_threads64_", "openblas_set_num_threads64_"),
+    ("MKL_Get_Max_Threads", "MKL_Set_Num_Threads"),
+)
+
+
+def in_chunks(work: Callable[[slice], object], count: int, size: int, width: int) -> None:
+    """Call `work` on slices of `count` matrices of order `size`, each solved for `width` columns.
+
+    The slices are shared among as many threads as BLAS is set to use, while BLAS itself keeps to
+    one. On matrices of this size its own threads gain little, and they fight XLA's.
+    """
+    small = count * size * size * width < _LEAST_SHARED_WORK
+    if count == 1 and size > 500:
+        work(slice(0, 1))
+        return
+    with single_threaded_blas() as threads:
+        step = max(
+            1, min(_CHUNK_BYTES // (16 * size * size), count // (1 if small else 4 * threads))
+        )
+        chunks = iter([slice(start, start + step) for start in range(0, count, step)])
+
+        def drain() -> None:
+            with np.errstate(all="ignore"):
+                for chunk in chunks:
+                    stop_if_interrupted()
+                    work(chunk)
+
+        helpers = [_pool().submit(drain) for _ in range(0 if small else min(threads, count) - 1)]
+        try:
+            drain()
+        finally:
+            list(chunks)  # after an error, this leaves the other threads nothing more to start
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="numpyro_ino")
+
+
+@cache
+def _thread_control() -> tuple[Callable[[], int], Callable[[int], None]]:
+    """The getter and setter of SciPy's BLAS. One that is unknown is left to thread by itself.
+
+    threadpoolctl will not do: it obeys only the first thread to call it, and XLA calls from many.
+    """
+    library = ctypes.CDLL(cython_lapack.__file__)
+    for getter, setter in _THREAD_CONTROLS:
+        if hasattr(library, getter):
+            return getattr(library, getter), getattr(library, setter)
+    if "accelerate" in build_config()["name"].lower():
+        return _accelerate_threads, lambda _: None
+    return lambda: 1, lambda _: None
+
+
+def _accelerate_threads() -> int:
+    """Apple's BLAS cannot be asked for a number of threads. It takes one from the environment."""
+    limit = os.environ.get("VECLIB_MAXIMUM_THREADS", "")
+    return (int(limit) if limit.isdecimal() else 0) or os.cpu_count() or 1
+
+
+class _BlasThreads:
+    """Holds BLAS to one thread while any caller needs that, and then restores its setting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._setting = 1
+
+    @contextmanager
+    def single_threaded(self) -> Iterator[int]:
+        """Yields the number of threads that BLAS was set to."""
+        get_threads, set_threads = _thread_control()
+        with self._lock:
+            if not self._users:
+                self._setting = get_threads()
+                set_threads(1)
+            self._users += 1
+        try:
+            yield self._setting
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    set_threads(self._setting)
+
+
+single_threaded_blas = _BlasThreads().single_threaded

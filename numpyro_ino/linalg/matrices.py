@@ -1,0 +1,53 @@
+"""Small operations on stacks of matrices, `(..., n, n)`, and on variances."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def adjoint(matrices: Array) -> Array:
+    """The conjugate transposes."""
+    return jnp.conj(jnp.swapaxes(matrices, -1, -2))
+
+
+def diagonals(matrices: Array) -> Array:
+    """The real parts of the diagonals, `(..., n)`."""
+    return jnp.diagonal(matrices, axis1=-2, axis2=-1).real
+
+
+def plus_diagonal(matrices: Array, diagonal: Array) -> Array:
+    """Add `diagonal`, which broadcasts against `(..., n)`, to each matrix."""
+    return matrices + jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), diagonal[..., None], 0)
+
+
+def keep_only(matrices: Array, kept: Array) -> Array:
+    """Replace the rows and columns that are not `kept` `(..., n)` by those of the identity."""
+    return plus_diagonal(jnp.where(kept[..., None] & kept[..., None, :], matrices, 0), ~kept * 1.0)
+
+
+def squared(values: Array) -> Array:
+    """|values|², with a derivative at 0."""
+    return values.real**2 + values.imag**2 if jnp.iscomplexobj(values) else values**2
+
+
+def safe_sqrt(variance: Array | float) -> Array:
+    """The square root, with derivative 0 at 0."""
+    positive = variance > 0
+    return jnp.where(positive, jnp.sqrt(jnp.where(positive, variance, 1)), 0)
+
+
+def is_regular(pivots: Array) -> Array:
+    """Whether Cholesky factors with these diagonals exist, and not just by luck of rounding."""
+    return pivots.min() ** 2 > 4 * jnp.finfo(pivots.dtype).eps * pivots.max() ** 2
+
+
+def log_density_from_factors(weights: Array | np.ndarray, pivots: Array, whitened: Array) -> Array:
+    """The log density from the factors' diagonals and L⁻¹r: −inf if a block is singular."""
+    _, size, channels = whitened.shape
+    constant = channels * (2 * jnp.log(pivots).sum(1) + size * LOG_2PI)
+    value = -0.5 * jnp.sum(weights * (squared(whitened).sum((1, 2)) + constant))
+    return jnp.where(is_regular(pivots), value, -jnp.inf)

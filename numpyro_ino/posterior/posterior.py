@@ -1,0 +1,415 @@
+"""Draws of the hyperparameters, each conditioned on the data."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.infer import MCMC
+
+from numpyro_ino.checks import check_channels, check_count
+from numpyro_ino.distributions import Prediction
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.query import Query
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.inference.calibration import Calibration
+from numpyro_ino.inference.draws import Draws
+from numpyro_ino.inference.replay import replay
+from numpyro_ino.inference.thinning import affordable, evenly
+from numpyro_ino.inference.validation import Validation, validate
+from numpyro_ino.io import storage
+from numpyro_ino.kernels import Kernel
+from numpyro_ino.labels import align_parameters
+from numpyro_ino.posterior import report
+from numpyro_ino.posterior.rollout import roll_out
+from numpyro_ino.posterior.to_user import ToUser
+from numpyro_ino.posterior.trajectories import LONGEST_HORIZON, path_scale
+from numpyro_ino.posterior.updating import with_more_data
+from numpyro_ino.precision import in_float64, is_concrete, to_numpy
+from numpyro_ino.preprocessing.similarity import InputRange, first_copies, held_out_groups
+from numpyro_ino.preprocessing.units import ModelUnits, Units
+from numpyro_ino.solvers import Solver
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """A fitted operator. It comes from `fit`, `load`, `from_mcmc` or `from_samples`.
+
+    It holds the data and each draw's kernel, noise and loc, and computes in float64. Predictions
+    mix over evenly spaced draws: all of them for a small job, and fewer for a large one. `thin`
+    sets the number.
+
+    Attributes:
+        method: `"nuts"`, `"laplace"` or `"map"` from `fit`; else `"mcmc"` or `"samples"`.
+        calibration: How the bands are rescaled, or None if they are the model's own.
+        prior: The name of the prior that `fit` kept.
+        scores: Each prior's error on held-out functions, as a share of the outputs' spread.
+        pareto_k: The check of a Laplace fit. Below 0.7 it can be trusted.
+        notes: What `fit` chose and skipped.
+
+    Examples:
+        >>> import numpyro, numpyro_ino as ino
+        >>> grid = ino.Grid(8)
+        >>> def model(f, u):
+        ...     lengthscale = numpyro.sample("lengthscale", numpyro.distributions.LogNormal())
+        ...     operator = ino.InfiniteNO(ino.MaternConv(lengthscale, 1.5), f, grid, noise=0.1)
+        ...     numpyro.sample("u", operator, obs=u)
+        >>> f, u = np.random.default_rng(0).normal(size=(2, 5, 8))
+        >>> posterior = Posterior.from_samples(model, {"lengthscale": np.array([0.9, 1.1])}, f, u)
+        >>> posterior.predict(f[0]).mean.shape
+        (8,)
+    """
+
+    _ensemble: Ensemble
+    _draws: Draws
+    _used: np.ndarray
+    _site: str
+    method: str
+    _units: Units
+    _groups: np.ndarray | None = None
+    calibration: Calibration | None = None
+    prior: str | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    pareto_k: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_mcmc(
+        cls,
+        mcmc: MCMC,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        site: str | None = None,
+    ) -> "Posterior":
+        """Replay the model of a finished run at each of its draws.
+
+        Args:
+            args, model_kwargs: The model's arguments, as they were given to `mcmc.run`.
+            site: Which operator to predict with, if the model has several.
+        """
+        model = getattr(getattr(mcmc, "sampler", None), "model", None)
+        if model is None:
+            raise TypeError(
+                "from_mcmc takes a numpyro.infer.MCMC whose sampler has a model. For draws from "
+                "elsewhere, use Posterior.from_samples(model, samples, *args)."
+            )
+        return cls._replayed(model, Draws.from_mcmc(mcmc), "mcmc", args, model_kwargs, site)
+
+    @classmethod
+    def from_samples(
+        cls,
+        model: Callable,
+        samples: Mapping[str, ArrayLike],
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        site: str | None = None,
+    ) -> "Posterior":
+        """As `from_mcmc`, for `samples` of shape `(draws, ...)` by site, such as those of SVI."""
+        arrays = {name: np.asarray(values) for name, values in samples.items()}
+        counts = {values.shape[:1] for values in arrays.values()}
+        if len(counts) > 1 or counts & {(), (0,)}:
+            raise ValueError(
+                "Every entry of samples needs a first axis of draws, of one length, but their "
+                f"shapes are { {name: x.shape for name, x in arrays.items()} }. For a single "
+                "draw, pass value[None]."
+            )
+        draws = Draws.single_chain(arrays, {})
+        return cls._replayed(model, draws, "samples", args, model_kwargs, site)
+
+    @classmethod
+    def _replayed(
+        cls, model: Callable, draws: Draws, method: str, args: tuple, kwargs: Any, site: str | None
+    ) -> "Posterior":
+        site, ensemble = replay(model, draws.flat(), args, kwargs or {}, site)
+        ensemble = jax.tree.map(lambda x: x if x.dtype == bool else np.array(x, float), ensemble)
+        used = evenly(len(draws), in_float64(affordable)(ensemble))
+        return cls(ensemble, draws, used, site, method, ModelUnits.on(ensemble.processes.domain))
+
+    @property
+    def grid(self) -> Domain:
+        """The grid of the training outputs."""
+        return self._units.domain
+
+    @property
+    def solver(self) -> Solver:
+        """The solver that predicts. Its `exact` is false if it is an approximation."""
+        return self._ensemble.processes.solver
+
+    @property
+    def samples(self) -> dict[str, np.ndarray]:
+        """The draws of each site, `(draws, ...)`."""
+        return self._draws.flat()
+
+    def __len__(self) -> int:
+        """The number of draws."""
+        return len(self._draws)
+
+    def kernel(self, draw: int = 0) -> Kernel:
+        """One draw's kernel. From `fit`, it is for standardised data."""
+        draw = range(len(self))[draw]
+        return jax.tree.map(lambda x: x[draw if len(x) > 1 else 0], self._ensemble.processes.kernel)
+
+    @in_float64
+    def predict(
+        self,
+        inputs: ArrayLike | None = None,
+        *,
+        parameters: ArrayLike | None = None,
+        grid: Domain | None = None,
+        loc: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+        include_noise: bool = True,
+        calibrate: bool = True,
+    ) -> Prediction:
+        """The distribution of the outputs for new inputs, in the user's units.
+
+        It works under `jit` and `grad` once `numpyro.enable_x64()` has been called.
+
+        Args:
+            inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
+            parameters: `(n_new, p)`, if `fit` was given any.
+            grid: That of the new inputs and outputs, if it is not the training grid.
+            loc, noise: Those of the new outputs. They are required where they varied by function
+                in training. A surrogate from `fit` has no `loc`.
+            include_noise: False for the operator's own outputs.
+            calibrate: False for the model's own bands.
+        """
+        units, process = self._units, self._ensemble.processes
+        units.check_arguments(parameters, loc)
+        grid = self.grid if grid is not None and self.grid.same_points(grid) else grid
+        domain = grid or self.grid
+        self.grid.check_same_domain(domain)
+        standard, input_domain, single = units.inputs_to_predict(
+            inputs, parameters, grid, process.domain
+        )
+        noise = units.names.outputs.broadcast("noise", noise)
+        query = Query.of(
+            self._predictor_on(domain), standard, domain, loc, noise, include_noise, input_domain
+        )
+        self._warn_if_far(standard, input_domain)
+
+        outputs, calibration = units.outputs.on(self.grid, domain), self.calibration
+        if noise is not None:  # which is in the user's units, and is theirs to vouch for
+            query = replace(query, noise=query.noise / outputs.scale)
+            calibration = calibration and replace(calibration, noise_scale=np.ones(1))
+        to_user = ToUser(outputs, calibration if calibrate else None)
+        return Prediction(replace(query, to_user=to_user, single=single), units.names.outputs)
+
+    @in_float64
+    def input_distance(
+        self,
+        inputs: ArrayLike | None = None,
+        *,
+        parameters: ArrayLike | None = None,
+        grid: Domain | None = None,
+    ) -> np.ndarray:
+        """How far new inputs lie outside the training ones. The arguments are `predict`'s.
+
+        It is an input's distance from the mean training input, over that of the furthest training
+        input: in size or in roughness, and in whichever channel or parameter makes it largest.
+
+        Returns:
+            `(n_new,)`, or a scalar for one function. Up to about 1 an input is like the training
+            ones. Above 2, `predict` and `rollout` warn that the bands cannot be trusted.
+        """
+        self._units.check_arguments(parameters, None)
+        standard, single = self._units.standard_inputs(inputs, parameters, grid)
+        check_channels("inputs", standard.shape[-1], self._input_range.centre.shape[-1])
+        distances = self._input_range.distance(np.asarray(standard))
+        return distances[0] if single else distances
+
+    @in_float64
+    def rollout(
+        self,
+        initial: ArrayLike,
+        steps: int,
+        *,
+        key: Array,
+        count: int,
+        parameters: ArrayLike | None = None,
+        include_noise: bool = True,
+    ) -> Array:
+        """Apply a one-step operator again and again, to its own outputs.
+
+        Each path is one operator: it keeps one draw of the hyperparameters, and each step is
+        drawn given the path's earlier ones. If the training pairs of a calibrated surrogate join
+        up into trajectories, the first call holds those out, and rescales the paths to fit them.
+
+        Args:
+            initial: `(n, *grid.shape[, channels])`, or one function.
+            count: The number of paths from each initial state.
+            parameters: `(n, p)`, if `fit` was given any. They stay fixed along a path.
+            include_noise: False to leave the noise out of the states, as suits measurement error.
+
+        Returns:
+            The states after each step, `(count, n, steps, *grid.shape[, channels])`.
+        """
+        check_count("steps", steps)
+        check_count("count", count)
+        self._units.check_arguments(parameters, None)
+        names = self._units.names
+        parameters = names.inputs.in_run_order(parameters, initial)
+        initial = names.inputs.align("initial", initial)
+        parameters = align_parameters(parameters, names.parameters)
+        operator = self._predictor, self._units, self.calibration
+        paths = roll_out(
+            *operator, initial, parameters, steps, key, count, include_noise, self._path_scale
+        )
+        first_inputs, _ = self._units.standard_inputs(initial, parameters, self.grid)
+        self._warn_if_far(first_inputs, self._ensemble.processes.domain)
+        return paths
+
+    @in_float64
+    def update(
+        self,
+        inputs: ArrayLike | None,
+        outputs: ArrayLike,
+        *,
+        parameters: ArrayLike | None = None,
+        loc: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+    ) -> "Posterior":
+        """A posterior that is also conditioned on more runs. NaN marks a missing output.
+
+        It keeps the draws, the standardisation and the calibration: nothing is inferred again.
+        `loc` and `noise` are those of the new runs, as in `predict`.
+        """
+        self._units.check_arguments(parameters, loc)
+        ensemble = with_more_data(
+            self._ensemble, self._units, inputs, outputs, parameters, loc, noise
+        )
+        groups = self._groups
+        if groups is not None:
+            added = ensemble.outputs.shape[1] - len(groups)
+            groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
+        return replace(self, _ensemble=to_numpy(ensemble), _groups=groups)
+
+    def thin(self, count: int) -> "Posterior":
+        """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""
+        check_count("count", count)
+        kept = evenly(len(self._draws), count)
+        ensemble, draws = self._ensemble.select(kept), self._draws.select(kept)
+        return replace(self, _ensemble=ensemble, _draws=draws, _used=np.arange(len(kept)))
+
+    @cached_property
+    def idata(self) -> Any:
+        """The draws for ArviZ: an `InferenceData`, or from ArviZ 1 on a `DataTree`.
+
+        Its `log_likelihood` is each function's leave-one-out log density, in the user's units and
+        uncalibrated. That is computed when first read, and costs a factorisation for each draw.
+        """
+        return report.inference_data(self._draws, self._ensemble, self._units, self._site)
+
+    @in_float64
+    def summary(self) -> "pandas.DataFrame":
+        """ArviZ's table of the hyperparameters, and below them the row `loo_error`.
+
+        That is the mean of ‖error‖ / ‖output‖ over the training functions, each predicted from
+        the others. A Laplace fit also has the row `pareto_k`.
+        """
+        extra = {"loo_error": report.relative_error(self._validation, self._units)}
+        if self.pareto_k is not None:
+            extra["pareto_k"] = self.pareto_k
+        return report.summary(self.idata, self.method in ("nuts", "mcmc"), extra)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one netCDF file, which `load` reads. If that fails, an older file stays whole."""
+        storage.write(path, self)
+
+    def __repr__(self) -> str:
+        functions = self._ensemble.outputs.shape[1]
+        draws = f"{len(self._draws)} draws ({self.method}), predicting with {len(self._used)}"
+        if len(self._draws) == 1:
+            draws = f"one draw ({self.method})"
+        head = f"Posterior of {functions} functions on {self.grid}: {draws}."
+        return "\n".join([head, *self.notes])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields, without what is cached. JAX's own arrays may be unpickled in float32."""
+        return {entry.name: to_numpy(getattr(self, entry.name)) for entry in fields(self)}
+
+    def _path_scale(self, steps: int) -> np.ndarray:
+        """The factor on a rollout's random steps, which is kept for each horizon."""
+        if self.calibration is None:
+            return np.ones(self._ensemble.outputs.shape[-1])
+        noisy = self._ensemble.processes.noise.shape[1] == 1
+
+        def roll(rest: Ensemble, initial: Any, parameters: Any, steps: int, count: int) -> Any:
+            operator = rest.with_factors(), self._units, self.calibration
+            return roll_out(*operator, initial, parameters, steps, jax.random.key(0), count, noisy)
+
+        horizon, kept = min(steps, LONGEST_HORIZON), vars(self).setdefault("_path_scales", {})
+        if horizon not in kept:
+            with jax.core.eval_context():
+                draw = self._ensemble.select(self._used[evenly(len(self._used), 1)])
+                kept[horizon] = path_scale(draw, self._units, horizon, roll)
+        return kept[horizon]
+
+    @cached_property
+    def _input_range(self) -> InputRange:
+        return InputRange.of(np.asarray(self._ensemble.processes.inputs[0]))
+
+    def _warn_if_far(self, inputs: Array, domain: Domain) -> None:
+        if is_concrete(inputs):
+            with jax.core.eval_context():
+                inputs = domain.interpolate(inputs, self._ensemble.processes.domain)
+            self._input_range.warn_if_far(np.asarray(inputs))
+
+    @cached_property
+    def _predictor(self) -> Ensemble:
+        return self._factorised(self._ensemble)
+
+    def _predictor_on(self, grid: Domain) -> Ensemble:
+        """A finer grid needs factors of its own. Those for the latest one are kept."""
+        refinement = self.solver.refinement(self._ensemble.processes.domain, grid)
+        if max(refinement) == 1:
+            return self._predictor
+        kept = vars(self).get("_refined")
+        if kept is None or kept.processes.refinement != refinement:
+            kept = vars(self)["_refined"] = self._factorised(self._ensemble.refined(refinement))
+        return kept
+
+    def _factorised(self, ensemble: Ensemble) -> Ensemble:
+        """The draws that predict, with concrete factors even if first needed under `jit`."""
+        with jax.core.eval_context():
+            return ensemble.select(self._used).with_factors()
+
+    @cached_property
+    def _validation(self) -> Validation:
+        copies = first_copies(np.asarray(self._ensemble.processes.inputs[0]))
+        return validate(self._predictor, held_out_groups(self._groups, copies))
+
+
+def assemble(
+    predictor: Ensemble | None = None, validation: Validation | None = None, **parts: Any
+) -> Posterior:
+    """A posterior from its `parts`, named without underscores, with any results in hand."""
+    posterior = Posterior(**{key.name: parts[key.name.lstrip("_")] for key in fields(Posterior)})
+    if predictor is not None:
+        vars(posterior).update(_predictor=predictor, _validation=validation)
+    return posterior
+
+
+def operator_domain(posterior: Posterior) -> Domain:
+    """The grid on which the layers act. Under a local prior, its walls are padded."""
+    return posterior._ensemble.processes.domain
+
+
+def load(path: str | os.PathLike) -> Posterior:
+    """Read a file that `Posterior.save` wrote. It runs no code from the file.
+
+    Raises:
+        ValueError: If the file is damaged, of another kind, or from a newer release.
+
+    Examples:
+        >>> prediction = load("surrogate.nc").predict(new_inputs)  # doctest: +SKIP
+    """
+    return storage.read(path, Posterior)

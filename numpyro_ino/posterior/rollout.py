@@ -1,0 +1,155 @@
+"""Applying a one-step operator to its own outputs."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.checks import check_channels
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.query import as_batch
+from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
+from numpyro_ino.inference.calibration import Calibration
+from numpyro_ino.memory import require_memory, require_memory_for_draws, split_evenly
+from numpyro_ino.posterior.to_user import ToUser
+from numpyro_ino.precision import is_concrete, to_numpy
+from numpyro_ino.preprocessing.units import Units, as_parameters
+from numpyro_ino.solvers.paths import Path, advance
+
+# The paths that advance together hold about this many bytes.
+_TILE_BYTES = 2**25
+# Without noise, this share of its variance stays, to keep a path's covariance regular.
+_TRACE_OF_NOISE = 1e-4
+
+
+def roll_out(
+    ensemble: Ensemble,
+    units: Units,
+    calibration: Calibration | None,
+    initial: Any,
+    parameters: Any,
+    steps: int,
+    key: Array,
+    count: int,
+    include_noise: bool,
+    path_scale: Callable[[int], np.ndarray] | None = None,
+) -> Array:
+    """`Posterior.rollout`. `path_scale(steps)` is the factor on each channel's random steps."""
+    own = ensemble.abstract_process
+    domain = units.domain
+    if initial is None or not units.has_input_functions:
+        raise ValueError(
+            "A rollout starts from functions, and needs a surrogate whose outputs can be its "
+            "inputs, not one of parameters alone. Fit pairs of consecutive states."
+        )
+    given = units.domain_of(np.shape(initial), domain)
+    states, single = as_batch(initial, given)
+    states = to_numpy(given.interpolate(states, domain))
+    check_channels("initial", states.shape[-1], ensemble.outputs.shape[-1])
+    inputs, _ = units.standard_inputs(states, parameters, domain)
+    check_channels("initial", inputs.shape[-1], own.inputs.shape[-1])
+    if own.loc.shape[0] > 1 or (include_noise and own.noise.shape[0] > 1):
+        raise ValueError(
+            "loc or noise varied by function in training, so it is unknown along a path. If it is "
+            "the noise, pass include_noise=False."
+        )
+    if parameters is not None:
+        parameters, _ = as_parameters(parameters, len(states), inputs.shape[-1] - states.shape[-1])
+
+    empty = jax.eval_shape(partial(_empty_paths, steps=steps), ensemble, 0)
+    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(empty))
+    require_memory(
+        6 * size,
+        f"A path of {steps} steps on {domain.size} points",
+        'Take fewer steps, or fit with a stationary prior, such as prior="stationary".',
+    )
+    require_memory_for_draws(count, (steps, *states.shape))
+    scale = np.ones(states.shape[-1]) if path_scale is None else path_scale(steps)
+    draws = min(len(ensemble), count)
+    each = math.ceil(count / draws) * len(states)
+    tiles, tile = split_evenly(each, min(_TILE_BYTES // size, 256))
+    index = (np.arange(tiles * tile) % len(states)).reshape(tiles, tile)
+    starts = jax.tree.map(lambda x: x[index], (states, parameters))
+    to_user = ToUser(units.outputs, calibration)
+    paths = to_numpy(
+        _paths(ensemble, units, to_user, starts, key, scale, draws, steps, include_noise)
+    )
+    paths = paths.reshape(draws, -1, *paths.shape[3:])[:, :each]
+    paths = paths.reshape(draws, -1, len(states), *paths.shape[2:]).swapaxes(0, 1)
+    paths = paths.reshape(-1, *paths.shape[2:])[:count]
+    if is_concrete(paths) and not np.isfinite(paths).all():
+        raise FloatingPointError(
+            "A path left the range of floating-point numbers: the learnt operator is unstable from "
+            "these states. Take fewer steps, or train on states like those that the paths reach."
+        )
+    paths = paths if own.out_channels else paths[..., 0]
+    return jax.device_put(paths[:, 0] if single else paths)
+
+
+def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
+    process, factors = ensemble.member(draw)
+    return map_channel_sets(lambda factor: Path.empty(process.covariance, factor, steps), factors)
+
+
+@partial(jax.jit, static_argnums=(6, 7, 8))
+def _paths(
+    ensemble: Ensemble,
+    units: Units,
+    to_user: ToUser,
+    starts: tuple[Array, Array | None],
+    key: Array,
+    scale: Array,
+    draws: int,
+    steps: int,
+    include_noise: bool,
+) -> Array:
+    """`(draws, tiles, tile, steps, *domain.shape, channels)`, from tiles of `starts`."""
+    domain = units.domain
+
+    def one_draw(draw: Array, keys: Array) -> Array:
+        process, factors = ensemble.member(draw)
+        covariance, sets = process.covariance, process.channel_sets
+        noise = process.noise[:1] ** 2 * (1 if include_noise else _TRACE_OF_NOISE)
+        noise_by_set = jnp.moveaxis(jnp.broadcast_to(noise, (*noise.shape[:-1], sets)), -1, 0)
+
+        def one_step(parameters: Any, carry: tuple, step: tuple) -> tuple:
+            (paths, states), (number, key) = carry, step
+            inputs, _ = units.standard_inputs(states, parameters, domain)
+            normals = jax.random.normal(key, (sets, *states.shape[:-1], states.shape[-1] // sets))
+
+            def one_set(item: tuple) -> tuple:
+                paths, factor, noise, normals = item
+                return advance(paths, covariance, factor, number, inputs, noise, normals)
+
+            paths, (mean, variance, deviation) = map_channel_sets(
+                one_set, (paths, factors, noise_by_set, normals)
+            )
+            moving = ~domain.fixed[..., None]
+            mean = merge_channel_sets(mean) * moving + process.loc
+            variance = jnp.moveaxis(variance, 0, -1)
+            gaussian = to_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
+            deviation = gaussian.output_scale * merge_channel_sets(deviation) * moving
+            states = gaussian.mean + scale * deviation
+            return (paths, states), states
+
+        def one_tile(tile: tuple) -> Array:
+            (states, parameters), key = tile
+            empty = map_channel_sets(lambda x: Path.empty(covariance, x, steps), factors)
+            paths = jax.tree.map(lambda x: jnp.repeat(x[:, None], len(states), 1), empty)
+            schedule = jnp.arange(steps), jax.random.split(key, steps)
+            step = partial(one_step, parameters)
+            visited: Array = jax.lax.scan(step, (paths, states), schedule)[1]
+            return visited.swapaxes(0, 1)
+
+        return jax.lax.map(one_tile, (starts, keys))
+
+    choose, key = jax.random.split(key)
+    chosen = jax.random.permutation(choose, len(ensemble))[:draws]
+    keys = jax.random.split(key, (draws, len(starts[0])))
+    return jax.lax.map(lambda pair: one_draw(*pair), (chosen, keys))

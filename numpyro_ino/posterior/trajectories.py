@@ -1,0 +1,142 @@
+"""Calibrating rollouts on held-out trajectories.
+
+Bands that hold for one step need not hold for several. The dynamics keep some errors and damp
+others, and a surrogate's real errors tend to be of the kind that lasts. So where the training pairs
+join up into trajectories, these are held out and rolled out, and the paths are rescaled to fit.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import stats
+
+from numpyro_ino.distributions.arguments import as_observed
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.inference.thinning import affordable
+from numpyro_ino.preprocessing.units import Units
+
+# An output is another pair's input if they differ by less than this share of its own step.
+_SAME_STATE = 1e-2
+# Held-out rollouts take at most this many steps, from this many states, with this many paths each.
+LONGEST_HORIZON, _MOST_STARTS, _PATHS = 16, 60, 32
+# With fewer trajectories than this, long ones are cut into pieces. Fewer pieces tell nothing.
+_ENOUGH_TRAJECTORIES, _FEWEST_PIECES = 10, 4
+_FOLDS = 8
+# Held-out 90% bands are made to cover this many standard errors more than that, up to a limit: the
+# prior was fitted to the same trajectories, and bands that are too narrow do the more harm.
+_CAUTION, _LARGEST_MARGIN = 1.5, 0.05
+
+# Called as roll(ensemble, initial, parameters, steps, count). It returns paths as `rollout` does.
+Roll = Callable[[Ensemble, np.ndarray, np.ndarray | None, int, int], np.ndarray]
+
+
+def path_scale(ensemble: Ensemble, units: Units, horizon: int, roll: Roll) -> np.ndarray:
+    """The factor on each channel's random steps that makes the bands hold over `horizon` steps.
+
+    They are made to hold both over all the steps together and at the last one.
+
+    Args:
+        ensemble: One draw, with all the training pairs.
+
+    Returns:
+        `(channels,)`; ones if the pairs form no trajectories.
+    """
+    inputs = units.restore_inputs(np.asarray(ensemble.processes.inputs[0]))
+    outputs = units.outputs.restore(np.asarray(ensemble.outputs[0]))
+    outputs = np.where(ensemble.observed, outputs, np.nan)
+    channels = outputs.shape[-1]
+    whole = find_trajectories(inputs, np.concatenate([outputs, inputs[..., channels:]], -1))
+    longest = max(map(len, whole))
+    steps = min(horizon, longest)
+    if len(whole) < _FEWEST_PIECES:  # they cannot be held out whole
+        steps = min(steps, max(longest // _FOLDS, 2))
+        whole = [piece for each in whole for piece in _pieces(each, steps)]
+    cut = len(whole) < _ENOUGH_TRAJECTORIES
+    pieces = [_pieces(each, steps)[: None if cut else 1] for each in whole]
+    usable = [k for k, own in enumerate(pieces) if len(own[0]) == steps]
+    if longest < 2 or len(usable) < _FEWEST_PIECES:
+        return np.ones(channels)
+
+    folds = [
+        usable[k::_FOLDS] for k in range(min(_FOLDS, len(usable), max(affordable(ensemble), 2)))
+    ]
+    hidden = [np.concatenate([whole[k] for k in fold]) for fold in folds]
+    tested = [[x for k in fold for x in pieces[k] if len(x) == steps] for fold in folds]
+    # All folds get the same shapes, and so share one compiled program.
+    kept = len(inputs) - max(map(len, hidden))
+    starts = min(max(map(len, tested)), -(-_MOST_STARTS // len(folds)))
+    scores = []
+    for out, own in zip(hidden, tested, strict=True):
+        rows = np.resize(own, (starts, steps))
+        rest = _with_functions(ensemble, np.setdiff1d(np.arange(len(inputs)), out)[:kept])
+        first = inputs[rows[:, 0]]
+        scalars = first.reshape(starts, -1, first.shape[-1])[:, 0, channels:]
+        paths = roll(rest, first[..., :channels], scalars if scalars.size else None, steps, _PATHS)
+        paths = np.reshape(paths, (_PATHS, *outputs[rows].shape))
+        with np.errstate(all="ignore"):
+            score = np.abs(outputs[rows] - paths.mean(0)) / paths.std(0, ddof=1)
+        scores.append(score[: len(own)])
+    by_channel = np.moveaxis(np.concatenate(scores), -1, 0)
+    return np.array([max(_factor(x), _factor(x[:, -1])) for x in by_channel])
+
+
+def _factor(scores: np.ndarray) -> float:
+    """What makes bands cover errors `(starts, ...)` that are in the paths' standard deviations."""
+    scores = scores.reshape(len(scores), -1)
+    seen = np.isfinite(scores)
+    if not scores[seen].any():
+        return 1.0
+    inside = scores <= np.quantile(scores[seen], 0.9)
+    error = np.linalg.norm(np.sum((inside - 0.9) * seen, 1)) / seen.sum()
+    # If the bands were right, the scores would follow Student's law.
+    expected = stats.t.ppf(0.95, _PATHS - 1) * np.sqrt(1 + 1 / _PATHS)
+    factor = np.quantile(scores[seen], 0.9 + min(_CAUTION * error, _LARGEST_MARGIN)) / expected
+    return float(max(factor, np.sqrt(factor)))  # for the same reason, narrow only halfway
+
+
+def find_trajectories(inputs: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
+    """Join pairs whose output is the next one's input. NaN in `outputs` matches anything.
+
+    Returns:
+        The indices of each trajectory's pairs, in order. Every pair is in exactly one.
+    """
+    spread = inputs.std(tuple(range(inputs.ndim - 1)))
+    before, after = (
+        ((x - inputs.mean(0)) / np.where(spread > 0, spread, 1)).reshape(len(x), -1)
+        for x in (inputs, outputs)
+    )
+    seen, after = np.isfinite(after), np.nan_to_num(after)
+    squares = np.sum(after**2, 1)[:, None] - 2 * after @ before.T + seen @ before.T**2
+    own_step = np.diag(squares).copy()
+    np.fill_diagonal(squares, np.inf)
+    successor = np.where(squares.min(1) < _SAME_STATE**2 * own_step, squares.argmin(1), -1)
+    found, taken = [], np.zeros(len(inputs), bool)
+    for pair in np.argsort(np.isin(np.arange(len(inputs)), successor), kind="stable"):
+        trajectory = []
+        while pair >= 0 and not taken[pair]:
+            taken[pair] = True
+            trajectory.append(pair)
+            pair = successor[pair]
+        if trajectory:
+            found.append(np.array(trajectory))
+    return found
+
+
+def _pieces(trajectory: np.ndarray, steps: int) -> list[np.ndarray]:
+    return np.split(trajectory, range(steps, len(trajectory), steps))
+
+
+def _with_functions(ensemble: Ensemble, rows: np.ndarray) -> Ensemble:
+    """The same draw, conditioned on some of its functions."""
+    old = ensemble.processes
+    seen = ensemble.observed[rows]
+    mask, missing = as_observed(seen, seen.shape, old.domain)
+    processes = replace(
+        old,
+        inputs=old.inputs[:, rows],
+        noise=old.noise[:, rows] if old.noise.shape[1] > 1 else old.noise,
+        observed=None if mask is None else mask[None],
+        missing=missing,
+    )
+    return Ensemble(processes, ensemble.outputs[:, rows])

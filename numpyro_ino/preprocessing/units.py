@@ -1,0 +1,231 @@
+"""Between the user's data and what the process sees: the same, or standardised by `fit`."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from numpyro_ino.checks import as_floats, check_channels, check_finite
+from numpyro_ino.distributions.query import as_batch
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.labels import Labels, align_parameters
+from numpyro_ino.precision import array_module, to_numpy
+
+
+class Affine(eqx.Module):
+    """value = offset + scale · standard. Both have the values' axes, with a first of length 1."""
+
+    offset: Any
+    scale: Any
+
+    def standardise(self, values: Any) -> Any:
+        return (values - self.offset) / self.scale
+
+    def restore(self, standard: Any) -> Any:
+        return self.offset + self.scale * standard
+
+    def of_order_one(self, values: Any) -> Any:
+        """`values` less one number and over another in each channel, which keeps their shape."""
+        space = tuple(range(self.scale.ndim - 1))
+        return (values - self.offset.mean(space)) / self.scale.max(space)
+
+    def on(self, domain: Domain, target: Domain) -> "Affine":
+        """The map for functions on `target`, if this one is for those on `domain`."""
+        if domain == target:
+            return self
+        offset, scale = to_numpy([domain.interpolate(x, target) for x in (self.offset, self.scale)])
+        least = self.scale.min(tuple(range(self.scale.ndim - 1)))
+        return Affine(offset, array_module(scale).maximum(scale, least))
+
+
+@dataclass(frozen=True)
+class Names:
+    """What the training data called their dimensions, and the parameters' columns."""
+
+    inputs: Labels = field(default_factory=Labels)
+    outputs: Labels = field(default_factory=Labels)
+    parameters: tuple[str, ...] = ()
+
+
+class Units(eqx.Module):
+    """How the user's data map to the process's inputs and outputs.
+
+    Attributes:
+        outputs: The map of the outputs, on `domain`, which is that of the training outputs.
+    """
+
+    outputs: Affine
+    domain: Domain = eqx.field(static=True)
+    names: Names = eqx.field(static=True)
+
+    @abstractmethod
+    def check_arguments(self, parameters: Any, loc: Any) -> None:
+        """Refuse whichever of these arguments does not apply."""
+
+    @abstractmethod
+    def standard_inputs(
+        self, inputs: Any, parameters: Any, domain: Domain | None
+    ) -> tuple[Array, bool]:
+        """The process's inputs `(n, *self.domain.shape, c)`, and whether they came as just one."""
+
+    @abstractmethod
+    def inputs_to_predict(
+        self, inputs: Any, parameters: Any, domain: Domain | None, own: Domain
+    ) -> tuple[Array, Domain, bool]:
+        """As `standard_inputs`, with the domain on which a process on `own` is to read them."""
+
+    @abstractmethod
+    def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
+        """The process's inputs in the user's units, with any parameters still as channels."""
+
+    @property
+    def has_input_functions(self) -> bool:
+        """False if the inputs are scalars alone."""
+        return True
+
+    def domain_of(self, shape: tuple[int, ...], domain: Domain | None) -> Domain:
+        """That of new inputs of this `shape`, if the user passed `domain` for the outputs."""
+        self.domain.check_same_domain(domain or self.domain)
+        return domain or self.domain
+
+    def training_noise(self, noise: Any) -> Any:
+        """The process's noise for training outputs that have this `noise` in the user's units."""
+        return noise
+
+
+class ModelUnits(Units):
+    """Those of a user's own model, whose process sees the data as they are."""
+
+    @classmethod
+    def on(cls, domain: Domain) -> "ModelUnits":
+        ones = np.ones((1,) * (domain.ndim + 2))
+        return cls(Affine(0 * ones, ones), domain, Names())
+
+    def check_arguments(self, parameters: Any, loc: Any) -> None:
+        if parameters is not None:
+            raise ValueError(
+                "parameters= is for a surrogate from fit. Give this one's inputs as its model did."
+            )
+
+    def standard_inputs(
+        self, inputs: Any, parameters: Any, domain: Domain | None
+    ) -> tuple[Array, bool]:
+        functions, given, single = self.inputs_to_predict(inputs, parameters, domain, self.domain)
+        return given.interpolate(functions, self.domain), single
+
+    def inputs_to_predict(
+        self, inputs: Any, parameters: Any, domain: Domain | None, own: Domain
+    ) -> tuple[Array, Domain, bool]:
+        """They stay on their own grid, so that the layers see all their detail."""
+        given = self.domain_of((), domain)
+        functions, single = as_batch(inputs, given)
+        return functions, given, single
+
+    def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
+        return standard
+
+
+class StandardUnits(Units):
+    """Those of `fit`, whose process sees standardised data.
+
+    Attributes:
+        inputs: For the input functions once they are on `domain`; None if there are none.
+        parameters: For the scalars, `(1, p)`, which follow the functions as constant channels.
+        input_domain: That of the training inputs.
+    """
+
+    inputs: Affine | None
+    parameters: Affine | None
+    input_domain: Domain = eqx.field(static=True)
+
+    @property
+    def has_input_functions(self) -> bool:
+        return self.inputs is not None
+
+    def check_arguments(self, parameters: Any, loc: Any) -> None:
+        if loc is not None:
+            raise ValueError("A surrogate from fit has its own mean, so leave loc out.")
+
+    def training_noise(self, noise: Any) -> Any:
+        return np.maximum(noise / self.outputs.scale, noise_floor(self.domain))
+
+    def inputs_to_predict(
+        self, inputs: Any, parameters: Any, domain: Domain | None, own: Domain
+    ) -> tuple[Array, Domain, bool]:
+        standard, single = self.standard_inputs(inputs, parameters, domain)
+        return standard, own, single
+
+    def standard_inputs(
+        self, inputs: Any, parameters: Any, domain: Domain | None
+    ) -> tuple[Array, bool]:
+        for name, given, own in (
+            ("inputs", inputs, self.inputs),
+            ("parameters", parameters, self.parameters),
+        ):
+            if given is None and own is not None:
+                raise ValueError(f"The surrogate was fitted with {name}, so pass {name}= here too.")
+            if given is not None and own is None:
+                raise ValueError(f"The surrogate was fitted without {name}, so leave {name}=None.")
+        channels, single = [], False
+        parameters = self.names.inputs.in_run_order(parameters, inputs)
+        inputs = self.names.inputs.align("inputs", inputs)
+        parameters = align_parameters(parameters, self.names.parameters)
+        if self.inputs is not None:
+            domain = self.domain_of(np.shape(inputs), domain)
+            functions, single = as_batch(inputs, domain)
+            check_channels("inputs", functions.shape[-1], self.inputs.scale.shape[-1])
+            channels.append(
+                self.inputs.standardise(to_numpy(domain.interpolate(functions, self.domain)))
+            )
+        if self.parameters is not None:
+            count = len(channels[0]) if channels else None
+            scalars, alone = as_parameters(parameters, count, self.parameters.scale.shape[-1])
+            single = single if channels else alone
+            scalars = self.parameters.standardise(scalars)[:, *[None] * self.domain.ndim]
+            channels.append(scalars * np.ones((*self.domain.shape, 1)))
+        return array_module(channels).concatenate(to_numpy(channels), -1), single
+
+    def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
+        maps = [affine for affine in (self.inputs, self.parameters) if affine is not None]
+        parts = np.split(standard, [maps[0].scale.shape[-1]], -1)
+        return np.concatenate(list(map(Affine.restore, maps, parts)), -1)
+
+    def domain_of(self, shape: tuple[int, ...], domain: Domain | None) -> Domain:
+        """It is `domain`, unless only that of the training inputs fits the `shape`."""
+
+        def fits(domain: Domain) -> bool:
+            return domain.shape in (shape, shape[1 : domain.ndim + 1])
+
+        if domain is None or (
+            self.input_domain != self.domain and fits(self.input_domain) > fits(domain)
+        ):
+            return self.input_domain
+        self.domain.check_same_domain(domain)
+        return domain
+
+
+def noise_floor(domain: Domain) -> float:
+    """The least standardised noise. The covariance's largest eigenvalue grows with the domain."""
+    return 1e-4 * max(1, math.sqrt(domain.size / 128))
+
+
+def as_parameters(values: Any, count: int | None, width: int | None) -> tuple[Array, bool]:
+    """Scalars as `(n, p)`, and whether they came as one row. `count` is n, and `width` p."""
+    values = as_floats("parameters", values)
+    check_finite("parameters", values)
+    given = values.shape
+    alone = values.ndim == 0 or (values.ndim == 1 and width not in (None, 1))
+    if values.ndim < 2:
+        values = values.reshape((1, -1) if alone else (-1, 1))
+    if alone and count:
+        values = values * np.ones((count, 1))
+    if values.shape != (count or len(values), width or values.shape[1]) or not values.size:
+        raise ValueError(
+            f"parameters has shape {given}, but must be ({count or 'n'}, {width or 'p'}): a row "
+            "for each function, and a column for each scalar."
+        )
+    return values, alone

@@ -1,0 +1,132 @@
+"""What a solver returns: a factorised covariance, which predicts and cross-validates."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only
+from numpyro_ino.solvers.predictive import PredictiveCovariance
+
+
+class HeldOut(NamedTuple):
+    """Each function against its prediction from the others.
+
+    Attributes:
+        log_prob: `(n,)`, over its observed values.
+        residuals: `(n, *domain.shape, channels)`, the outputs less the prediction; 0 if missing.
+        variance: `(n, *domain.shape)`, that of the prediction, with the noise.
+    """
+
+    log_prob: Array
+    residuals: Array
+    variance: Array
+
+
+class Moments(NamedTuple):
+    """The posterior of the noise-free outputs for `count` new inputs.
+
+    Attributes:
+        mean: `(count, *domain.shape, channels)`.
+        variance: `(count, *domain.shape)`.
+        covariance: Each function's over space, or None unless it was asked for.
+    """
+
+    mean: Array
+    variance: Array
+    covariance: PredictiveCovariance | None = None
+
+
+class LowRankUpdate(NamedTuple):
+    """The posterior for `count` new inputs, as a change of the prior.
+
+    In the factor's `basis`, the covariance of two outputs with the features a and b is the prior's
+    less aᴴ diag(signs) b.
+
+    Attributes:
+        mean: `(count, *domain.shape, channels)`.
+        features: `(count, blocks, rank, size)`.
+        signs: `(rank,)`.
+    """
+
+    mean: Array
+    features: Array
+    signs: Array
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The coordinates of one function: `blocks` independent sets of `size`. Here, its nodes."""
+
+    domain: Domain
+
+    def prior(self, covariance: CovarianceOperator, last: Array) -> Array:
+        """The covariance of all the outputs with the `last`-th, `(blocks, n·size, size)`."""
+        if covariance.structure.without_entries is None:
+            rows = jnp.arange(covariance.size).reshape(covariance.count, -1)
+            return covariance.entries(rows.ravel(), rows[last])[None]
+        return covariance.matrix(covariance.inputs[last][None]).reshape(1, -1, self.domain.size)
+
+    def noise(self, variance: Array) -> Array:
+        """The noise's variance in each coordinate. `variance` broadcasts against a function."""
+        return (variance * self.domain.noise_factor).ravel()
+
+    def standard_normal(self, normals: Array) -> Array:
+        """Standard coordinates `(blocks, size, channels)`, from normals `(*shape, channels)`."""
+        return normals.reshape(1, self.domain.size, -1)
+
+    def at_nodes(self, variances: Array, coordinates: Array) -> tuple[Array, Array]:
+        """Variances `(blocks, size)` and coordinates `(blocks, size, channels)`, as functions."""
+        shape = self.domain.shape
+        return variances.reshape(shape), coordinates.reshape(*shape, -1)
+
+
+class Factor(eqx.Module):
+    """A factorised covariance, with the observations that it conditions on."""
+
+    @abstractmethod
+    def is_regular(self) -> Array:
+        """Whether the factorisation succeeded."""
+
+    @abstractmethod
+    def predict(
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
+    ) -> Moments:
+        """The outputs on `domain` for new `inputs`, and if `joint` their covariance over space."""
+
+    @abstractmethod
+    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
+        """Leave out each function, or all those that share its label in `groups` `(n,)`."""
+
+    @abstractmethod
+    def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
+        """The joint posterior for new `inputs` on the training domain, which rollouts need."""
+
+    def basis(self, domain: Domain) -> Basis:
+        """The coordinates of `posterior_update`."""
+        return Basis(domain)
+
+
+def held_out_from_precision(
+    backend: Backend, precision: Array, alpha: Array, kept: Array
+) -> HeldOut:
+    """Leave out blocks, given those of K⁻¹ `(count, b, b)`, K⁻¹r `(count, b, c)` and `kept`."""
+    factors = backend.cholesky(keep_only(precision, kept))
+    whitened = backend.solve(factors, alpha * kept[..., None])
+    constant = 2 * jnp.log(diagonals(factors)).sum(1) - kept.sum(1) * LOG_2PI
+    return HeldOut(
+        (alpha.shape[-1] * constant - jnp.sum(whitened**2, (1, 2))) / 2,
+        backend.solve_adjoint(factors, whitened),
+        diagonals(backend.inverse(factors)) * kept,
+    )

@@ -1,0 +1,59 @@
+"""What a solver is given, apart from the covariance.
+
+A solver sees one channel set at a time: the output channels that have the same noise and the same
+missing values, and so share a factorisation.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ino.domains.base import Domain
+
+
+class Observations(eqx.Module):
+    """The outputs of one channel set.
+
+    Attributes:
+        residuals: `(n, *domain.shape, channels)`, the outputs less their prior mean; 0 if missing.
+        noise_variance: It broadcasts against `(n, *domain.shape)` and has as many axes.
+        observed: `(n, *domain.shape)`, or None if all are.
+        missing: The most values that any channel set misses, or None if that is not known.
+    """
+
+    residuals: Array
+    noise_variance: Array
+    observed: Array | None = None
+    missing: int | None = eqx.field(static=True, default=0)
+
+    def flatten(self, domain: Domain) -> tuple[Array, Array, Array]:
+        """By row of the covariance: the noise's variance, the residuals, and whether they count."""
+        shape = self.residuals.shape[:-1]
+        kept = domain.free if self.observed is None else domain.free & self.observed
+        noise, kept = (
+            jnp.broadcast_to(x, shape).ravel()
+            for x in (self.noise_variance * domain.noise_factor, kept)
+        )
+        return noise, self.residuals.reshape(len(kept), -1), kept
+
+
+class NoiseStructure(NamedTuple):
+    """What is known in advance of the noise and the missing values, by which a solver is chosen.
+
+    Attributes:
+        shape: The noise's, against `(n, *domain.shape)`.
+        missing: As in `Observations`.
+        channel_sets: How many factorisations are held at once.
+    """
+
+    shape: tuple[int, ...] = (1, 1)
+    missing: int | None = 0
+    channel_sets: int = 1
+
+    @classmethod
+    def of(cls, noise: Any, observed: Any, missing: int | None) -> "NoiseStructure":
+        """From `noise` and `observed`, or None, which have the outputs' axes."""
+        sets = max(noise.shape[-1], 1 if observed is None else observed.shape[-1])
+        return cls(noise.shape[:-1], missing, sets)

@@ -1,0 +1,1 @@
+"""From arrays to a surrogate. Start reading at `fit`."""

@@ -1,0 +1,89 @@
+"""Every constant that decides how much work `fit` does, with its reason.
+
+Work is a count of floating-point operations, of which two cores do about 2e10 a second. Sizes
+follow from such counts, never from the clock, so that a seed fixes the result.
+"""
+
+import math
+from dataclasses import dataclass
+
+# The likelihoods
+
+# One log density while searching and sampling, which take thousands: about a minute in all.
+SAMPLING_WORK = 7e8
+# One log density while converging on the last mode, which takes a few dozen.
+MODE_WORK = 8e9
+# A few functions tell a non-stationary prior little, so the dense solver's last mode takes all the
+# data up to this work.
+DENSE_MODE_WORK = 8e11
+# Whatever the work, fewer functions than these do not pin the hyperparameters down.
+FEWEST_FUNCTIONS, FEWEST_FUNCTIONS_IF_DENSE = 32, 4
+# The likelihood leaves out the frequencies that together hold this share of the outputs' energy.
+# They are many and next to empty, and would set the noise far below the model's real misfit.
+NEGLIGIBLE_ENERGY = 1e-4
+# k gaps cost each gradient a k × k factorisation. With more than these they are imputed instead, in
+# so many rounds of drawing them and searching again.
+MOST_EXACT_GAPS, IMPUTATION_ROUNDS = 300, 3
+# The layered prior's likelihood evaluates this many entries, and counts this share of the values:
+# close neighbours say more about the outputs' smoothness than about the operator.
+LAYERED_ENTRIES, LAYERED_SHARE = 2**22, 0.3
+
+# Conditioning
+
+# It keeps every frequency, unless their factors take more bytes than a laptop can spare.
+LARGEST_FACTOR = 3.2e9
+# With more gaps than this, their own factorisation is slower than the inducing solver.
+MOST_CONDITIONED_GAPS = 6000
+# Inducing points cost their square for each value. Data with many values still gain from more.
+INDUCING_POINTS, MORE_INDUCING_POINTS, MANY_VALUES = 2000, 3000, 16_000
+# The values in the inducing solver's likelihood, which match the sampling and the mode's work.
+INDUCING_SUBSET, INDUCING_MODE_SUBSET = 700, 1500
+
+# The search for modes
+
+# A few steps of L-BFGS tell the starts apart, and this many more rank the candidates.
+FIRST_STEPS, SEARCH_STEPS = 20, 60
+# This many functions give the inputs' spectrum, which only sets a hyperparameter's unit.
+FUNCTIONS_FOR_POWER = 200
+
+# Selection
+
+# A later, more elaborate candidate must cut the held-out error to this share of the best so far.
+MARGIN = 0.98
+# The inducing solver is first scored with fewer points, and with all only where that could matter:
+# they have cut the error by up to this factor.
+SCREENING_POINTS, SCREENING_GAIN = 800, 1.4
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How hard one candidate is tried, and when it is skipped unless it is asked for by name.
+
+    Attributes:
+        starts: Of the search for its mode.
+        most_work: Of conditioning on all the data.
+        most_pair_size, most_entries: Of its covariance, for one pair of functions and for all.
+        needless_below: A held-out error of the leading candidate, below which it cannot pay off.
+    """
+
+    starts: int = 1
+    most_work: float = math.inf
+    most_pair_size: float = math.inf
+    most_entries: float = math.inf
+    needless_below: float = 0.0
+
+
+LIMITS = {
+    # Nothing is known of a user's prior, and the starts may show a rival optimum.
+    "custom": Limits(starts=4),
+    # It is cheap, and every other candidate is measured against it.
+    "stationary": Limits(starts=3),
+    # It costs as much again, and seldom wins.
+    "position": Limits(most_work=3e11),
+    # Where it wins it wins by much, so it may take minutes. It cannot match a near-exact fit.
+    "local": Limits(most_work=1e13, most_pair_size=2**27, needless_below=1e-3),
+    # Each entry takes Fourier transforms, and it pays only on rough outputs.
+    "layered": Limits(most_work=8e11, most_pair_size=2**16, most_entries=2e8, needless_below=0.05),
+    # A second layer gains a few percent, and only where the first leaves much.
+    "deep": Limits(most_work=2e10, needless_below=0.1),
+}

@@ -1,0 +1,41 @@
+"""The bounded priors on single hyperparameters, from which the candidates are built."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+# Every hyperparameter is a function of a latent site with this suffix, which is Normal(0, scale).
+ANGLE_SUFFIX, ANGLE_SCALE = "__angle", 0.8
+
+
+def bounded(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) -> Array:
+    """Sample multiples of `unit` between two bounds, about uniformly in the logarithm.
+
+    The logarithm is the sine of a normal angle. A value that rests on a bound, as the noise of a
+    simulator does, then has a Gaussian posterior in the angle, not a wall where NUTS diverges.
+    """
+    normal = dist.Normal(0, ANGLE_SCALE).expand(np.shape(unit)).to_event(np.ndim(unit))
+    share = (1 + jnp.sin(numpyro.sample(name + ANGLE_SUFFIX, normal))) / 2
+    return numpyro.deterministic(name, unit * low * (high / low) ** share)
+
+
+def amplitude(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) -> Array:
+    """As `bounded`, but about uniform in the value, for a term that the data may have no use for.
+
+    In its logarithm such a term's posterior would be a plateau that ends at a cliff.
+    """
+    value = bounded(name, low, high, unit)
+    numpyro.factor(f"{name}__tilt", jnp.log(value).sum())
+    return value
+
+
+def smoothness(name: str, shape: tuple[int, ...]) -> Array:
+    """Sample ν between 0.25 and 100: log-normal about 2.5, and levelling off at both ends.
+
+    It moves together with the lengthscale, and the fold in `bounded` would bend that ridge double.
+    """
+    normal = dist.Normal(0, ANGLE_SCALE).expand(shape).to_event(len(shape))
+    free = 2.25 * jnp.exp(1.25 * numpyro.sample(name + ANGLE_SUFFIX, normal))
+    return numpyro.deterministic(name, 0.25 + 1 / (1 / free + 1 / 99.75))

@@ -1,0 +1,150 @@
+"""How much of a job `fit` takes on at each stage, and with which solver."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.kernels import Kernel, LocalConv
+from numpyro_ino.preprocessing.screening import bandwidth
+from numpyro_ino.preprocessing.units import noise_floor
+from numpyro_ino.solvers import Dense, Inducing, NoiseStructure, Solver, Spectral, choose_solver
+from numpyro_ino.surrogate import budget
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a plan is made for.
+
+    Attributes:
+        kernel, covariance: One candidate's, with shapes in place of the hyperparameters.
+        outputs: The standardised channels that vary.
+        requested: `fit`'s argument `solver`.
+    """
+
+    kernel: Kernel
+    covariance: CovarianceOperator
+    noise_structure: NoiseStructure
+    outputs: np.ndarray
+    requested: str | Solver
+    seed: int
+
+    def work(self, solver: Solver, functions: int) -> float:
+        """That of one log density of so many complete functions."""
+        covariance = self.covariance.with_inputs(self.covariance.inputs[:functions])
+        return solver.cost(covariance, NoiseStructure()).work
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """A likelihood for the hyperparameters: a solver, on some of the functions.
+
+    Attributes:
+        imputed: Whether it takes the gaps as filled in.
+        share: The share of those functions' values that it counts, chosen at random.
+    """
+
+    solver: Solver
+    functions: int
+    imputed: bool = False
+    share: float = 1.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The likelihoods and the solver of one candidate.
+
+    Attributes:
+        cheap: The likelihood for the search and for NUTS.
+        final: The one for the mode and for Laplace's approximation.
+        solver: It conditions on all the data.
+        without_nuts: Why NUTS is not worth its time, if it is not.
+    """
+
+    cheap: Likelihood
+    final: Likelihood
+    solver: Solver
+    without_nuts: str | None = None
+
+
+def make_plan(job: Job) -> Plan:
+    """The largest likelihoods that the budget allows."""
+    solver, count = _conditioning_solver(job), job.covariance.count
+    if isinstance(solver, Inducing):
+        return _inducing_plan(job, solver)
+    cheaper, imputed = (
+        _cheaper_spectral(job, solver) if isinstance(solver, Spectral) else (solver, False)
+    )
+    dense = isinstance(solver, Dense)
+    fewest = min(count, budget.FEWEST_FUNCTIONS_IF_DENSE if dense else budget.FEWEST_FUNCTIONS)
+
+    def within(work: float) -> Likelihood:
+        functions = count
+        while functions > fewest and job.work(cheaper, functions) > work:
+            functions = max(fewest, int(0.95 * functions))
+        return Likelihood(cheaper, functions, imputed)
+
+    takes_all = dense and job.work(solver, count) < budget.DENSE_MODE_WORK
+    final = Likelihood(solver, count) if takes_all else within(budget.MODE_WORK)
+    return Plan(within(budget.SAMPLING_WORK), final, solver)
+
+
+def layered_plan(job: Job) -> Plan:
+    """The plan for the layered prior, whose every entry takes Fourier transforms."""
+    covariance, requested = job.covariance, "dense" if job.requested == "auto" else job.requested
+    solver = choose_solver(requested, covariance, job.noise_structure)
+    affordable = math.isqrt(budget.LAYERED_ENTRIES // covariance.pair_size)
+    functions = min(max(affordable, budget.FEWEST_FUNCTIONS_IF_DENSE), covariance.count)
+    likelihood = Likelihood(solver, functions, share=budget.LAYERED_SHARE)
+    return Plan(likelihood, likelihood, solver, "NUTS would take too long with the layered prior")
+
+
+def _inducing_plan(job: Job, solver: Inducing) -> Plan:
+    cheap = Likelihood(solver, job.covariance.count)
+    if solver is job.requested:
+        return Plan(cheap, cheap, solver)
+    final = replace(cheap, solver=replace(solver, subset=budget.INDUCING_MODE_SUBSET))
+    reason = (
+        "with the inducing solver it can afford twice the values that NUTS can. For NUTS, pass "
+        f"solver=ino.Inducing(count={solver.count}, subset={solver.subset})"
+    )
+    return Plan(cheap, final, solver, reason)
+
+
+def _cheaper_spectral(job: Job, solver: Spectral) -> tuple[Solver, bool]:
+    """The solver with a band that leaves out empty frequencies, and whether to impute the gaps."""
+    grid, missing = job.covariance.grid, job.noise_structure.missing or 0
+    band = bandwidth(job.outputs, grid, budget.NEGLIGIBLE_ENERGY, 10 * noise_floor(grid))
+    banded = solver if solver is job.requested else replace(solver, band=band or solver.band)
+    work = solver.cost(job.covariance, job.noise_structure._replace(channel_sets=1)).work
+    few_gaps = missing <= budget.MOST_EXACT_GAPS and 4 * work < budget.SAMPLING_WORK
+    return banded, missing > 0 and not (few_gaps and banded.band is None)
+
+
+def _conditioning_solver(job: Job) -> Solver:
+    covariance, noise = job.covariance, job.noise_structure
+    solver = _fastest(job) if job.requested == "auto" else job.requested
+    if solver == "inducing":
+        many = covariance.size > budget.MANY_VALUES
+        points = budget.MORE_INDUCING_POINTS if many else budget.INDUCING_POINTS
+        solver = Inducing(points, budget.INDUCING_SUBSET, job.seed)
+    elif solver == "spectral" and not noise.missing:
+        solver = Spectral()
+        for share in (1e-12, 1e-10, 1e-8, 1e-6):  # of the outputs' energy, to leave out
+            if solver.cost(covariance, noise).factor_bytes > budget.LARGEST_FACTOR:
+                solver = Spectral(band=bandwidth(job.outputs, covariance.grid, share, np.inf))
+    chosen = choose_solver(solver, covariance, noise)
+    chosen.check_conditioning(covariance, noise)
+    return chosen
+
+
+def _fastest(job: Job) -> str:
+    """The exact solver for the job, or the inducing one where that would be far too slow."""
+    covariance, noise = job.covariance, job.noise_structure
+    if Spectral().obstacle(covariance, noise) is None:
+        exact, too_slow = "spectral", (noise.missing or 0) > budget.MOST_CONDITIONED_GAPS
+    else:
+        local = any(isinstance(layer, LocalConv) for layer in job.kernel.layers())
+        exact, too_slow = "dense", local and covariance.size > budget.INDUCING_SUBSET
+    return "inducing" if too_slow and Inducing().obstacle(covariance, noise) is None else exact

@@ -1,0 +1,123 @@
+"""The search for a trial's mode: roughly, to compare candidates, and then to convergence."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
+from numpyro_ino.inference.modes import (
+    Mode,
+    Point,
+    best_mode,
+    descend,
+    descend_from_each,
+    find_mode,
+    follow_mode,
+    starting_points,
+)
+from numpyro_ino.inference.params import FREE_SUFFIX
+from numpyro_ino.inference.potential import Potential
+from numpyro_ino.inference.validation import validate
+from numpyro_ino.solvers.base import Solver
+from numpyro_ino.surrogate import budget
+from numpyro_ino.surrogate.plan import Likelihood
+from numpyro_ino.surrogate.progress import Progress
+from numpyro_ino.surrogate.trial import Trial
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """A trial that has come near the mode of its cheap likelihood.
+
+    Attributes:
+        ends: Where the descents ended, the best first.
+        outputs: The standardised outputs, with any gaps as they were last imputed.
+    """
+
+    trial: Trial
+    potential: Potential
+    ends: list[Point]
+    outputs: np.ndarray
+
+    @property
+    def sites(self) -> dict[str, np.ndarray]:
+        """The unconstrained value of each latent site, at the best end."""
+        return self.potential.latents.unravel(self.ends[0].position)
+
+    def conditioned(self, solver: Solver | None = None) -> Ensemble:
+        """The process at the best end, conditioned on all the data."""
+        _, ensemble = self.trial.model.at(self.ends[0].position[None], self.potential.latents)
+        processes = replace(ensemble.processes, solver=solver or self.trial.plan.solver)
+        return Ensemble(processes, ensemble.outputs).with_factors()
+
+    def score(self, solver: Solver | None = None) -> float:
+        """The held-out error at the best end, with the plan's solver or this one."""
+        return self.trial.held_out_error(validate(self.conditioned(solver), self.trial.data.groups))
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    """A trial at the mode of `likelihood`, with a rival mode if the search met one."""
+
+    trial: Trial
+    likelihood: Likelihood
+    potential: Potential
+    mode: Mode
+    rival: Mode | None
+
+
+def search_for_mode(trial: Trial, progress: Progress) -> Search:
+    """Descend from a few starts, under the cheap likelihood."""
+    candidate, likelihood = trial.candidate, trial.plan.cheap
+    potential = trial.potential(likelihood)
+    starts = starting_points(potential, candidate.limits.starts)
+    tracked = progress.tracker(f"{candidate.name} prior, starts")
+    if len(starts) > 1 and not candidate.seeks_rivals:
+        starts = [descend_from_each(potential, tracked(starts), budget.FIRST_STEPS)[0].position]
+    ends = descend_from_each(potential, tracked(starts), budget.SEARCH_STEPS)
+    search = Search(trial, potential, ends, trial.model.outputs)
+
+    rng = np.random.default_rng(trial.job.seed)
+    for _ in range(budget.IMPUTATION_ROUNDS * likelihood.imputed):
+        normals = rng.normal(size=search.outputs.shape)
+        outputs = np.asarray(_impute(search.conditioned(), normals))
+        potential = trial.potential(likelihood, outputs)
+        end = descend(potential, search.ends[0].position, steps=budget.SEARCH_STEPS)
+        search = Search(trial, potential, [end], outputs)
+    return search
+
+
+def converge(search: Search, method: str, progress: Progress) -> Optimum:
+    """Find the mode from which `method` draws, and hold each `numpyro.param` at its value there."""
+    trial, likelihood = search.trial, search.trial.plan.cheap
+    with progress.status("Converging on the mode: {n} gradients in {elapsed}") as status:
+        potential = replace(search.potential, on_gradient=status.update)
+        mode, rival = best_mode(potential, search.ends)
+        if method != "nuts" and trial.plan.final != likelihood:
+            likelihood = trial.plan.final
+            potential = trial.potential(likelihood, search.outputs)
+            potential = replace(potential, on_gradient=status.update)
+            mode = follow_mode(potential, mode, curvature=method != "map")
+
+        sites = potential.latents.unravel(mode.position)
+        if params := {name: x for name, x in sites.items() if name.endswith(FREE_SUFFIX)}:
+            trial = trial.holding(params)
+            potential = trial.potential(likelihood, search.outputs)
+            rest = [x.ravel() for name, x in sites.items() if name not in params]
+            mode = find_mode(potential, np.concatenate([np.zeros(0), *rest]))
+            names = ", ".join(name.removesuffix(FREE_SUFFIX) for name in params)
+            progress.say(f"Optimised {names}, from numpyro.param: all draws share the optimum.")
+    return Optimum(trial, likelihood, replace(potential, on_gradient=lambda: None), mode, rival)
+
+
+@jax.jit
+def _impute(ensemble: Ensemble, normals: Array) -> Array:
+    """The outputs, with their gaps drawn given the rest."""
+    process, factors = ensemble.member(0)
+    normals = jnp.moveaxis(normals.reshape(*normals.shape[:-1], process.channel_sets, -1), -2, 0)
+    imputed = map_channel_sets(lambda item: item[0].impute(item[1]), (factors, normals))
+    return merge_channel_sets(imputed)
