@@ -218,6 +218,18 @@ def test_the_layered_prior_learns_a_filtered_nonlinearity_and_is_saved(tmp_path,
     close(ino.load(tmp_path / "layered.nc").predict(f[20:]).mean, mean)
 
 
+def test_an_edited_prior_is_not_mistaken_for_the_old_one():
+    names = ["first"]
+
+    def prior():
+        return ino.Linear(sum(numpyro.sample(name, dist.LogNormal()) for name in names))
+
+    options = {"prior": prior, "noise": 2.0, "calibrate": False}
+    assert set(fit(F[:3], F[:3], **options).samples) == {"first"}
+    names.append("second")
+    assert set(fit(F[:3], F[:3], **options).samples) == {"first", "second"}
+
+
 def test_groups_are_held_out_together():
     twins = np.repeat(np.arange(12), 2)
     f = F[twins] + 3e-3 * (np.arange(24) % 2)[:, None]  # too far apart to count as repeats

@@ -5,7 +5,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.distributions.ensemble import Ensemble, all_regular
+from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.prediction import Prediction
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.distributions.query import Query
@@ -64,4 +64,4 @@ class Conditioned(eqx.Module):
 @jax.jit
 def _single_draw(process: Process, outputs: Array) -> tuple[Ensemble, Array]:
     factors = process.factorise(outputs)
-    return stack_of_one(Ensemble(process, outputs, factors)), all_regular(factors)
+    return stack_of_one(Ensemble(process, outputs, factors)), all_positive_definite(factors)

@@ -80,6 +80,6 @@ class Ensemble(eqx.Module):
         return Ensemble(replace(self.processes, refinement=refinement), self.outputs)
 
 
-def all_regular(factors: Factor) -> Array:
+def all_positive_definite(factors: Factor) -> Array:
     """Whether every channel set's factorisation succeeded."""
-    return map_channel_sets(lambda factor: factor.is_regular(), factors).all()
+    return map_channel_sets(lambda factor: factor.is_positive_definite(), factors).all()

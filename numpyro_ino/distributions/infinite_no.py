@@ -109,7 +109,7 @@ class InfiniteNO(FunctionDistribution):
         return self._as_outputs(self.map_stack(lambda each: each.process.variance()))
 
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
-        """Draws of all the outputs together, `(*sample_shape, *event_shape)`."""
+        """Samples of all the outputs together, `(*sample_shape, *event_shape)`."""
         assert key is not None
         count, batch = math.prod(sample_shape), self.batch_shape
         require_memory_for_draws(count, self.shape())

@@ -108,9 +108,9 @@ class Process(eqx.Module):
         if self.observed is not None:
             kept, observed = kept & self.observed, by_set(self.observed, shape)
         residuals = jnp.where(kept, outputs - self.loc, 0).reshape(*shape, self.channel_sets, -1)
-        noise = by_set(self.noise**2, self.noise.shape[:-1])
+        variance = by_set(self.noise**2, self.noise.shape[:-1])
         return map_channel_sets(
-            fn, Observations(jnp.moveaxis(residuals, -2, 0), noise, observed, self.missing)
+            fn, Observations(jnp.moveaxis(residuals, -2, 0), variance, observed, self.missing)
         )
 
 

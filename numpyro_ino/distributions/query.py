@@ -15,7 +15,7 @@ from jax import Array
 from numpyro_ino.checks import as_floats, as_inputs, check_channels
 from numpyro_ino.covariance.operator import tile_size
 from numpyro_ino.distributions.arguments import as_loc, as_noise, require_own
-from numpyro_ino.distributions.ensemble import Ensemble, all_regular
+from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.distributions.stacks import map_channel_sets, map_in_turn, merge_channel_sets
@@ -107,7 +107,13 @@ class Query(eqx.Module):
     ) -> Iterator[Any]:
         """Yield `task`'s results, `(draws, functions, ...)`, for one chunk of functions at a time.
 
+        A chunk's results fit in memory. Within one, a compiled program loops over the draws, and
+        for each draw over batches of functions that fit the cache.
+
         Args:
+            by_function, shared: The task's last arguments: arrays with a first axis of functions,
+                which are split into batches, and arrays that every batch gets whole.
+            draws: The indices of the draws; by default all.
             joint: Whether the task needs covariances between points.
             width: How many arrays of the outputs' size the task takes.
         """
@@ -209,6 +215,8 @@ def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, sh
             return task(gaussian, draw, by_function, shared)
 
         results = map_in_turn(one_tile, tiles)
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results), all_regular(factors)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results), all_positive_definite(
+            factors
+        )
 
     return map_in_turn(one_draw, draws)

@@ -46,11 +46,11 @@ class Calibration(eqx.Module):
     coverage_after: np.ndarray
     flat: np.ndarray
 
-    def variance(self, mean: Array, latent: Array, noise: Array, domain: Domain) -> Array:
+    def variance(self, mean: Array, latent: Array, noise_variance: Array, domain: Domain) -> Array:
         """The new variance of functions with this `mean`, `(count, *domain.shape, channels)`."""
         local, nearby = steepness(mean, domain, self.flat)
         shape = 1 + self.slope * (local - 1) + self.nearby * (nearby - 1)
-        return self.scale**2 * shape * latent + self.noise_scale**2 * noise
+        return self.scale**2 * shape * latent + self.noise_scale**2 * noise_variance
 
     def __repr__(self) -> str:
         entries = (

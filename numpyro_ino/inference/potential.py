@@ -31,7 +31,7 @@ class Latents:
     @classmethod
     def of(cls, model: BoundModel) -> "Latents":
         """Trace the model, without running or compiling it."""
-        values = jax.eval_shape(_draw_from_prior, model, 0)
+        values = jax.eval_shape(partial(_draw_from_prior), model, 0)  # partial keeps it uncached
         return cls(tuple((name, values[name].shape) for name in sorted(values)))
 
     @property

@@ -13,8 +13,8 @@ from numpyro_ino.distributions.query import Query
 from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.solvers import HeldOut
 
-_MOST_DRAWS = 4
-_FOLDS = 4
+# Held-out errors hardly differ between draws, and each draw or fold costs a factorisation.
+_MOST_DRAWS = _FOLDS = 4
 
 
 class Validation(NamedTuple):
@@ -36,7 +36,7 @@ def validate(ensemble: Ensemble, groups: np.ndarray | None) -> Validation:
     domain, parts = ensemble.processes.domain, []
     for draw in evenly(len(ensemble), _MOST_DRAWS):
         member = ensemble.select(slice(draw, draw + 1))
-        if groups is None or member.processes.solver.exact:
+        if groups is None or member.processes.solver.holds_out_groups:
             errors, variance = held_out(member, groups)[1:]
         else:
             errors, variance = _by_fold(member, groups)
@@ -67,8 +67,8 @@ def _by_fold(member: Ensemble, groups: np.ndarray) -> tuple[np.ndarray, np.ndarr
         observed = np.ones((1, *outputs.shape[:-1], 1), bool)
     for fold in np.unique(groups % _FOLDS):
         out = groups % _FOLDS == fold
-        hidden = observed & ~out.reshape(-1, *[1] * (outputs.ndim - 1))
-        rest = Ensemble(replace(process, observed=hidden, missing=None), member.outputs)
+        visible = observed & ~out.reshape(-1, *[1] * (outputs.ndim - 1))
+        rest = Ensemble(replace(process, observed=visible, missing=None), member.outputs)
         noise = np.broadcast_to(process.noise[0], (len(outputs), *process.noise.shape[2:]))[out]
         query = Query(
             rest, process.inputs[0][out], None, noise, None, process.domain, process.domain, False

@@ -40,7 +40,7 @@ def safe_sqrt(variance: Array | float) -> Array:
     return jnp.where(positive, jnp.sqrt(jnp.where(positive, variance, 1)), 0)
 
 
-def is_regular(pivots: Array) -> Array:
+def is_positive_definite(pivots: Array) -> Array:
     """Whether Cholesky factors with these diagonals exist, and not just by luck of rounding."""
     return pivots.min() ** 2 > 4 * jnp.finfo(pivots.dtype).eps * pivots.max() ** 2
 
@@ -50,4 +50,4 @@ def log_density_from_factors(weights: Array | np.ndarray, pivots: Array, whitene
     _, size, channels = whitened.shape
     constant = channels * (2 * jnp.log(pivots).sum(1) + size * LOG_2PI)
     value = -0.5 * jnp.sum(weights * (squared(whitened).sum((1, 2)) + constant))
-    return jnp.where(is_regular(pivots), value, -jnp.inf)
+    return jnp.where(is_positive_definite(pivots), value, -jnp.inf)

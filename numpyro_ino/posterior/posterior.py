@@ -44,14 +44,15 @@ class Posterior:
     """A fitted operator. It comes from `fit`, `load`, `from_mcmc` or `from_samples`.
 
     It holds the data and each draw's kernel, noise and loc, and computes in float64. Predictions
-    mix over evenly spaced draws: all of them for a small job, and fewer for a large one. `thin`
-    sets the number.
+    mix over evenly spaced draws: as many as the job's size allows, and from `fit` at most 32.
+    `thin` sets the number.
 
     Attributes:
         method: `"nuts"`, `"laplace"` or `"map"` from `fit`; else `"mcmc"` or `"samples"`.
         calibration: How the bands are rescaled, or None if they are the model's own.
         prior: The name of the prior that `fit` kept.
-        scores: Each prior's error on held-out functions, as a share of the outputs' spread.
+        scores: Each prior's error on held-out functions, as a share of the outputs' spread. A
+            clear winner or loser on the inducing solver is scored with fewer inducing points.
         pareto_k: The check of a Laplace fit. Below 0.7 it can be trusted.
         notes: What `fit` chose and skipped.
 
@@ -140,7 +141,7 @@ class Posterior:
 
     @property
     def solver(self) -> Solver:
-        """The solver that predicts. Its `exact` is false if it is an approximation."""
+        """The solver that predicts. Its `exact` is false if it approximates the data it reads."""
         return self._ensemble.processes.solver
 
     @property
@@ -176,7 +177,8 @@ class Posterior:
         Args:
             inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
             parameters: `(n_new, p)`, if `fit` was given any.
-            grid: That of the new inputs and outputs, if it is not the training grid.
+            grid: That of the new inputs and outputs, if it is not the training grid. A surrogate
+                from `fit` interpolates the inputs to the training grid.
             loc, noise: Those of the new outputs. They are required where they varied by function
                 in training. A surrogate from `fit` has no `loc`.
             include_noise: False for the operator's own outputs.
@@ -388,13 +390,9 @@ class Posterior:
         return validate(self._predictor, held_out_groups(self._groups, copies))
 
 
-def assemble(
-    predictor: Ensemble | None = None, validation: Validation | None = None, **parts: Any
-) -> Posterior:
-    """A posterior from its `parts`, named without underscores, with any results in hand."""
-    posterior = Posterior(**{key.name: parts[key.name.lstrip("_")] for key in fields(Posterior)})
-    if predictor is not None:
-        vars(posterior).update(_predictor=predictor, _validation=validation)
+def with_results(posterior: Posterior, predictor: Ensemble, validation: Validation) -> Posterior:
+    """`posterior`, handed the factors and held-out predictions that it would otherwise compute."""
+    vars(posterior).update(_predictor=predictor, _validation=validation)
     return posterior
 
 

@@ -23,7 +23,7 @@ class ToUser(eqx.Module):
         if self.calibration is not None:
             latent = gaussian.latent_variance
             noise = gaussian.noise_variance * domain.noise_factor[..., None]
-            shapes = self.outputs.of_order_one(mean)
+            shapes = self.outputs.normalise_by_channel(mean)
             wanted, own = self.calibration.variance(shapes, latent, noise, domain), latent + noise
             scale = scale * safe_sqrt(jnp.where(own > 0, wanted / jnp.where(own > 0, own, 1), 1))
         return replace(gaussian, mean=mean, output_scale=scale)

@@ -28,8 +28,8 @@ class Affine(eqx.Module):
     def restore(self, standard: Any) -> Any:
         return self.offset + self.scale * standard
 
-    def of_order_one(self, values: Any) -> Any:
-        """`values` less one number and over another in each channel, which keeps their shape."""
+    def normalise_by_channel(self, values: Any) -> Any:
+        """`values` shifted and scaled by one number per channel, which keeps their profiles."""
         space = tuple(range(self.scale.ndim - 1))
         return (values - self.offset.mean(space)) / self.scale.max(space)
 
@@ -74,9 +74,9 @@ class Units(eqx.Module):
 
     @abstractmethod
     def inputs_to_predict(
-        self, inputs: Any, parameters: Any, domain: Domain | None, own: Domain
+        self, inputs: Any, parameters: Any, domain: Domain | None, process_domain: Domain
     ) -> tuple[Array, Domain, bool]:
-        """As `standard_inputs`, with the domain on which a process on `own` is to read them."""
+        """The process's inputs, the domain that they are on, and whether they came as just one."""
 
     @abstractmethod
     def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
@@ -118,7 +118,7 @@ class ModelUnits(Units):
         return given.interpolate(functions, self.domain), single
 
     def inputs_to_predict(
-        self, inputs: Any, parameters: Any, domain: Domain | None, own: Domain
+        self, inputs: Any, parameters: Any, domain: Domain | None, process_domain: Domain
     ) -> tuple[Array, Domain, bool]:
         """They stay on their own grid, so that the layers see all their detail."""
         given = self.domain_of((), domain)
@@ -154,10 +154,10 @@ class StandardUnits(Units):
         return np.maximum(noise / self.outputs.scale, noise_floor(self.domain))
 
     def inputs_to_predict(
-        self, inputs: Any, parameters: Any, domain: Domain | None, own: Domain
+        self, inputs: Any, parameters: Any, domain: Domain | None, process_domain: Domain
     ) -> tuple[Array, Domain, bool]:
         standard, single = self.standard_inputs(inputs, parameters, domain)
-        return standard, own, single
+        return standard, process_domain, single
 
     def standard_inputs(
         self, inputs: Any, parameters: Any, domain: Domain | None

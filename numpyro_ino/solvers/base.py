@@ -43,12 +43,15 @@ class Solver(ABC):
     """A way to do linear algebra on K + noise, where K is a `CovarianceOperator`.
 
     Attributes:
+        exact: Whether it is exact for the data that it reads.
+        holds_out_groups: Whether its factors' `held_out` takes groups.
         lapack: Whether to call LAPACK directly on a CPU. If false, all runs in plain JAX, as it
             does on other devices.
     """
 
     name: ClassVar[str]
     exact: ClassVar[bool] = True
+    holds_out_groups: ClassVar[bool] = True
     lapack: bool = field(default=True, kw_only=True)
 
     @abstractmethod
@@ -86,7 +89,7 @@ class Solver(ABC):
     def prediction_size(
         self, covariance: CovarianceOperator, domain: Domain, missing: int | None, joint: bool
     ) -> int:
-        """The size of the largest array that predicting one function on `domain` takes."""
+        """The elements in the largest array that predicting one function on `domain` takes."""
         copies = 1 if domain == covariance.domain else 3  # interpolating by FFTs pads
         cross = max(covariance.pair_size, copies * covariance.domain.size * domain.size)
         return max(covariance.count * cross, joint * domain.size**2)

@@ -13,7 +13,7 @@ from jax import Array
 from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_regular, plus_diagonal
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_positive_definite, plus_diagonal
 from numpyro_ino.solvers.base import ENTRY_WORK, Cost, Solver
 from numpyro_ino.solvers.factor import (
     Factor,
@@ -135,7 +135,7 @@ class WhiteningFactor(Factor):
         """Wᵀ W."""
         return self.whiten(self.whiten(jnp.eye(len(self.kept))), transpose=True)
 
-    def is_regular(self) -> Array:
+    def is_positive_definite(self) -> Array:
         return jnp.isfinite(self.whitened).all()
 
     def predict(
@@ -148,9 +148,9 @@ class WhiteningFactor(Factor):
     ) -> Moments:
         cross = covariance.cross(inputs, input_domain, domain)
         mean, features = self._mean_and_features(cross)
-        prior, free = cross.prior_variance(), ~domain.fixed
+        prior, random = cross.prior_variance(), ~domain.fixed
         variance = jnp.maximum(prior - jnp.sum(features**2, 0).reshape(prior.shape), 0)
-        moments = Moments(mean * free[..., None], variance * free)
+        moments = Moments(mean * random[..., None], variance * random)
         if not joint:
             return moments
         features = features.reshape(-1, len(inputs), domain.size)
@@ -203,5 +203,5 @@ class CholeskyFactor(WhiteningFactor):
     def precision(self) -> Array:
         return self.backend.inverse(self.factor)[0]
 
-    def is_regular(self) -> Array:
-        return is_regular(diagonals(self.factor))
+    def is_positive_definite(self) -> Array:
+        return is_positive_definite(diagonals(self.factor))

@@ -91,7 +91,7 @@ class Factor(eqx.Module):
     """A factorised covariance, with the observations that it conditions on."""
 
     @abstractmethod
-    def is_regular(self) -> Array:
+    def is_positive_definite(self) -> Array:
         """Whether the factorisation succeeded."""
 
     @abstractmethod
@@ -103,11 +103,19 @@ class Factor(eqx.Module):
         domain: Domain,
         joint: bool,
     ) -> Moments:
-        """The outputs on `domain` for new `inputs`, and if `joint` their covariance over space."""
+        """The outputs on `domain` for new inputs, and if `joint` their covariance over space.
+
+        Args:
+            covariance: The training functions', which was factorised.
+            inputs: `(count, *input_domain.shape, channels)`.
+        """
 
     @abstractmethod
     def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        """Leave out each function, or all those that share its label in `groups` `(n,)`."""
+        """Leave out each function, or all those that share its label in `groups` `(n,)`.
+
+        With `groups`, only the residuals and the variance are defined.
+        """
 
     @abstractmethod
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:

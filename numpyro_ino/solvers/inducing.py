@@ -54,6 +54,7 @@ class Inducing(Solver):
 
     name: ClassVar[str] = "inducing"
     exact: ClassVar[bool] = False
+    holds_out_groups: ClassVar[bool] = False
     count: int = 3000
     subset: int = 1500
     seed: int = 0
@@ -181,17 +182,17 @@ class InducingPoints(eqx.Module):
 class InducingFactor(Factor):
     """A linear model on the features: its weights' precision's factor, and their whitened mean.
 
-    `residuals`, `noise` (a variance) and `kept` have an entry for each training value.
+    `residuals`, `noise_variance` and `kept` have an entry for each training value.
     """
 
     inducing: InducingPoints
     factor: Array
     whitened: Array
     residuals: Array
-    noise: Array
+    noise_variance: Array
     kept: Array
 
-    def is_regular(self) -> Array:
+    def is_positive_definite(self) -> Array:
         return jnp.isfinite(diagonals(self.factor)).all()
 
     def predict(
@@ -254,7 +255,7 @@ class InducingFactor(Factor):
         def one(at: Array) -> HeldOut:
             features, _ = self.inducing.features(covariance, at)
             features = backend.solve(self.factor, features[None])[0]
-            weights = 1 / self.noise[at]
+            weights = 1 / self.noise_variance[at]
             alpha = weights[:, None] * (self.residuals[at] - features.T @ self.whitened)
             precision = jnp.diag(weights) - (features * weights).T @ (features * weights)
             return held_out_from_precision(

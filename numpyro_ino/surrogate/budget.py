@@ -2,6 +2,8 @@
 
 Work is a count of floating-point operations, of which two cores do about 2e10 a second. Sizes
 follow from such counts, never from the clock, so that a seed fixes the result.
+
+How many draws predict is a matter for every `Posterior`, and is in `inference/thinning.py`.
 """
 
 import math
@@ -31,7 +33,8 @@ LAYERED_ENTRIES, LAYERED_SHARE = 2**22, 0.3
 # Conditioning
 
 # It keeps every frequency, unless their factors take more bytes than a laptop can spare.
-LARGEST_FACTOR = 3.2e9
+# It then leaves out the least of these shares of the outputs' energy that is enough.
+LARGEST_FACTOR, ENERGY_TO_LEAVE_OUT = 3.2e9, (1e-12, 1e-10, 1e-8, 1e-6)
 # With more gaps than this, their own factorisation is slower than the inducing solver.
 MOST_CONDITIONED_GAPS = 6000
 # Inducing points cost their square for each value. Data with many values still gain from more.

@@ -193,6 +193,8 @@ class Custom(Candidate):
     name = "custom"
     seeks_rivals = True
     prior_scale = None
+    # Compiled programs are found by equality, and no two users' functions may share one.
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(self, prior: Callable[[], Kernel], seed: int) -> None:
         self._prior, self._programs = ParamsAsLatents(prior), Programs()
@@ -224,7 +226,7 @@ CANDIDATES = {each.name: each for each in (Stationary(), Position(), Local(), La
 
 
 def candidates_for(prior: Any, has_functions: bool, seed: int) -> list[Candidate]:
-    """Those that `fit`'s argument `prior` asks for, if it is valid for inputs with or without."""
+    """The candidates that `fit`'s argument `prior` names, in the order in which to try them."""
     if prior is None:
         return list(CANDIDATES.values()) if has_functions else [Position()]
     if callable(prior) and not isinstance(prior, Kernel):

@@ -60,7 +60,11 @@ class Dataset:
         groups: Any,
         say: Callable[[str], None],
     ) -> "Dataset":
-        """Check the arguments of `fit`."""
+        """From the arguments of `fit`. `say` takes a note of each change.
+
+        It aligns named dimensions, checks shapes, drops runs without outputs, interpolates gaps,
+        warns of failed runs, and groups the runs whose inputs repeat.
+        """
         check_domain(grid)
         if inputs is None and parameters is None:
             raise ValueError("There is nothing to predict from: give inputs, parameters or both.")

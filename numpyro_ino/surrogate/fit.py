@@ -10,7 +10,7 @@ from numpyro_ino.inference.calibration import Calibration, fit_calibration
 from numpyro_ino.inference.thinning import calibrated_draws
 from numpyro_ino.inference.validation import Validation, validate
 from numpyro_ino.kernels import Kernel
-from numpyro_ino.posterior.posterior import Posterior, assemble
+from numpyro_ino.posterior.posterior import Posterior, with_results
 from numpyro_ino.precision import in_float64
 from numpyro_ino.solvers import Solver
 from numpyro_ino.surrogate.candidates import candidates_for
@@ -54,7 +54,7 @@ def fit(
         inputs: `(n, *grid.shape[, channels])`, or None to predict from `parameters` alone.
         outputs: `(n, *grid.shape[, channels])`. NaN marks a missing value.
         method: `"nuts"`, `"laplace"` (a Gaussian at the mode, checked by importance sampling) or
-            `"map"` (the mode alone). For the slow local and layered priors, Laplace replaces NUTS.
+            `"map"` (the mode alone). Where NUTS would be too slow, Laplace replaces it.
         prior: `"stationary"`, `"position"`, `"local"`, `"layered"` or `"deep"`; by default the one
             that predicts held-out functions best. Or a function of no arguments that samples
             hyperparameters and returns a kernel, for standardised data in the grid's units.
@@ -66,7 +66,7 @@ def fit(
         calibrate: Whether to rescale the bands by the errors on held-out functions.
         solver: As in `InfiniteNO`, but `"auto"` may be approximate, and then says so.
         num_warmup, num_samples, num_chains, target_accept_prob: As in NumPyro. Laplace takes
-            `num_samples` draws.
+            `num_samples` draws, and at least 30.
         progress: Whether to show progress bars and notes.
 
     Returns:
@@ -107,22 +107,24 @@ def fit(
     name = trial.candidate.name
     scores = scores or {name: trial.held_out_error(validation)}
     warn_of_trouble(optimum, scores[name])
-    return assemble(
-        predictor,
-        validation,
-        **sample._asdict(),
-        used=used,
-        site=SITE,
-        units=trial.units,
-        groups=data.groups,
+    posterior = Posterior(
+        sample.ensemble,
+        sample.draws,
+        used,
+        SITE,
+        sample.method,
+        trial.units,
+        data.groups,
         calibration=_calibration(trial, validation) if calibrate else None,
         prior=name,
         scores=scores,
+        pareto_k=sample.pareto_k,
         notes=tuple(log.notes),
     )
+    return with_results(posterior, predictor, validation)
 
 
 def _calibration(trial: Trial, validation: Validation) -> Calibration:
     outputs, data = trial.units.outputs, trial.data
-    shapes = outputs.of_order_one(outputs.restore(validation.mean))
+    shapes = outputs.normalise_by_channel(outputs.restore(validation.mean))
     return fit_calibration(shapes, *validation[1:], data.grid, data.noise is not None)

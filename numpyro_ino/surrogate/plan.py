@@ -37,8 +37,8 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Likelihood:
-    """A likelihood for the hyperparameters: a solver, on some of the functions.
+class MarginalLikelihood:
+    """A marginal likelihood that the budget allows: a solver, on some of the functions.
 
     Attributes:
         imputed: Whether it takes the gaps as filled in.
@@ -62,8 +62,8 @@ class Plan:
         without_nuts: Why NUTS is not worth its time, if it is not.
     """
 
-    cheap: Likelihood
-    final: Likelihood
+    cheap: MarginalLikelihood
+    final: MarginalLikelihood
     solver: Solver
     without_nuts: str | None = None
 
@@ -79,14 +79,14 @@ def make_plan(job: Job) -> Plan:
     dense = isinstance(solver, Dense)
     fewest = min(count, budget.FEWEST_FUNCTIONS_IF_DENSE if dense else budget.FEWEST_FUNCTIONS)
 
-    def within(work: float) -> Likelihood:
+    def within(work: float) -> MarginalLikelihood:
         functions = count
         while functions > fewest and job.work(cheaper, functions) > work:
             functions = max(fewest, int(0.95 * functions))
-        return Likelihood(cheaper, functions, imputed)
+        return MarginalLikelihood(cheaper, functions, imputed)
 
     takes_all = dense and job.work(solver, count) < budget.DENSE_MODE_WORK
-    final = Likelihood(solver, count) if takes_all else within(budget.MODE_WORK)
+    final = MarginalLikelihood(solver, count) if takes_all else within(budget.MODE_WORK)
     return Plan(within(budget.SAMPLING_WORK), final, solver)
 
 
@@ -96,17 +96,17 @@ def layered_plan(job: Job) -> Plan:
     solver = choose_solver(requested, covariance, job.noise_structure)
     affordable = math.isqrt(budget.LAYERED_ENTRIES // covariance.pair_size)
     functions = min(max(affordable, budget.FEWEST_FUNCTIONS_IF_DENSE), covariance.count)
-    likelihood = Likelihood(solver, functions, share=budget.LAYERED_SHARE)
+    likelihood = MarginalLikelihood(solver, functions, share=budget.LAYERED_SHARE)
     return Plan(likelihood, likelihood, solver, "NUTS would take too long with the layered prior")
 
 
 def _inducing_plan(job: Job, solver: Inducing) -> Plan:
-    cheap = Likelihood(solver, job.covariance.count)
+    cheap = MarginalLikelihood(solver, job.covariance.count)
     if solver is job.requested:
         return Plan(cheap, cheap, solver)
     final = replace(cheap, solver=replace(solver, subset=budget.INDUCING_MODE_SUBSET))
     reason = (
-        "with the inducing solver it can afford twice the values that NUTS can. For NUTS, pass "
+        "on the inducing solver it can use twice as many observations as NUTS. For NUTS, pass "
         f"solver=ino.Inducing(count={solver.count}, subset={solver.subset})"
     )
     return Plan(cheap, final, solver, reason)
@@ -131,7 +131,7 @@ def _conditioning_solver(job: Job) -> Solver:
         solver = Inducing(points, budget.INDUCING_SUBSET, job.seed)
     elif solver == "spectral" and not noise.missing:
         solver = Spectral()
-        for share in (1e-12, 1e-10, 1e-8, 1e-6):  # of the outputs' energy, to leave out
+        for share in budget.ENERGY_TO_LEAVE_OUT:
             if solver.cost(covariance, noise).factor_bytes > budget.LARGEST_FACTOR:
                 solver = Spectral(band=bandwidth(job.outputs, covariance.grid, share, np.inf))
     chosen = choose_solver(solver, covariance, noise)

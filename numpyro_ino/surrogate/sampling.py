@@ -49,7 +49,7 @@ class Sampler:
         return "laplace"
 
 
-class Sample(NamedTuple):
+class HyperparameterDraws(NamedTuple):
     """The `draws` as the user sees them, and the `ensemble` of the process at each."""
 
     method: str
@@ -58,7 +58,9 @@ class Sample(NamedTuple):
     pareto_k: float | None = None
 
 
-def draw(optimum: Optimum, method: str, sampler: Sampler, progress: Progress) -> Sample:
+def draw(
+    optimum: Optimum, method: str, sampler: Sampler, progress: Progress
+) -> HyperparameterDraws:
     """Draw by `method`, and warn if the draws cannot be trusted."""
     potential, mode = optimum.potential, optimum.mode
     rng = np.random.default_rng(optimum.trial.job.seed)
@@ -79,6 +81,7 @@ def draw(optimum: Optimum, method: str, sampler: Sampler, progress: Progress) ->
     track = progress.tracker("Laplace's check")
     positions, energies, pareto_k = laplace_draws(potential, mode, sampler.num_samples, rng, track)
     progress.say(f"Laplace's approximation has Pareto k̂ = {pareto_k:.2f}; below 0.7 is good.")
+    # Where Laplace stands in for NUTS the user can do nothing about it, and the note is enough.
     if sampler.method == "laplace" and pareto_k > LARGEST_PARETO_K:
         warn(
             f"Pareto k̂ is {pareto_k:.2f}, above {LARGEST_PARETO_K}: the posterior is not close to "
@@ -90,7 +93,7 @@ def draw(optimum: Optimum, method: str, sampler: Sampler, progress: Progress) ->
 
 def _sample(
     method: str, optimum: Optimum, positions: np.ndarray, stats: dict[str, np.ndarray]
-) -> Sample:
+) -> HyperparameterDraws:
     """From `positions` `(chains, draws, size)`: with named axes, and noise in the user's units."""
     trial, (chains, length, size) = optimum.trial, positions.shape
     values, ensemble = trial.model.at(
@@ -104,7 +107,7 @@ def _sample(
         scale = np.sqrt(np.mean(scale[trial.data.grid.free] ** 2, 0))
         samples["noise"] = np.multiply.outer(samples["noise"], scale.squeeze())
         dims |= {"noise": ["channel"]} if len(scale) > 1 else {}
-    return Sample(method, Draws((chains, length), samples, stats, dims), ensemble)
+    return HyperparameterDraws(method, Draws((chains, length), samples, stats, dims), ensemble)
 
 
 def _judge_chains(draws: Draws) -> None:

@@ -24,7 +24,7 @@ from numpyro_ino.inference.potential import Potential
 from numpyro_ino.inference.validation import validate
 from numpyro_ino.solvers.base import Solver
 from numpyro_ino.surrogate import budget
-from numpyro_ino.surrogate.plan import Likelihood
+from numpyro_ino.surrogate.plan import MarginalLikelihood
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.trial import Trial
 
@@ -64,7 +64,7 @@ class Optimum:
     """A trial at the mode of `likelihood`, with a rival mode if the search met one."""
 
     trial: Trial
-    likelihood: Likelihood
+    likelihood: MarginalLikelihood
     potential: Potential
     mode: Mode
     rival: Mode | None

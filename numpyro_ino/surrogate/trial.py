@@ -24,7 +24,7 @@ from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.candidates import Candidate, Setting
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.model import Hyperprior, Model
-from numpyro_ino.surrogate.plan import Job, Likelihood, Plan
+from numpyro_ino.surrogate.plan import Job, MarginalLikelihood, Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +69,13 @@ class Trial:
         )
         return cls(candidate, data, units, Model(hyperprior, process, outputs), job, plan)
 
-    def potential(self, likelihood: Likelihood, outputs: np.ndarray | None = None) -> Potential:
-        """The hyperparameters' posterior under `likelihood`, of the trial's `outputs` or these."""
+    def potential(
+        self, likelihood: MarginalLikelihood, outputs: np.ndarray | None = None
+    ) -> Potential:
+        """The hyperparameters' posterior under `likelihood`, of the trial's outputs or these.
+
+        It counts a random subset of the functions and of their values, and no constant channel.
+        """
         rng, process = np.random.default_rng(self.job.seed), self.model.process
         rows = np.sort(rng.permutation(len(process.inputs))[: likelihood.functions])
 
@@ -80,7 +85,8 @@ class Trial:
             return values[..., self.data.varying] if values.shape[-1] > 1 else values
 
         outputs = counted(self.model.outputs if outputs is None else outputs)
-        observed = counted(self.data.observed & self.data.grid.free[..., None]) | likelihood.imputed
+        observed = counted(self.data.observed & self.data.grid.free[..., None])
+        observed = np.ones_like(observed) if likelihood.imputed else observed.copy()
         observed &= rng.random((*outputs.shape[:-1], 1)) < likelihood.share
         mask, missing = as_observed(observed, outputs.shape, process.domain)
         process = replace(

@@ -11,7 +11,7 @@ from numpyro_ino.domains.spectral.aliases import aliases_of
 from numpyro_ino.domains.spectral.modes import FourierModes, fourier_modes
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.block_factors import BlockFactors
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_regular, squared
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_positive_definite, squared
 from numpyro_ino.solvers.factor import Basis, Factor, HeldOut, LowRankUpdate, Moments
 from numpyro_ino.solvers.predictive import PointCovariance
 from numpyro_ino.solvers.problem import Observations
@@ -42,8 +42,8 @@ class SpectralFactor(Factor):
     gaps: Gaps | None
     observations: Observations | None
 
-    def is_regular(self) -> Array:
-        regular = is_regular(self.factors.pivots)
+    def is_positive_definite(self) -> Array:
+        regular = is_positive_definite(self.factors.pivots)
         return regular if self.gaps is None else regular & jnp.isfinite(self.gaps.log_volume())
 
     def impute(self, normals: Array) -> Array:

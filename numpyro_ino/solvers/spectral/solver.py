@@ -135,7 +135,7 @@ class Spectral(Solver):
             value = (
                 constant + complete + observations.residuals.shape[-1] * factor.gaps.log_volume()
             )
-            return jnp.where(factor.is_regular(), value, -jnp.inf)
+            return jnp.where(factor.is_positive_definite(), value, -jnp.inf)
         given = (
             jnp.broadcast_to(observations.noise_variance.ravel(), covariance.count),
             analyse(modes, observations.residuals),
