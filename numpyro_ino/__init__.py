@@ -21,14 +21,16 @@ from numpyro_ino.kernels import (
     LocalConv,
     MaternConv,
     MaternIntegral,
+    MaternPool,
     ReLU,
+    Residual,
     Scale,
     Sigmoid,
     Sin,
     Tanh,
 )
 from numpyro_ino.posterior import Posterior, load
-from numpyro_ino.solvers import Dense, Inducing, Spectral
+from numpyro_ino.solvers import Dense, Inducing, Kronecker, Spectral
 from numpyro_ino.surrogate.fit import fit
 
 __all__ = [
@@ -47,14 +49,17 @@ __all__ = [
     "InfiniteNO",
     "Kernel",
     "KernelIntegral",
+    "Kronecker",
     "LeakyReLU",
     "Linear",
     "LocalConv",
     "MaternConv",
     "MaternIntegral",
+    "MaternPool",
     "Posterior",
     "Prediction",
     "ReLU",
+    "Residual",
     "Scale",
     "Sigmoid",
     "Sin",

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import SCALARS
+from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.precision import is_concrete
 
 _INTERMEDIARIES = ("numpyro_ino.", "numpyro.", "jax.", "equinox.", "contextlib", "functools")
@@ -40,13 +42,26 @@ def _masked_to_nan(values: Any) -> Any:
     return np.ma.filled(values.astype(float), np.nan) if masked else values
 
 
-def check_domain(domain: Any) -> None:
-    """Raise TypeError unless the argument `grid` is a domain."""
+def check_domain(domain: Any, name: str = "grid") -> None:
+    """Raise TypeError unless the argument `name` is a domain."""
     if not isinstance(domain, Domain):
         raise TypeError(
-            f"grid must be a Grid, not {type(domain).__name__}. Use Grid(shape, length=...) or "
+            f"{name} must be a Grid, not {type(domain).__name__}. Use Grid(shape, length=...) or "
             "Grid.from_coordinates(x)."
         )
+
+
+def output_domain(grid: Any, input_grid: Any, has_inputs: bool = True) -> Domain:
+    """The domain that the argument `grid` names, after checking it and `input_grid`."""
+    if input_grid is not None:
+        check_domain(input_grid, "input_grid")
+    elif grid is None and has_inputs:
+        raise TypeError(
+            "grid=None means that the outputs are scalars, so the input functions need a grid of "
+            "their own. Pass input_grid=Grid(...)."
+        )
+    check_domain(domain := SCALARS if grid is None else grid)
+    return domain
 
 
 def check_finite(name: str, values: Any, remedy: str = "Remove or repair them.") -> None:
@@ -73,18 +88,24 @@ def with_channel_axis(name: str, values: Any, domain: Domain) -> Any:
         remedy = f"Functions go along the first axis: for a single one, pass {name}[None]."
     else:
         remedy = "Give the grid one entry per axis of a function, in the same order."
-    points = ", ".join(map(str, domain.shape))
+    points = "".join(f", {size}" for size in domain.shape)
     raise ValueError(
-        f"{name} has shape {shape}, but {domain} needs (n, {points}) or (n, {points}, channels). "
+        f"{name} has shape {shape}, but {domain} needs (n{points}) or (n{points}, channels). "
         + remedy
     )
 
 
-def as_inputs(name: str, values: Any, domain: Domain) -> Any:
-    """Finite input functions, `(n, *domain.shape, channels)`."""
+def as_inputs(name: str, values: Any, domain: Domain, gaps: bool = False) -> Any:
+    """Input functions `(n, *domain.shape, channels)`, which are finite, or if `gaps` may be NaN."""
     values = with_channel_axis(name, values, domain)
-    check_finite(name, values, "Inputs must be complete: fill the gaps, or drop those functions.")
+    checked = np.where(np.isnan(values), 0, values) if gaps and is_concrete(values) else values
+    check_finite(name, checked, "Inputs must be complete: fill the gaps, or drop those functions.")
     return values
+
+
+def read_inputs(name: str, values: Any, source: InputDomain, outputs: Domain) -> Any:
+    """As `as_inputs`, moved from the domain that they come on to where the layers read them."""
+    return source.given.interpolate(as_inputs(name, values, source.given), source.read_on(outputs))
 
 
 def as_outputs(outputs: Any, domain: Domain) -> tuple[np.ndarray, np.ndarray]:

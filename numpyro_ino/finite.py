@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import as_floats, as_inputs, check_count, check_domain
+from numpyro_ino.covariance.operator import checked_structure
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.kernels.base import Kernel, check_kernel
 from numpyro_ino.kernels.twins import Slot, Twin
@@ -61,7 +62,7 @@ class FiniteNO(eqx.Module):
         self.out_channels = (
             None if out_channels is None else check_count("out_channels", out_channels)
         )
-        kernel.output_structure(self.in_channels, grid.torus)
+        checked_structure(kernel, self.in_channels, grid.torus, grid)
         extended_channels = self.in_channels * 2 ** sum(axis.walled for axis in grid.axes)
         slot = Slot(grid.torus, self.width, extended_channels, self.out_channels or 1)
         self.body = kernel.twin(slot, key)

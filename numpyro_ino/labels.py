@@ -8,6 +8,7 @@ import numpy as np
 import pandas
 import xarray
 
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid
 
 
@@ -19,11 +20,15 @@ class Labels:
         run: The dimension that counts the functions.
         dims: Those of one function: the grid's axes in order, and then any of channels.
         coordinates: For each of `dims`, its labels; empty where it has none.
+        dtypes: The types of those labels. Dates are kept as text.
+        name: The functions' own.
     """
 
     run: str | None = None
     dims: tuple[str, ...] = ()
     coordinates: tuple[tuple, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    name: str | None = None
 
     @classmethod
     def of(cls, name: str, functions: Any, grid: Grid, partner: Any = None) -> "Labels":
@@ -35,13 +40,40 @@ class Labels:
         dims, shared = _names(functions), _names(partner)
         if len(dims) - grid.ndim not in (1, 2):
             return cls()
-        if not (space := _spatial_dims(name, functions, grid, shared)):
+        if not (space := _spatial_dims(name, functions, grid, shared)) and grid.ndim:
             return cls()
         run, *channel = sorted(
             set(dims) - set(space), key=lambda d: (d not in shared, dims.index(d))
         )
         own = (*space, *channel)
-        return cls(run, own, tuple(_coordinate(functions, dim) for dim in own))
+        coordinates = tuple(_coordinate(functions, dim) for dim in own)
+        dtypes = tuple(functions[dim].values.dtype.str for dim in own)
+        return cls(run, own, coordinates, dtypes, functions.name and str(functions.name))
+
+    def on(self, trained: Domain, domain: Domain, channels: int | None) -> dict[str, Any]:
+        """The labels, or None, of each dimension of one function on `domain`.
+
+        Args:
+            trained: The domain of the functions that had these labels.
+            channels: The length of the channel axis, if there is one.
+        """
+        axes = (
+            list("xyz")[: domain.ndim]
+            if domain.ndim <= 3
+            else [f"x{k}" for k in range(domain.ndim)]
+        )
+        dims = self.dims or (*axes, *["channel"] * bool(channels))
+        found = dict(zip(dims, [*domain.axis_coordinates, np.arange(channels or 0)], strict=False))
+        for k, (dim, labels, dtype) in enumerate(
+            zip(dims, self.coordinates, self.dtypes, strict=False)
+        ):
+            if labels:
+                found[dim] = np.array(labels, dtype)
+            if labels and k < domain.ndim:
+                found[dim] = _moved(
+                    found[dim], trained.axis_coordinates[k], domain.axis_coordinates[k]
+                )
+        return found
 
     def align(self, name: str, values: Any) -> Any:
         """Put a DataArray's dimensions, and the labels along them, in this order.
@@ -59,7 +91,8 @@ class Labels:
                 "each function. Rename them to match, or pass a plain array in that order."
             )
         for dim, labels in zip(self.dims, self.coordinates, strict=True):
-            values = values.isel({dim: _order(name, _coordinate(values, dim), labels)})
+            dates = values[dim].dtype.kind == "M"  # whose text sorts as they do
+            values = values.isel({dim: _order(name, _coordinate(values, dim), labels, dates)})
         return values.transpose(..., *self.dims)
 
     def broadcast(self, name: str, values: Any) -> Any:
@@ -68,6 +101,15 @@ class Labels:
         if not set(given) & {self.run, *self.dims}:
             return values
         return self.align(name, values.expand_dims([d for d in self.dims if d not in given]))
+
+    def run_coordinate(self, *arguments: Any) -> Any:
+        """The first of these functions' or tables' own labels for their runs; or None."""
+        for values in arguments:
+            if isinstance(values, pandas.DataFrame):
+                return values.index.values
+            if self.run in _names(values) and self.run in values.indexes:
+                return values[self.run].values
+        return None
 
     def runs(self, values: Any) -> tuple:
         """The labels of the runs in functions or in a table; empty if they have none."""
@@ -133,6 +175,7 @@ def _coordinate(values: xarray.DataArray, dim: Any) -> tuple:
     if dim not in values.indexes:
         return ()
     labels = values[dim].values
+    labels = labels.astype(int) if labels.dtype.kind == "m" else labels
     return tuple((labels if labels.dtype.kind in "iuf" else labels.astype(str)).tolist())
 
 
@@ -167,17 +210,29 @@ def _same_points(labels: tuple, coordinates: np.ndarray) -> bool:
     return np.allclose(np.sort(labels), coordinates, rtol=0, atol=1e-3 * np.ptp(coordinates))
 
 
+def _moved(labels: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The labels of the coordinates `new`, given those of `old`. They may run the other way."""
+    if np.array_equal(old, new):
+        return labels
+    if labels.dtype.kind not in "iufMm" or len(labels) < 2:
+        return new
+    labels = labels.astype(f"{labels.dtype.kind}8[ns]" if labels.dtype.kind in "Mm" else float)
+    return labels[0] + (labels[-1] - labels[0]) * ((new - old[0]) / (old[-1] - old[0]))
+
+
 def _is_permutation(given: tuple, wanted: tuple) -> bool:
     return len(given) == len(wanted) == len(set(given)) and set(given) == set(wanted)
 
 
-def _order(name: str, given: tuple, wanted: tuple) -> Any:
+def _order(name: str, given: tuple, wanted: tuple, dates: bool) -> Any:
     """The index that puts the labels `given` in the order of those `wanted`."""
     if not given or not wanted or given == wanted:
         return slice(None)
     if _is_permutation(given, wanted):
         return pandas.Index(given).get_indexer(wanted)
-    if isinstance(given[0], str) or isinstance(wanted[0], str):
+    if isinstance(given[0], str) != isinstance(wanted[0], str) or (
+        isinstance(given[0], str) and not dates
+    ):
         raise ValueError(
             f"{name} has the labels {list(given[:8])} where the training data had "
             f"{list(wanted[:8])}. Give the same ones, in any order."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,12 +12,13 @@ from jax.typing import ArrayLike
 from numpyro_ino.checks import check_count
 from numpyro_ino.distributions import InfiniteNO, Prediction
 from numpyro_ino.distributions.query import as_batch
-from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.convolutions import Filter
 from numpyro_ino.memory import require_memory
-from numpyro_ino.posterior.posterior import Posterior, operator_domain
+from numpyro_ino.posterior.posterior import Posterior, abstract_process
 from numpyro_ino.precision import in_float64
 
 if TYPE_CHECKING:
@@ -41,7 +43,8 @@ def prediction(
     """One predicted function, with its band.
 
     In one dimension it draws on one axes. In two it draws maps of the mean and of the band's
-    half-width, and with `truth` of that and of the error: two or four axes.
+    half-width, and with `truth` of that and of the error: two or four axes. Scalar outputs are
+    all drawn, with error bars. Data that came as DataArrays keep their names and coordinates.
 
     Args:
         truth: The true outputs, of all the predicted functions or of this one.
@@ -54,37 +57,46 @@ def prediction(
         >>> prior = ino.InfiniteNO(ino.MaternConv(1.0, 1.5), f, Grid(16), noise=0.1)
         >>> ax = ino.plot.prediction(prior.condition(f).predict(f), f, index=2)
     """
-    grid = _drawable(prediction.grid)
-
-    def pick(values: Any) -> np.ndarray:
-        values = np.broadcast_to(values, prediction.shape())
-        values = values.reshape(-1, *grid.shape, np.prod(prediction.event_shape) // grid.size)
-        if not (-len(values) <= index < len(values) and 0 <= channel < values.shape[-1]):
-            raise ValueError(
-                f"There are {len(values)} functions of {values.shape[-1]} channels, so "
-                f"index={index} or channel={channel} is out of range."
-            )
-        return values[index, ..., channel]
-
-    mean, lower, upper = map(pick, (prediction.mean, *prediction.interval(prob)))
-    actual = None if truth is None else pick(_like(prediction, truth, prediction.event_shape))
+    grid, data = _drawable(prediction.grid), prediction.to_xarray(prob)
+    if truth is not None:
+        truth = _like(prediction, truth, prediction.event_shape)
+        data["truth"] = data["mean"].dims, np.broadcast_to(truth, prediction.shape())
+    dims = data["mean"].dims[len(prediction.batch_shape) :][: grid.ndim]
+    channels, name = (
+        math.prod(prediction.event_shape) // grid.size,
+        data.attrs.get("name", "output"),
+    )
+    count = math.prod(prediction.batch_shape)
+    if not (-count <= index < count and 0 <= channel < channels):
+        raise ValueError(
+            f"There are {count} functions of {channels} channels, so index={index} or "
+            f"channel={channel} is out of range."
+        )
+    fields = {
+        str(key): x.values.reshape(count, *grid.shape, -1)[..., channel] for key, x in data.items()
+    }
+    if not grid.ndim:
+        return _error_bars(_axes(ax), fields, name, prob)
+    fields = {key: x[index] for key, x in fields.items()}
+    mean, lower, upper = fields["mean"], fields["lower"], fields["upper"]
     if grid.ndim == 1:
-        ax, x = _axes(ax), grid.coordinates[0]
+        ax, x = _axes(ax), data[dims[0]].values
         (line,) = ax.plot(x, mean, label="mean")
         ax.fill_between(
             x, lower, upper, color=line.get_color(), alpha=0.3, lw=0, label=f"{prob:.0%} band"
         )
-        if actual is not None:
-            ax.plot(x, actual, "k--", lw=1, label="truth")
-        ax.set(xlabel="x", ylabel="output")
+        if truth is not None:
+            ax.plot(x, fields["truth"], "k--", lw=1, label="truth")
+        ax.set(xlabel=dims[0], ylabel=name)
         ax.legend()
         return ax
     levels, widths = {"mean": mean}, {f"half-width of the {prob:.0%} band": (upper - lower) / 2}
-    if actual is not None:
-        levels, widths = {"truth": actual} | levels, widths | {"absolute error": abs(mean - actual)}
-    axes = _row(ax, 2 * len(levels))
-    _maps(axes[: len(levels)], levels, grid, "viridis")
-    _maps(axes[len(levels) :], widths, grid, "magma")
+    if truth is not None:
+        levels = {"truth": fields["truth"]} | levels
+        widths |= {"absolute error": abs(mean - fields["truth"])}
+    axes, coordinates = _row(ax, 2 * len(levels)), {dim: data[dim].values for dim in dims}
+    _maps(axes[: len(levels)], levels, coordinates, "viridis")
+    _maps(axes[len(levels) :], widths, coordinates, "magma")
     return axes
 
 
@@ -115,7 +127,8 @@ def prior_draws(
         ax.set(xlabel="x", ylabel="output")
         return ax
     axes = _row(ax, count)
-    _maps(axes, {f"draw {k + 1}": draw for k, draw in enumerate(draws)}, grid, "viridis")
+    fields = {f"draw {k + 1}": draw for k, draw in enumerate(draws)}
+    _maps(axes, fields, dict(zip("xy", grid.coordinates, strict=True)), "viridis")
     return axes
 
 
@@ -156,23 +169,24 @@ def spectrum(
     Examples:
         >>> spectrum(posterior, axis=0)  # doctest: +SKIP
     """
-    grid, kept = as_grid(operator_domain(posterior)), evenly(len(posterior), _MOST_SPECTRA)
+    covariance, kept = abstract_process(posterior).covariance, evenly(len(posterior), _MOST_SPECTRA)
     kernels = jax.tree.map(lambda *draws: np.stack(draws), *map(posterior.kernel, kept))
-    if not 0 <= axis < grid.ndim:
-        raise ValueError(f"The grid has {grid.ndim} axes, so axis={axis} is out of range.")
-    layers = [layer for layer in kernels.layers() if isinstance(layer, Filter)]
+    if not 0 <= axis < (ndim := max(covariance.domain.ndim, covariance.inputs_on.ndim)):
+        raise ValueError(f"The grid has {ndim} axes, so axis={axis} is out of range.")
+    placed = kernels.placed_layers(covariance.input_torus)
+    layers = [(x, torus) for x, torus in placed if isinstance(x, Filter) and axis < torus.ndim]
     if not layers:
         raise ValueError("The kernel has no convolution or Matérn layer, and so no spectrum.")
 
-    def power(layer: Any) -> Any:
-        factors = enumerate(layer.power(grid.torus))
+    def power(torus: Torus, layer: Any) -> Any:
+        factors = enumerate(layer.power(torus))
         return layer.variance * math.prod(x if k == axis else x[0] for k, x in factors)
 
     ax = _axes(ax)
-    for number, layer in enumerate(layers, start=1):
-        powers = np.asarray(in_float64(jax.jit(jax.vmap(power)))(layer))
+    for number, (layer, torus) in enumerate(layers, start=1):
+        powers = np.asarray(in_float64(jax.jit(jax.vmap(partial(power, torus))))(layer))
         lower, median, upper = np.quantile(powers, [0.5 - prob / 2, 0.5, 0.5 + prob / 2], axis=0)
-        cycles = np.arange(len(median)) / grid.torus.period[axis]
+        cycles = np.arange(len(median)) / torus.period[axis]
         name = type(layer).__name__ + f" (layer {number})" * (len(layers) > 1)
         (line,) = ax.plot(cycles, median, ".-", label=name)
         ax.fill_between(cycles, lower, upper, color=line.get_color(), alpha=0.3, lw=0)
@@ -217,12 +231,39 @@ def _row(axes: Any, count: int) -> np.ndarray:
     return np.ravel(axes)
 
 
+def _error_bars(ax: "Axes", fields: dict[str, np.ndarray], name: str, prob: float) -> "Axes":
+    """Scalar predictions against the truth, or without it in their order."""
+    mean, bars = (
+        fields["mean"],
+        [fields["mean"] - fields["lower"], fields["upper"] - fields["mean"]],
+    )
+    x = fields.get("truth", np.arange(len(mean)))
+    ax.errorbar(x, mean, bars, fmt="o", ms=4, label=f"mean and {prob:.0%} interval")
+    if "truth" in fields:
+        ax.axline((mean[0], mean[0]), slope=1, color="0.6", lw=1, zorder=0)
+    ax.set(xlabel=f"true {name}" if "truth" in fields else "run", ylabel=f"predicted {name}")
+    ax.legend()
+    return ax
+
+
 def _maps(
-    axes: Sequence | np.ndarray, fields: dict[str, np.ndarray], grid: Grid, colours: str
+    axes: Sequence | np.ndarray,
+    fields: dict[str, np.ndarray],
+    coordinates: dict[Any, np.ndarray],
+    colours: str,
 ) -> None:
-    """Draw the fields on one colour scale."""
+    """Draw the fields on one colour scale.
+
+    The last axis runs across, as in xarray, unless the first is x or a longitude.
+    """
+    first, last = coordinates
+    first_across = str(first).lower() in ("x", "lon", "longitude")
+    x, y = (first, last) if first_across else (last, first)
     low, high = np.nanmin(list(fields.values())), np.nanmax(list(fields.values()))
-    for ax, (title, field) in zip(axes, fields.items(), strict=True):
-        mesh = ax.pcolormesh(*grid.coordinates, field.T, cmap=colours, vmin=low, vmax=high)
-        ax.set(title=title, xlabel="x", ylabel="y")
+    for ax, (title, values) in zip(axes, fields.items(), strict=True):
+        values = values.T if first_across else values
+        mesh = ax.pcolormesh(
+            coordinates[x], coordinates[y], values, cmap=colours, vmin=low, vmax=high
+        )
+        ax.set(title=title, xlabel=x, ylabel=y)
         ax.figure.colorbar(mesh, ax=ax)

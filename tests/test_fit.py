@@ -17,6 +17,7 @@ from numpyro_ino.inference import calibration
 from numpyro_ino.preprocessing.screening import bandwidth
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.standardising import keeping_shifts, shrinking_at_walls, standard_units
 
 F, U, GRID = smooth_pairs(60)
 N = 24
@@ -286,8 +287,15 @@ def test_data_that_contradict_the_grid_are_warned_of():
 @given(st.floats(-6, 6), st.floats(-1e3, 1e3), st.booleans())
 def test_standardised_data_do_not_depend_on_units(exponent, shift, local):
     grid = ino.Grid(12, boundary="open")
+    per_point = shrinking_at_walls if local else keeping_shifts
     one, other = dataset(grid=grid), dataset(u=10**exponent * (U + shift), grid=grid)
-    close(*(data.units(local).outputs.standardise(data.outputs) for data in (one, other)), 1e-9)
+    close(
+        *(
+            standard_units(data, per_point(data)).outputs.standardise(data.outputs)
+            for data in (one, other)
+        ),
+        1e-9,
+    )
 
 
 def test_the_band_ends_with_the_energy_unless_there_is_noise(rng):

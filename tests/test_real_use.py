@@ -16,7 +16,7 @@ from problems import close, smooth_pairs
 
 import numpyro_ino as ino
 from numpyro_ino.labels import Labels
-from numpyro_ino.posterior.trajectories import find_trajectories
+from numpyro_ino.posterior.trajectories import find_trajectories, path_scale
 from numpyro_ino.surrogate.dataset import Dataset
 
 F, U, GRID = smooth_pairs(40)
@@ -233,18 +233,27 @@ def test_pairs_in_any_order_join_up_into_their_trajectories(order):
     assert sorted(np.take(order, x).tolist() for x in found) == np.arange(12).reshape(3, 4).tolist()
 
 
-def test_rollouts_are_rescaled_where_errors_outlast_the_models_own(monkeypatch):
-    # Each trajectory drifts at a rate of its own, which the model takes for independent noise.
-    def coverage(seed):
-        steps, (initial, _, grid) = np.arange(7)[:, None], smooth_pairs(140)
-        drift = 0.02 * np.random.default_rng(seed).normal(size=(140, 1, 1))
-        states = initial[:, None] * 0.9**steps + drift * steps
-        before, after = (x[:20].reshape(-1, 12) for x in (states[:, :-1], states[:, 1:]))
-        options = {"method": "map", "prior": "stationary", "progress": False}
-        posterior = ino.fit(before, after, grid, groups=np.repeat(np.arange(20), 6), **options)
-        paths = posterior.rollout(states[20:, 0], 6, key=jax.random.key(0), count=40)[:, :, -1]
-        return np.mean(np.abs(states[20:, -1] - paths.mean(0)) < 1.7 * paths.std(0, ddof=1))
+def test_paths_that_are_too_narrow_on_held_out_trajectories_are_widened(rng):
+    states = smooth_pairs(60)[0][:, None] * 0.9 ** np.arange(4)[:, None]
+    before, after = (x.reshape(-1, 12) for x in (states[:, :-1], states[:, 1:]))
+    posterior = fit(before, after)
 
-    rescaled = np.mean([coverage(seed) for seed in range(3)])
-    monkeypatch.setattr("numpyro_ino.posterior.posterior.path_scale", lambda *_: np.ones(1))
-    assert np.mean([coverage(seed) for seed in range(3)]) < 0.8 < rescaled < 0.99
+    def roll(rest, initial, _, steps, count):
+        """Paths whose mean errs by twice their spread."""
+        assert rest.outputs.shape[1] < len(before)
+        truth = initial[:, None] * 0.9 ** np.arange(1, steps + 1)[:, None, None]
+        return (
+            truth
+            + 0.02 * rng.normal(size=truth.shape)
+            + 0.01 * rng.normal(size=(count, *truth.shape))
+        )
+
+    assert 1.8 < path_scale(posterior._ensemble, posterior._units, 3, roll)[0] < 2.4
+
+
+def test_rollouts_take_the_factor_from_held_out_trajectories(monkeypatch):
+    states = smooth_pairs(12)[0][:, None] * 0.9 ** np.arange(3)[:, None]
+    posterior = fit(*(x.reshape(-1, 12) for x in (states[:, :-1], states[:, 1:])))
+    monkeypatch.setattr("numpyro_ino.posterior.trajectories._factor", lambda scores: 3.0)
+    first_steps = posterior.rollout(states[0, 0], 2, key=jax.random.key(0), count=32)[:, 0]
+    assert 2 < np.mean(first_steps.std(0) / posterior.predict(states[0, 0]).std) < 4

@@ -1,7 +1,7 @@
 """The forms in which a covariance c_ij(x, y) passes from layer to layer, for a tile of pairs."""
 
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +29,10 @@ class Form:
     def spectrum(self) -> Array:
         """`torus.analyse` of the covariance averaged over positions: P(s) times `torus.size`."""
         raise NotImplementedError
+
+    def pooled(self, gains: Array) -> Array:
+        """The sum of `spectrum` times `gains`, `(rows, columns)`."""
+        return jnp.tensordot(gains, self.spectrum(), self.torus.ndim)
 
     def full(self) -> "Full":
         """This covariance between every two points."""
@@ -70,8 +74,27 @@ class Lags(Form):
 
     def __add__(self, other: Form) -> Form:
         if isinstance(other := other.materialize(), Lags):
-            return replace(self, values=self.values + other.values)
+            return Lags(self.torus, self.pairs, self.values + other.values)
         return super().__add__(other)
+
+    def factors(self) -> tuple[Array, Array]:
+        """For a covariance that is constant or separable: the levels, and the correlation."""
+        ones = jnp.ones((1,) * self.values.ndim)
+        return self.values.reshape(self.values.shape[-2:]), ones
+
+
+@dataclass(frozen=True)
+class Separable(Lags):
+    """`values` is `correlation` `(*torus.lag_shape, 1, 1)` times `level` `(rows, columns)`."""
+
+    level: Array
+    correlation: Array
+
+    def scaled(self, factor: Array | float) -> "Separable":
+        return replace(self, values=factor * self.values, level=factor * self.level)
+
+    def factors(self) -> tuple[Array, Array]:
+        return self.level, self.correlation
 
 
 @dataclass(frozen=True)
@@ -130,6 +153,12 @@ class Features(Form):
     def spectrum(self) -> Array:
         left, right = (side.reshape(-1, *side.shape[2:]) for side in (self.left, self.right))
         return self._inner(jnp.tile(self.weights, len(self.left)), left, right)
+
+    def pooled(self, gains: Array) -> Array:
+        """One matrix product, with no spectrum for each pair."""
+        left = self.left * (along(self.weights, 0, gains.ndim + 1) * gains)[..., None]
+        left, right = (side.reshape(-1, side.shape[-1]) for side in (left, self.right))
+        return self.pairs.combine(partial(jnp.einsum, "t...,t...->..."), left, right)
 
     def full(self) -> Full:
         spare = (1,) * self.torus.ndim

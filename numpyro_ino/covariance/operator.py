@@ -16,7 +16,7 @@ from numpyro_ino.covariance.forms import Features, Form, Lags
 from numpyro_ino.covariance.outputs import at_points, between
 from numpyro_ino.covariance.pairs import Diagonal, Matched, Pairs, Rectangle, Triangle
 from numpyro_ino.covariance.patches import Locations, Patches
-from numpyro_ino.covariance.structure import Layers, Structure
+from numpyro_ino.covariance.structure import Deviation, Layers, Separability, Structure
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.spectral.modes import FourierModes
@@ -42,17 +42,21 @@ class CovarianceOperator(eqx.Module):
 
     This is all that a solver sees of a kernel. Any operator gives its `diagonal`, its `matrix` and
     its `cross` covariance with new functions. Its `structure` says whether it also has single
-    `entries`, and whether it is stationary and so has `blocks`.
+    `entries`, whether it is stationary and so has `blocks`, and whether it has `kronecker_factors`.
 
     Attributes:
-        inputs: `(n, *domain.shape, channels)`.
+        inputs: `(n, *domain.shape, channels)`, or on `input_domain` if there is one.
         refinement: How many times finer than `domain` the layers are evaluated, on each axis.
+        residual: Each function's own deviation. K includes it, between a function and itself.
+        input_domain: That of the inputs, if it is another region than that of the outputs.
     """
 
     kernel: Layers
     inputs: Array
     domain: Domain = eqx.field(static=True)
     refinement: tuple[int, ...] | None = eqx.field(static=True, default=None)
+    residual: Deviation | None = None
+    input_domain: Domain | None = eqx.field(static=True, default=None)
 
     @property
     def count(self) -> int:
@@ -67,15 +71,26 @@ class CovarianceOperator(eqx.Module):
     @property
     def structure(self) -> Structure:
         """What is known of K in advance. It raises if the kernel is invalid on this domain."""
-        return self.kernel.output_structure(self.inputs.shape[-1], self._refined_torus)
+        torus = self._from_inputs(self._refined_torus)
+        return checked_structure(self.kernel, self.inputs.shape[-1], torus, self.grid)
 
     @property
     def pair_size(self) -> int:
         """The most values that one pair of functions takes on its way through the layers."""
-        structure = self.structure
+        structure, tori = self.structure, (self.input_torus, self.torus)
         if structure.costly or not structure.stationary:
-            return self.torus.size**2
-        return math.prod(self.torus.lag_shape)
+            return max(torus.size for torus in tori) ** 2
+        return max(math.prod(torus.lag_shape) for torus in tori)
+
+    @property
+    def inputs_on(self) -> Domain:
+        """The domain of `inputs`."""
+        return self.input_domain or self.domain
+
+    @property
+    def without_residual(self) -> "CovarianceOperator":
+        """The operator's own covariance."""
+        return replace(self, residual=None)
 
     @property
     def entry_size(self) -> tuple[int, int]:
@@ -96,7 +111,7 @@ class CovarianceOperator(eqx.Module):
         inputs = self.inputs if others is None else jnp.concatenate([self.inputs, others])
         first = 0 if others is None else self.count
         width, size = len(inputs) - first, self.domain.size
-        evaluate = self._evaluator(self._features(self._place(inputs, self.domain)))
+        evaluate = self._evaluator(self._features(self._place(inputs, self.inputs_on)))
 
         def tile(rows: Array) -> Array:
             values = between(evaluate(Rectangle(rows, slice(first, None))), self.grid, self.grid)
@@ -109,14 +124,39 @@ class CovarianceOperator(eqx.Module):
 
     def cross(self, inputs: Array, input_domain: Domain, domain: Domain) -> "CrossCovariance":
         """The covariance with, and of, the outputs on `domain` for new `inputs`."""
-        both = [self._place(self.inputs, self.domain), self._place(inputs, input_domain)]
-        evaluate = self._evaluator(self._features(jnp.concatenate(both)))
+        both = [self._place(self.inputs, self.inputs_on), self._place(inputs, input_domain)]
+        evaluate = self.without_residual._evaluator(self._features(jnp.concatenate(both)))
         cross = evaluate(Rectangle(slice(self.count), slice(self.count, None)))
-        # Where the layers' grid is padded it has no mirror images, whatever walls the new one has.
-        axes = zip(as_grid(domain).axes, self.grid.boundary, strict=True)
-        grid = Grid.from_axes([replace(axis, boundary=boundary) for axis, boundary in axes])
         diagonal = evaluate(Diagonal(len(inputs), self.count))
-        return CrossCovariance(self, grid, len(inputs), cross, diagonal)
+        return CrossCovariance(self, self._like_own(domain), len(inputs), cross, diagonal)
+
+    def kronecker_factors(self) -> tuple[Array, Array]:
+        """G `(n, n)` and A `(m, m)`, where K without the residual is separable: G ⊗ A."""
+        features = self._features(self._place(self.inputs, self.inputs_on))
+        evaluate, count = self.without_residual._evaluator(features), self.count
+
+        def levels(rows: Array) -> Array:
+            return _spread(_factors(evaluate(Rectangle(rows, slice(None))))[0], len(rows), count)
+
+        tiles, size = split_evenly(count, tile_size() // (self.pair_size * count))
+        rows = np.minimum(np.arange(tiles * size), count - 1).reshape(tiles, size)
+        correlation = _factors(evaluate(features.pairs))[1]
+        among_functions = _map_tiles(levels, rows).reshape(-1, count)[:count]
+        return among_functions, _between_nodes(self.torus, correlation, self.grid, self.grid)
+
+    def residual_matrix(self, domain: Domain | None = None) -> Array:
+        """The residual's covariance between the nodes of `domain`, by default its own; or zeros."""
+        grid = self._like_own(domain or self.domain)
+        if self.residual is None:
+            return jnp.zeros((grid.size, grid.size))
+        return _between_nodes(self.torus, self.residual.lags(self.torus), grid, grid)
+
+    def residual_by_mode(self, modes: FourierModes) -> Array:
+        """The residual's variance in each Fourier mode, `(modes,)`; or zeros."""
+        if self.residual is None:
+            return jnp.zeros(len(modes))
+        form = Lags(self.torus, Diagonal(1), self.residual.lags(self.torus))
+        return self._by_mode(form, modes)[:, 0, 0, 0]
 
     def entries(self, rows: Array, columns: Array | None = None) -> Array:
         """K[rows][:, columns], for flat indices into `(n, *domain.shape)`.
@@ -127,7 +167,7 @@ class CovarianceOperator(eqx.Module):
         signs, images = zip(*self._images(rows if columns is None else columns), strict=True)
         before = () if columns is None else (next(self._images(rows))[1],)
         pairs = Rectangle(slice(count), slice(count * len(before), None))
-        values = _at_one_point(self._evaluator(self._patches(*before, *images))(pairs))
+        values = self._at_locations(*before, *images)(pairs)
         values = jnp.broadcast_to(values, (count, len(signs) * len(images[0][0])))
         return sum(map(jnp.multiply, signs, jnp.split(values, len(signs), 1)), jnp.zeros(()))
 
@@ -135,9 +175,9 @@ class CovarianceOperator(eqx.Module):
         """The diagonal of `entries(rows)`."""
         count = len(rows)
         signs, images = zip(*self._images(rows), strict=True)
-        evaluate = self._evaluator(self._patches(*images))
+        evaluate = self._at_locations(*images)
         parts = [slice(k * count, (k + 1) * count) for k in range(len(signs))]
-        terms = (_at_one_point(evaluate(Matched(parts[0], part)))[0] for part in parts)
+        terms = (evaluate(Matched(parts[0], part))[0] for part in parts)
         return jnp.maximum(sum(map(jnp.multiply, signs, terms), jnp.zeros(count)), 0)
 
     def blocks(
@@ -149,7 +189,7 @@ class CovarianceOperator(eqx.Module):
             tiles: Some of `block_tiles`; by default all.
             finish: Applied to each tile before it is stored.
         """
-        evaluate = self._evaluator(self._features(self._place(self.inputs, self.domain)))
+        evaluate = self._evaluator(self._features(self._place(self.inputs, self.inputs_on)))
 
         def tile(rows: Array) -> Array:
             form = evaluate(Triangle(self.count, rows))
@@ -184,21 +224,64 @@ class CovarianceOperator(eqx.Module):
     def _refined_torus(self) -> Torus:
         return self.grid.torus.refined(self.refinement or (1,) * self.domain.ndim)
 
-    def _evaluator(self, diagonal: Form) -> Callable[[Pairs], Form]:
+    @property
+    def input_torus(self) -> Torus:
+        """Where the first layers are evaluated."""
+        torus = self._from_inputs(self.torus)
+        return torus if self.structure.symmetric else replace(torus, even=(False,) * torus.ndim)
+
+    def _from_inputs(self, torus: Torus) -> Torus:
+        """The torus on which the layers start, if they end on this one."""
+        if self.input_domain is None:
+            return torus
+        return replace(as_grid(self.input_domain).torus, target=torus)
+
+    def _like_own(self, domain: Domain) -> Grid:
+        """Where the layers' grid is padded it has no mirror images, whatever walls `domain` has."""
+        axes = zip(as_grid(domain).axes, self.grid.boundary, strict=True)
+        return Grid.from_axes([replace(axis, boundary=boundary) for axis, boundary in axes])
+
+    def _evaluator(self, diagonal: Features) -> Callable[[Pairs], Form]:
         """The outputs' covariance for any pairs, from that of each input with itself."""
-        through_layers = self.kernel.bind(diagonal)
-        return lambda pairs: through_layers(replace(diagonal, pairs=pairs))
+        through_layers, functions = (
+            self.kernel.bind(diagonal),
+            jnp.arange(diagonal.values.shape[-1]),
+        )
+        residual = None if self.residual is None else self.residual.lags(self.torus)
+
+        def evaluate(pairs: Pairs) -> Form:
+            form = through_layers(replace(diagonal, pairs=pairs))
+            if residual is None:
+                return form
+            same = pairs.combine(jnp.equal, functions, functions)
+            return form + Lags(form.torus, pairs, residual * same)
+
+        return evaluate
+
+    def _at_locations(self, *indices: tuple[Array, ...]) -> Callable[[Pairs], Array]:
+        """The covariance on the torus for any pairs of these locations, taken in turn."""
+        index, torus = tuple(map(jnp.concatenate, zip(*indices, strict=True))), self.grid.torus
+        locations = Locations(torus, self.grid.extend(jnp.asarray(self.inputs)), index)
+        patches = Patches.of(locations, Diagonal(len(index[0])))
+        through_layers = self.kernel.bind(patches)
+
+        def evaluate(pairs: Pairs) -> Array:
+            values = _at_one_point(through_layers(replace(patches, pairs=pairs)))
+            if self.residual is None:
+                return values
+            function, *lags = (pairs.combine(jnp.subtract, x, x) for x in index)
+            stored = zip(torus.harmonics, lags, strict=True)
+            at = (jnp.asarray(axis.lag_index)[lag % axis.size] for axis, lag in stored)
+            return values + (function == 0) * self.residual.lags(torus)[*at, 0, 0]
+
+        return evaluate
 
     def _place(self, inputs: Array, domain: Domain) -> Array:
-        return self.grid.place_on_torus(jnp.asarray(inputs), as_grid(domain), self.torus)
+        grid = as_grid(self.inputs_on)
+        return grid.place_on_torus(jnp.asarray(inputs), as_grid(domain), self.input_torus)
 
     def _features(self, functions: Array) -> Features:
-        return Features.of(functions, self.torus, Diagonal(len(functions)))
-
-    def _patches(self, *indices: tuple[Array, ...]) -> Patches:
-        index = tuple(map(jnp.concatenate, zip(*indices, strict=True)))
-        locations = Locations(self.grid.torus, self.grid.extend(jnp.asarray(self.inputs)), index)
-        return Patches.of(locations, Diagonal(len(index[0])))
+        return Features.of(functions, self.input_torus, Diagonal(len(functions)))
 
     def _images(self, rows: Array) -> Iterator[tuple[int, tuple[Array, ...]]]:
         """The rows' locations on the torus, and then their mirror images, each with its sign."""
@@ -215,7 +298,7 @@ class CovarianceOperator(eqx.Module):
         """Stack the variances that `read` takes from each function's covariance with itself."""
 
         def one(inputs: Array) -> Array:
-            features = self._features(self._place(inputs[None], self.domain))
+            features = self._features(self._place(inputs[None], self.inputs_on))
             return read(self._evaluator(features)(Diagonal(1)))[..., 0, 0]
 
         batch = max(1, tile_size() // self.pair_size)
@@ -256,20 +339,54 @@ class CrossCovariance:
         parts = _spread(values, self._training.count, self.count)
         return parts[:, 0] + 1j * parts[:, 1] if parts.shape[1] == 2 else parts[:, 0]
 
+    def kronecker_factors(self) -> tuple[Array, Array]:
+        """The same as G `(n, count)` and A `(m, domain.size)`, if it is separable."""
+        (levels, correlation), training = _factors(self._cross), self._training
+        between_nodes = _between_nodes(training.torus, correlation, training.grid, self.domain)
+        return _spread(levels, training.count, self.count), between_nodes
+
     def prior_matrices(self) -> Array:
         """Each new function's own covariance, `(count, domain.size, domain.size)`."""
-        return self._by_function(between(self._diagonal, self.domain, self.domain))
+        return self._by_function(between(self._with_residual, self.domain, self.domain))
 
     def prior_variance(self) -> Array:
         """The diagonals of `prior_matrices`, `(count, *domain.shape)`."""
-        return self._by_function(at_points(self._diagonal, self.domain))
+        return self._by_function(at_points(self._with_residual, self.domain))
 
     def prior_mode_variances(self, modes: FourierModes) -> Array:
         """Each new function's variance by Fourier mode, `(modes, count)`."""
-        return self._by_function(self._training._by_mode(self._diagonal, modes)[:, 0]).T
+        return self._by_function(self._training._by_mode(self._with_residual, modes)[:, 0]).T
+
+    @property
+    def _with_residual(self) -> Form:
+        form, residual = self._diagonal, self._training.residual
+        if residual is None:
+            return form
+        return form + Lags(form.torus, form.pairs, residual.lags(form.torus))
 
     def _by_function(self, values: Array) -> Array:
         return jnp.moveaxis(_spread(values, 1, self.count)[..., 0, :], -1, 0)
+
+
+def checked_structure(kernel: Layers, channels: int, torus: Torus, grid: Grid) -> Structure:
+    """The structure of `kernel` from inputs on `torus` to outputs on `grid`, if it is valid."""
+    structure = kernel.output_structure(channels, torus)
+    constant = structure.separability is Separability.CONSTANT
+    if constant and kernel.integrates and "dirichlet" in grid.boundary:
+        raise ValueError(
+            f"{kernel} is constant in space after its MaternPool, and between Dirichlet walls a "
+            "constant is zero. End the kernel with MaternIntegral."
+        )
+    return structure
+
+
+def _factors(form: Form) -> tuple[Array, Array]:
+    assert isinstance(form, Lags)
+    return form.factors()
+
+
+def _between_nodes(torus: Torus, lags: Array, rows: Grid, columns: Grid) -> Array:
+    return between(Lags(torus, Diagonal(1), lags), rows, columns)[..., 0, 0]
 
 
 def _spread(values: Array, rows: int, columns: int) -> Array:

@@ -2,13 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Protocol
+
+from jax import Array
 
 from numpyro_ino.covariance.forms import Form
 from numpyro_ino.domains.spectral.torus import Torus
 
 # One layer's map, for any tile of function pairs.
 CovarianceMap = Callable[[Form], Form]
+
+
+class Separability(Enum):
+    """How a covariance depends on the two points, for all pairs of functions alike."""
+
+    CONSTANT = "not at all"
+    SEPARABLE = "through one correlation, times a level for each pair"
+    GENERAL = "in any way"
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Structure:
         costly: Some layer so far has held a covariance in full, at points² values a pair.
         symmetric: No layer so far can tell a point from its mirror image in a wall.
         without_entries: The first layer that cannot give single entries of its covariance.
+        separability: Whether their covariance is a Kronecker product.
     """
 
     stationary: bool = False
@@ -36,11 +48,21 @@ class Structure:
     costly: bool = False
     symmetric: bool = True
     without_entries: Any = None
+    separability: Separability = Separability.GENERAL
 
 
 class Layers(Protocol):
     """The part of `Kernel` that a `CovarianceOperator` calls."""
 
+    @property
+    def integrates(self) -> bool: ...
+
     def output_structure(self, channels: int, torus: Torus) -> Structure: ...
 
     def bind(self, diagonal: Form) -> CovarianceMap: ...
+
+
+class Deviation(Protocol):
+    """The part of `Residual` that a `CovarianceOperator` calls."""
+
+    def lags(self, torus: Torus) -> Array: ...

@@ -44,25 +44,27 @@ def as_noise(noise: Any, shape: tuple[int, ...], domain: Domain) -> Array:
     return with_all_axes("noise", as_deviation(noise), shape, domain)
 
 
-def as_observed(observed: Any, shape: tuple[int, ...], domain: Domain) -> tuple[Any, int | None]:
-    """The mask, or None if it is true throughout, and the most values that a channel misses."""
+def as_observed(observed: Any, shape: tuple[int, ...], domain: Domain) -> dict[str, Any]:
+    """The fields `observed`, `missing` and `scattered` of a `Process` with outputs of `shape`."""
     if observed is None:
-        return None, 0
+        return {"observed": None, "missing": 0, "scattered": 0}
     values = as_floats("observed", observed)
     mask: Any = with_all_axes("observed", values != 0, shape, domain)
     if not is_concrete(mask):
-        return mask, None
+        return {"observed": mask, "missing": None, "scattered": None}
     if not np.isin(values, (0, 1)).all():
         raise ValueError(
             "observed must be true or false at each value, as np.isfinite(outputs) is."
         )
-    mask = (
-        np.broadcast_to(mask, (shape[0], *domain.shape, mask.shape[-1])) | ~domain.free[..., None]
-    )
+    mask = np.broadcast_to(mask, (shape[0], *domain.shape, mask.shape[-1]))
+    mask = mask | ~domain.free[..., None]
     if (mask == mask[..., :1]).all():
         mask = mask[..., :1]
-    missing = int((~mask).reshape(-1, mask.shape[-1]).sum(0).max())
-    return (mask if missing else None), missing
+    missing, scattered = (
+        int(absent.reshape(-1, mask.shape[-1]).sum(0).max())
+        for absent in (~mask, ~mask & mask.any(0))
+    )
+    return {"observed": mask if missing else None, "missing": missing, "scattered": scattered}
 
 
 def require_own(name: str, given: Any, trained: Any, method: str) -> None:
@@ -77,7 +79,7 @@ def require_own(name: str, given: Any, trained: Any, method: str) -> None:
 
 def check_event(name: str, shape: tuple[int, ...], event: tuple[int, ...], domain: Domain) -> None:
     """Check that an array of outputs ends in the `event` shape."""
-    if shape[-len(event) :] == event:
+    if shape[len(shape) - len(event) :] == event:
         return
     remedy = "Give one output function for each input function, on the same grid."
     if shape[:-1] == event:

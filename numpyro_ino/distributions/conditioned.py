@@ -1,14 +1,17 @@
 """An `InfiniteNO` given its outputs."""
 
+from dataclasses import replace
+
 import equinox as eqx
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
+from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.prediction import Prediction
 from numpyro_ino.distributions.process import Process, singular_error
-from numpyro_ino.distributions.query import Query
+from numpyro_ino.distributions.query import Query, read_new_inputs
 from numpyro_ino.distributions.stacks import stack_of_one
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.precision import is_concrete
@@ -47,12 +50,15 @@ class Conditioned(eqx.Module):
 
         Args:
             inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
-            grid: That of the new inputs and outputs, if it is not the training grid.
+            grid: That of the new inputs and outputs, if it is not the training grid. Where the
+                inputs have a domain of their own, it moves only the outputs.
             loc, noise: Those of the new outputs. They are required where they varied by function
                 in training, and otherwise default to the training values.
-            include_noise: False for the operator's own outputs.
+            include_noise: False for the operator's own outputs, without noise or residual.
         """
-        return Prediction(Query.of(self.ensemble, inputs, grid, loc, noise, include_noise))
+        functions, read_on, single = read_new_inputs(inputs, grid, self.ensemble.processes)
+        query = Query.of(self.ensemble, functions, read_on, grid, loc, noise, include_noise)
+        return Prediction(Mixture((replace(query, single=single),)))
 
     @jax.jit
     def loo(self) -> Array:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from numpyro_ino.distributions.arguments import as_observed
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.stacks import (
     concatenate,
@@ -48,6 +49,12 @@ class Ensemble(eqx.Module):
         observed = True if processes.observed is None else np.asarray(processes.observed[0])
         return np.broadcast_to(processes.domain.free[..., None] & observed, self.outputs.shape[1:])
 
+    def observing(self, observed: np.ndarray) -> "Ensemble":
+        """The same draws, with `observed` `(n, *domain.shape, channels)` as their mask."""
+        fields = as_observed(observed, observed.shape, self.processes.domain)
+        fields["observed"] = jax.tree.map(lambda mask: mask[None], fields["observed"])
+        return Ensemble(replace(self.processes, **fields), self.outputs)
+
     def select(self, draws: Any) -> "Ensemble":
         """Some of the draws, by an index array or a slice."""
         return select(self, draws)
@@ -75,7 +82,7 @@ class Ensemble(eqx.Module):
 
     def refined(self, refinement: tuple[int, ...]) -> "Ensemble":
         """The same draws with the layers evaluated on a finer grid, which changes the factors."""
-        if max(refinement) == 1 or refinement == self.processes.refinement:
+        if max(refinement, default=1) == 1 or refinement == self.processes.refinement:
             return self
         return Ensemble(replace(self.processes, refinement=refinement), self.outputs)
 

@@ -36,14 +36,20 @@ class Gaussian:
         total = self.latent_variance + self.noise_variance * self.domain.noise_factor[..., None]
         return jnp.broadcast_to(self.output_scale**2 * total, self.mean.shape)
 
-    def log_prob(self, values: Array) -> Array:
-        """`(count, columns)`, for `values` `(*mean.shape, columns)`."""
-        free = self.domain.free[..., None]
+    def log_prob(self, values: Array, inside: Array | None = None) -> Array:
+        """`(count, columns)`, for `values` `(*mean.shape, columns)` at the nodes `inside`."""
+        free = (self.domain.free & (True if inside is None else inside))[..., None]
         output_scale = jnp.broadcast_to(jnp.where(free, self.output_scale, 1), self.mean.shape)
         residuals = (
             jnp.where(free[..., None], values - self.mean[..., None], 0) / output_scale[..., None]
         )
-        standard = self._by_channel(lambda each, *given: each.log_prob(*given), residuals).sum(0)
+
+        def score(each: PredictiveCovariance, residuals: Array, noise_variance: Array) -> Array:
+            if inside is None:
+                return each.log_prob(residuals, noise_variance)
+            return each.as_points().marginal_log_prob(residuals, noise_variance, inside)
+
+        standard = self._by_channel(score, residuals).sum(0)
         return standard - jnp.log(output_scale).reshape(len(output_scale), -1).sum(1, keepdims=True)
 
     def sample(self, normals: Array) -> Array:

@@ -1,6 +1,7 @@
 """The infinitely wide neural operator as a NumPyro distribution."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,18 +10,27 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import as_floats, as_inputs, check_count, check_finite, check_precision
-from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.checks import (
+    as_floats,
+    check_count,
+    check_finite,
+    check_precision,
+    output_domain,
+    read_inputs,
+)
 from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.conditioned import Conditioned
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.base import check_kernel
+from numpyro_ino.kernels.residual import Residual, check_residual
 from numpyro_ino.memory import require_memory_for_draws
 from numpyro_ino.precision import array_module, is_concrete
-from numpyro_ino.solvers import NoiseStructure, Solver, choose_solver
+from numpyro_ino.solvers import Solver, choose_solver
+from numpyro_ino.solvers.dense import Dense
 
 
 class InfiniteNO(FunctionDistribution):
@@ -32,11 +42,17 @@ class InfiniteNO(FunctionDistribution):
     Args:
         kernel: The operator's layers.
         inputs: `(n, *grid.shape)` or `(n, *grid.shape, channels)`.
+        grid: That of the outputs, or None if they are scalars.
         noise: The standard deviation of independent noise. It broadcasts against the event.
         loc: The mean. It broadcasts against the event.
         observed: False where a value is missing, and so left out of `log_prob` and `condition`.
-        solver: `"auto"` (the fastest exact one), `"spectral"`, `"dense"`, `"inducing"`, or an
-            object with options, such as `Spectral(band=16)`. `.solver.name` is the one in use.
+        residual: Each function's own smooth deviation, which its input does not explain.
+        input_grid: That of the inputs, if it is not `grid`. On the same domain they are
+            interpolated. From another one, each branch crosses at its first `MaternIntegral` or
+            `MaternPool`.
+        solver: `"auto"` (the fastest exact one), `"spectral"`, `"kronecker"`, `"dense"`,
+            `"inducing"`, or an object with options, such as `Spectral(band=16)`. `.solver.name` is
+            the one in use.
 
     Examples:
         >>> from numpyro_ino import Erf, Grid, Linear, MaternConv
@@ -54,32 +70,42 @@ class InfiniteNO(FunctionDistribution):
         self,
         kernel: Kernel,
         inputs: ArrayLike,
-        grid: Domain,
+        grid: Domain | None,
         *,
         noise: ArrayLike = 0,
         loc: ArrayLike = 0,
         out_channels: int | None = None,
         observed: ArrayLike | None = None,
+        residual: Residual | None = None,
+        input_grid: Domain | None = None,
         solver: str | Solver = "auto",
         validate_args: bool | None = None,
     ) -> None:
         check_precision()
         check_kernel(kernel)
-        inputs = as_inputs("inputs", inputs, grid)
+        grid = output_domain(grid, input_grid)
+        check_residual(residual, grid)
+        source = InputDomain.of(input_grid, grid)
+        inputs = read_inputs("inputs", inputs, source, grid)
         event = (len(inputs), *grid.shape)
         if out_channels is not None:
             check_count("out_channels", out_channels)
             event += (out_channels := int(out_channels),)
         noise, loc = as_noise(noise, event, grid), as_loc(loc, event, grid)
-        mask, missing = as_observed(observed, event, grid)
-        chosen = choose_solver(
-            solver,
-            CovarianceOperator(kernel, inputs, grid),
-            NoiseStructure.of(noise, mask, missing),
+        process = Process(
+            kernel,
+            inputs,
+            loc,
+            noise,
+            domain=grid,
+            solver=Dense(),
+            out_channels=out_channels,
+            input_domain=source,
+            residual=residual,
+            **as_observed(observed, event, grid),
         )
-        self.process = Process(
-            kernel, inputs, loc, noise, mask, grid, chosen, missing, out_channels
-        )
+        chosen = choose_solver(solver, process.covariance, process.noise_structure)
+        self.process = replace(process, solver=chosen)
         super().__init__((), event, validate_args=validate_args)
 
     @property
@@ -97,7 +123,7 @@ class InfiniteNO(FunctionDistribution):
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
-        return jnp.shape(self.process.inputs)[: -self.grid.ndim - 2]
+        return jnp.shape(self.process.noise)[: -self.grid.ndim - 2]
 
     @property
     def mean(self) -> Array:
@@ -105,7 +131,7 @@ class InfiniteNO(FunctionDistribution):
 
     @property
     def variance(self) -> Array:
-        """The prior variance of each output, with the noise."""
+        """The prior variance of each output, with the residual and the noise."""
         return self._as_outputs(self.map_stack(lambda each: each.process.variance()))
 
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from numpyro_ino.distributions.infinite_no import InfiniteNO
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.kernels import Kernel
+from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.solvers import Solver
 
 # Noise of this many prior standard deviations keeps the covariance's root smooth in the kernel.
@@ -20,10 +21,12 @@ def sample_operator(
     name: str,
     kernel: Kernel,
     inputs: ArrayLike,
-    grid: Domain,
+    grid: Domain | None,
     *,
     loc: ArrayLike = 0,
     out_channels: int | None = None,
+    residual: Residual | None = None,
+    input_grid: Domain | None = None,
     solver: str | Solver = "auto",
 ) -> Array:
     """Sample the outputs of an infinite neural operator inside a model, in non-centred form.
@@ -43,10 +46,18 @@ def sample_operator(
 
     def prior(noise: ArrayLike) -> InfiniteNO:
         return InfiniteNO(
-            kernel, inputs, grid, noise=noise, loc=loc, out_channels=out_channels, solver=solver
+            kernel,
+            inputs,
+            grid,
+            noise=noise,
+            loc=loc,
+            out_channels=out_channels,
+            residual=residual,
+            input_grid=input_grid,
+            solver=solver,
         )
 
-    variance = prior(0).variance.mean()
+    variance = prior(1).process.covariance.diagonal().mean()
     tiny = jnp.finfo(variance.dtype).tiny ** 0.25
     operator = prior(RELATIVE_JITTER[variance.dtype.name] * jnp.sqrt(variance + tiny))
     normal = dist.Normal().expand(operator.event_shape).to_event(operator.event_dim)
@@ -57,5 +68,5 @@ def sample_operator(
             "another shape. All the functions are one event: take it out, and put the plate or "
             "mask round the likelihood alone."
         )
-    draws = operator.process.sample(normals.reshape(operator.event_shape[0], *grid.shape, -1, 1))
+    draws = operator.process.sample(normals.reshape(len(normals), *operator.grid.shape, -1, 1))
     return numpyro.deterministic(name, draws.reshape(operator.event_shape))

@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import xarray
 from jax import Array
 from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import as_floats, check_finite
-from numpyro_ino.distributions import mixtures
+from numpyro_ino.distributions import normal_mixtures
 from numpyro_ino.distributions.arguments import as_deviation, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.labels import Labels
 from numpyro_ino.linalg import default_backend
@@ -40,8 +42,9 @@ def _in_own_precision(method: Callable[..., Any]) -> Callable[..., Any]:
 class Prediction(FunctionDistribution):
     """Predicted outputs: a NumPyro distribution of batch shape `(n_new,)`, a function an event.
 
-    From a `Posterior` it is an equal mixture of one Gaussian per draw. Each quantity is computed
-    when it is asked for, a few functions at a time.
+    From a `Posterior` it is a mixture of one Gaussian per draw. Each quantity is computed when it
+    is asked for, a few functions at a time. Points outside the domain, such as land, are NaN, and
+    densities, errors and `project` skip them.
 
     Examples:
         >>> from numpyro_ino import Grid, InfiniteNO, MaternConv
@@ -52,14 +55,19 @@ class Prediction(FunctionDistribution):
         (2, 16)
     """
 
-    pytree_data_fields = ("_query",)
+    pytree_data_fields = ("_mixture",)
     pytree_aux_fields = ("_labels",)
 
-    def __init__(self, query: Query, labels: Labels | None = None) -> None:
-        self._query, self._labels = query, labels or Labels()
+    def __init__(self, mixture: Mixture, labels: Labels | None = None, runs: Any = None) -> None:
+        self._mixture, self._labels, self._runs = mixture, labels or Labels(), runs
+        query = mixture.first
         channels = query.ensemble.processes.out_channels
         event = query.domain.shape + ((channels,) if channels else ())
         super().__init__(() if query.single else query.shape[:1], event)
+
+    @property
+    def _query(self) -> Query:
+        return self._mixture.first
 
     @property
     def grid(self) -> Any:
@@ -95,7 +103,7 @@ class Prediction(FunctionDistribution):
                 "outputs of the inputs that were predicted."
             )
         mean = to_numpy(self.mean)
-        xp = array_module(mean, truth)
+        xp, truth = array_module(mean, truth), self._outside_as(np.nan, truth)
         sizes = xp.nansum(truth**2, event)
         if is_concrete(sizes) and not np.all(np.isfinite(sizes) & (sizes > 0)):
             raise ValueError(
@@ -111,7 +119,10 @@ class Prediction(FunctionDistribution):
             raise ValueError(f"prob must be one number between 0 and 1, such as 0.9, not {prob}.")
         if self.stack_shape:
             return self.map_stack(lambda each: each.interval(prob))
-        return self._joined(mixtures.interval(*part, prob) for part in self._marginals())
+        return self._joined(
+            normal_mixtures.interval(self._mixture.weights, *part, prob)
+            for part in self._marginals()
+        )
 
     @_in_own_precision
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -122,34 +133,36 @@ class Prediction(FunctionDistribution):
             draws = self.map_stack(lambda each, key: each.sample(key, sample_shape), keys)
             axes = np.arange(len(stack))
             return jnp.moveaxis(draws, axes.tolist(), (axes + len(sample_shape)).tolist())
-        count, available = math.prod(sample_shape), len(self._query.ensemble)
-        require_memory_for_draws(count, self.shape())
-        draws, order, keys = _plan_samples(key, count, available, self._query.shape[0])
-        each = max(math.ceil(count / len(draws)), 1)
-        parts = self._query.chunks(
-            _sample, joint=True, width=each, by_function=keys, shared=np.zeros(each), draws=draws
+        require_memory_for_draws(count := math.prod(sample_shape), self.shape())
+        samples = to_numpy(self._mixture.sample(key, count))
+        return jax.device_put(
+            self._outside_as(np.nan, samples.reshape(self.shape(tuple(sample_shape))))
         )
-        return _in_order(list(parts), order, self.shape(tuple(sample_shape)))
 
     @_in_own_precision
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
         """The joint log density of each function's values."""
         values, shape = self.as_outputs("value", value), self._query.shape
         check_event("value", values.shape, self.event_shape, self.grid)
+        if self.stack_shape:
+            batch = self.broadcast_batch(values)
+            values = array_module(values).broadcast_to(values, batch + self.event_shape)
+            outer = batch[: len(batch) - len(self._batch_shape)]
+            return self.map_stack(Prediction.log_prob, values, shape=outer)
+        values, inside = self._outside_as(0, values), self._mixture.inside
         check_finite("value", values, "For some of the points only, use project.")
         batch = self.broadcast_batch(values)
         values = array_module(values).broadcast_to(values, batch + self.event_shape)
-        if self.stack_shape:
-            outer = batch[: len(batch) - len(self._batch_shape)]
-            return self.map_stack(Prediction.log_prob, values, shape=outer)
         if not values.size:
             return jnp.zeros(batch)
         columns = values.reshape(-1, *shape)
         by_function = array_module(columns).moveaxis(columns, 0, -1)
-        parts = self._query.chunks(
-            _log_prob, joint=True, width=len(columns), by_function=by_function
+        # Leaving nodes out takes whole matrices, of a column for each node.
+        width = max(len(columns), 0 if inside is None else self.grid.size)
+        parts = self._mixture.chunks(
+            _log_prob, joint=True, width=width, by_function=by_function, shared=inside
         )
-        return _mixture_density(list(parts), batch)
+        return _mixture_density(self._mixture.weights, list(parts), batch)
 
     @_in_own_precision
     def project(self, matrix: ArrayLike, noise: ArrayLike = 0) -> dist.Distribution:
@@ -163,7 +176,6 @@ class Prediction(FunctionDistribution):
             A multivariate normal with event shape `(k,)`, or a mixture of one per draw.
         """
         rows, noise = self.as_outputs("matrix", matrix), as_deviation(noise)
-        check_finite("matrix", rows)
         if rows.shape[1:] != self.event_shape or noise.shape not in ((), (1,), rows.shape[:1]):
             raise ValueError(
                 f"matrix must have shape (k, {', '.join(map(str, self.event_shape))}), with one "
@@ -173,9 +185,26 @@ class Prediction(FunctionDistribution):
         if mean.shape[-2] == 1:
             return dist.MultivariateNormal(mean[..., 0, :], scale_tril=root[..., 0, :, :])
         normals = dist.MultivariateNormal(mean, scale_tril=root)
-        return dist.MixtureSameFamily(
-            dist.Categorical(logits=jnp.zeros(normals.batch_shape)), normals
-        )
+        weights = np.broadcast_to(self._mixture.weights, normals.batch_shape)
+        return dist.MixtureSameFamily(dist.Categorical(logits=jnp.log(weights)), normals)
+
+    def to_xarray(self, prob: float = 0.9) -> xarray.Dataset:
+        """The `mean`, the `std`, and the `lower` and `upper` ends of the interval of `prob`.
+
+        They have the dimensions and coordinates that the training outputs came with. After plain
+        arrays those are `function`, the grid's `x`, `y` and `z`, and `channel`.
+        """
+        fields = (self.mean, self.std, *self.interval(prob))
+        arrays = dict(zip(("mean", "std", "lower", "upper"), map(np.asarray, fields), strict=True))
+        channels = self._query.ensemble.processes.out_channels
+        coordinates = self._labels.on(self._query.ensemble.processes.domain, self.grid, channels)
+        run = [self._labels.run or "function"] * len(self._batch_shape)
+        dims = [*(f"step_{k}" for k in range(len(self.stack_shape))), *run, *coordinates]
+        if run and (runs := getattr(self, "_runs", None)) is not None:
+            coordinates[run[0]] = runs
+        coordinates = {dim: labels for dim, labels in coordinates.items() if labels is not None}
+        attributes = {"prob": prob} | ({"name": self._labels.name} if self._labels.name else {})
+        return xarray.Dataset({k: (dims, x) for k, x in arrays.items()}, coordinates, attributes)
 
     @_in_own_precision
     def as_outputs(self, name: str, values: Any) -> Any:
@@ -187,7 +216,9 @@ class Prediction(FunctionDistribution):
 
     def _projections(self, rows: Array, noise: Array) -> tuple[Array, Array]:
         """The means `(*batch, draws, k)` of the measurements, and their Cholesky factors."""
-        parts = self._query.chunks(
+        rows = self._outside_as(0, rows)
+        check_finite("matrix", rows)
+        parts = self._mixture.chunks(
             _project,
             joint=True,
             width=len(rows),
@@ -204,7 +235,9 @@ class Prediction(FunctionDistribution):
             return self.map_stack(Prediction._moments)
         if "_kept_moments" in vars(self):
             return self._kept_moments
-        moments = self._joined(mixtures.moments(*part) for part in self._marginals())
+        moments = self._joined(
+            normal_mixtures.moments(self._mixture.weights, *part) for part in self._marginals()
+        )
         if is_concrete(moments):
             self._kept_moments: tuple[Array, Array, Array] = moments
         return moments
@@ -214,7 +247,7 @@ class Prediction(FunctionDistribution):
         if "_kept_marginals" in vars(self):
             yield self._kept_marginals
             return
-        for part in self._query.marginals():
+        for part in self._mixture.marginals():
             if part[0].shape[1] == self._query.shape[0] and is_concrete(part):
                 self._kept_marginals: tuple[Array, Array] = part
             yield part
@@ -223,37 +256,24 @@ class Prediction(FunctionDistribution):
         """Join each result over the chunks of functions."""
         results = zip(*to_numpy(list(parts)), strict=True)
         joined = (array_module(x).concatenate(x).reshape(self.shape()) for x in results)
-        return jax.device_put(tuple(joined))
+        return jax.device_put(tuple(self._outside_as(np.nan, x) for x in joined))
 
-
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _plan_samples(key: Array, count: int, available: int, functions: int) -> tuple[Array, ...]:
-    """The draws to sample from, the order of their samples, and each function's key."""
-    choose, noise, shuffle = jax.random.split(key, 3)
-    draws = jax.random.permutation(choose, available)[: max(count, 1)]
-    order = jax.random.permutation(shuffle, len(draws) * max(math.ceil(count / len(draws)), 1))
-    return draws, order[:count], jax.random.split(noise, functions)
+    def _outside_as(self, fill: float, values: Any) -> Any:
+        """`values`, which end in the event's shape, with `fill` at the nodes outside the domain."""
+        if (inside := to_numpy(self._mixture.inside)) is None:
+            return values
+        inside = inside.reshape(inside.shape + (1,) * (self.event_dim - self.grid.ndim))
+        return array_module(inside, values).where(inside, values, fill)
 
 
 @partial(jax.jit, static_argnums=2)
-def _in_order(parts: list[Array], order: Array, shape: tuple[int, ...]) -> Array:
-    samples = [jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[order] for x in parts]
-    return jnp.concatenate(samples, 1).reshape(shape)
-
-
-@partial(jax.jit, static_argnums=1)
-def _mixture_density(parts: list[Array], batch: tuple[int, ...]) -> Array:
-    total = jnp.concatenate([logsumexp(part, 0) - math.log(len(part)) for part in parts])
+def _mixture_density(weights: Array, parts: list[Array], batch: tuple[int, ...]) -> Array:
+    total = logsumexp(jnp.concatenate(parts, 1) + jnp.log(weights)[:, None, None], 0)
     return total.T.reshape(batch)
 
 
-def _log_prob(gaussian: Gaussian, _: Array, values: Array, __: None) -> Array:
-    return gaussian.log_prob(values)
-
-
-def _sample(gaussian: Gaussian, draw: Array, keys: Array, columns: Array) -> Array:
-    normal = partial(jax.random.normal, shape=gaussian.mean.shape[1:] + columns.shape)
-    return gaussian.sample(jax.vmap(lambda key: normal(jax.random.fold_in(key, draw)))(keys))
+def _log_prob(gaussian: Gaussian, _: Array, values: Array, inside: Array | None) -> Array:
+    return gaussian.log_prob(values, inside)
 
 
 def _project(gaussian: Gaussian, _: Array, __: None, shared: tuple) -> tuple[Array, Array]:

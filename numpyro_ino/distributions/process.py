@@ -11,7 +11,9 @@ from jax import Array
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import Kernel
+from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.solvers import Factor, HeldOut, NoiseStructure, Observations, Solver
 from numpyro_ino.solvers.base import Cost
 
@@ -25,7 +27,10 @@ class Process(eqx.Module):
 
     Attributes:
         missing: The most values missing from one channel, or None if `observed` was traced.
+        scattered: Likewise, but without the nodes that every function misses.
         out_channels: None if users see the outputs without a channel axis.
+        input_domain: Where the user's inputs lie; None if on `domain`.
+        slope: The mean is `loc` plus the inputs times this, `(1, *domain.shape, in, out)`.
     """
 
     kernel: Kernel
@@ -38,14 +43,34 @@ class Process(eqx.Module):
     missing: int | None = eqx.field(static=True)
     out_channels: int | None = eqx.field(static=True)
     refinement: tuple[int, ...] | None = eqx.field(static=True, default=None)
+    scattered: int | None = eqx.field(static=True, default=None)
+    input_domain: InputDomain | None = eqx.field(static=True, default=None)
+    residual: Residual | None = None
+    slope: Array | None = None
+
+    @property
+    def source(self) -> InputDomain:
+        """`input_domain`, with its default filled in."""
+        return self.input_domain or InputDomain(self.domain)
 
     @property
     def covariance(self) -> CovarianceOperator:
-        return CovarianceOperator(self.kernel, self.inputs, self.domain, self.refinement)
+        return CovarianceOperator(
+            self.kernel,
+            self.inputs,
+            self.domain,
+            self.refinement,
+            self.residual,
+            self.source.other_region,
+        )
+
+    def mean(self, inputs: Array, loc: Array) -> Array:
+        """The prior mean for these `inputs` and this `loc`, on the training domain."""
+        return loc if self.slope is None else loc + jnp.sum(inputs[..., None] * self.slope, -2)
 
     @property
     def noise_structure(self) -> NoiseStructure:
-        return NoiseStructure.of(self.noise, self.observed, self.missing)
+        return NoiseStructure.of(self.noise, self.observed, self.missing, self.scattered)
 
     @property
     def channel_sets(self) -> int:
@@ -90,7 +115,9 @@ class Process(eqx.Module):
             lambda item: self.solver.sample(self.covariance, *item),
             (jnp.moveaxis(self.noise**2, -1, 0), columns),
         )
-        return self.loc[..., None] + jnp.moveaxis(draws, 0, -2).reshape(normals.shape)
+        return self.mean(self.inputs, self.loc)[..., None] + jnp.moveaxis(draws, 0, -2).reshape(
+            normals.shape
+        )
 
     @jax.jit
     def variance(self) -> Array:
@@ -107,10 +134,14 @@ class Process(eqx.Module):
         shape, kept, observed = outputs.shape[:-1], self.domain.free[..., None], None
         if self.observed is not None:
             kept, observed = kept & self.observed, by_set(self.observed, shape)
-        residuals = jnp.where(kept, outputs - self.loc, 0).reshape(*shape, self.channel_sets, -1)
+        residuals = jnp.where(kept, outputs - self.mean(self.inputs, self.loc), 0)
+        residuals = residuals.reshape(*shape, self.channel_sets, -1)
         variance = by_set(self.noise**2, self.noise.shape[:-1])
         return map_channel_sets(
-            fn, Observations(jnp.moveaxis(residuals, -2, 0), variance, observed, self.missing)
+            fn,
+            Observations(
+                jnp.moveaxis(residuals, -2, 0), variance, observed, self.missing, self.scattered
+            ),
         )
 
 

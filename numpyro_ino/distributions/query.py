@@ -39,55 +39,53 @@ class Query(eqx.Module):
     """New inputs, and the draws that predict their outputs.
 
     Attributes:
-        inputs: `(count, *domain.shape, channels)`.
+        inputs: `(count, *input_domain.shape, channels)`.
         loc, noise: With the axes of the new outputs, or None for each draw's own.
-        to_user: A pytree that maps each `Gaussian` to the user's units.
         domain: That of the outputs; `input_domain` is that of the inputs.
         single: Whether users see one function, without a batch axis.
+        to_user: A pytree that maps each `Gaussian` to the user's units.
     """
 
     ensemble: Ensemble
     inputs: Array
     loc: Array | None
     noise: Array | None
-    to_user: Callable[[Gaussian], Gaussian] | None
     domain: Domain = eqx.field(static=True)
     input_domain: Domain = eqx.field(static=True)
-    single: bool = eqx.field(static=True)
+    include_residual: bool = eqx.field(static=True, default=True)
+    single: bool = eqx.field(static=True, default=False)
+    to_user: Callable[[Gaussian], Gaussian] | None = None
 
     @classmethod
     def of(
         cls,
         ensemble: Ensemble,
-        inputs: Any,
+        inputs: Array,
+        input_domain: Domain,
         domain: Domain | None,
         loc: Any,
         noise: Any,
         include_noise: bool,
-        input_domain: Domain | None = None,
     ) -> "Query":
-        """Check the arguments of `predict`."""
+        """Check the arguments of `predict`, for `inputs` that have all their axes."""
         process = ensemble.abstract_process
         domain = process.domain if domain is None else domain
         process.domain.check_same_domain(domain)
-        input_domain = input_domain or domain
-        inputs, single = as_batch(inputs, input_domain)
         check_channels("inputs", inputs.shape[-1], process.inputs.shape[-1])
-        shape = (len(inputs), *domain.shape) + (
-            (process.out_channels,) if process.out_channels else ()
-        )
+        channels = (process.out_channels,) if process.out_channels else ()
+        shape = (len(inputs), *domain.shape, *channels)
         noise = noise if include_noise else 0
         require_own("loc", loc, process.loc, "predict")
         require_own("noise", noise, process.noise, "predict")
+        finer = [domain] if process.source.crosses else [input_domain, domain]
         return cls(
-            ensemble.refined(process.solver.refinement(process.domain, input_domain, domain)),
+            ensemble.refined(process.solver.refinement(process.domain, *finer)),
             inputs,
             None if loc is None else as_loc(loc, shape, domain),
             None if noise is None else as_noise(noise, shape, domain),
-            None,
             domain,
             input_domain,
-            single,
+            include_noise,
         )
 
     @property
@@ -104,6 +102,7 @@ class Query(eqx.Module):
         by_function: Any = None,
         shared: Any = None,
         draws: Any = None,
+        held: int | None = None,
     ) -> Iterator[Any]:
         """Yield `task`'s results, `(draws, functions, ...)`, for one chunk of functions at a time.
 
@@ -114,6 +113,7 @@ class Query(eqx.Module):
             by_function, shared: The task's last arguments: arrays with a first axis of functions,
                 which are split into batches, and arrays that every batch gets whole.
             draws: The indices of the draws; by default all.
+            held: How many draws' results the caller holds at once, if not just these.
             joint: Whether the task needs covariances between points.
             width: How many arrays of the outputs' size the task takes.
         """
@@ -137,7 +137,7 @@ class Query(eqx.Module):
         )
         room = at_once(_CHUNK_ENTRIES, _BYTES_PER_ENTRY)
         most = max(tile_size() // entries, min(_LEAST_TILE, room // entries))
-        _, chunk = split_evenly(count, room // (len(draws) * width * size))
+        _, chunk = split_evenly(count, room // ((held or len(draws)) * width * size))
         tiles, tile = split_evenly(chunk, most)
 
         def by_input(values: Array | None) -> Array | None:
@@ -155,43 +155,56 @@ class Query(eqx.Module):
             kept = min(chunk, count - start)
             yield jax.tree.map(lambda x, kept=kept: x[:, :kept], results)
 
-    def marginals(self) -> Iterator[tuple[Array, Array]]:
-        """Each draw's means and variances, by chunk."""
-        return self.chunks(_marginals, joint=False, width=2)
-
     def gaussian(self, process: Process, factors: Factor, joint: bool) -> Gaussian:
         """One draw's prediction for all of `inputs`."""
+
+        covariance = process.covariance
+        covariance = covariance if self.include_residual else covariance.without_residual
 
         def given_or_trained(given: Array | None, trained: Array) -> Array:
             return process.domain.interpolate(trained, self.domain) if given is None else given
 
         def predict(factor: Factor) -> tuple:
-            return factor.predict(
-                process.covariance, self.inputs, self.input_domain, self.domain, joint
-            )
+            return factor.predict(covariance, self.inputs, self.input_domain, self.domain, joint)
 
-        mean, variance, covariance = map_channel_sets(predict, factors)
+        mean, variance, predictive = map_channel_sets(predict, factors)
+        loc = (
+            given_or_trained(None, process.mean(self.inputs, process.loc))
+            if self.loc is None
+            else self.loc
+        )
         gaussian = Gaussian(
             self.domain,
-            merge_channel_sets(mean) + given_or_trained(self.loc, process.loc),
+            merge_channel_sets(mean) + loc,
             jnp.moveaxis(variance, 0, -1),
             given_or_trained(self.noise, process.noise) ** 2,
             jnp.ones((1,) * len(self.shape)),
-            covariance,
+            predictive,
         )
         return gaussian if self.to_user is None else self.to_user(gaussian)
 
 
-def as_batch(inputs: Any, domain: Domain) -> tuple[Array, bool]:
-    """New inputs with all their axes, and whether they came as a single function."""
+def as_batch(inputs: Any, domain: Domain, gaps: bool = False) -> tuple[Array, bool]:
+    """New inputs with all their axes, and whether they came as one. `gaps` allows NaN."""
     inputs = as_floats("inputs", inputs)
     batch = inputs.shape[1 : domain.ndim + 1] == domain.shape
     single = inputs.shape == domain.shape or (not batch and inputs.shape[:-1] == domain.shape)
-    return as_inputs("inputs", inputs[None] if single else inputs, domain), single
+    return as_inputs("inputs", inputs[None] if single else inputs, domain, gaps), single
 
 
-def _marginals(gaussian: Gaussian, *_: Any) -> tuple[Array, Array]:
-    return gaussian.mean, gaussian.variance
+def read_new_inputs(
+    inputs: Any, requested: Domain | None, process: Process
+) -> tuple[Array, Domain, bool]:
+    """New inputs as the layers read them, their domain, and whether they came as just one.
+
+    Those on the domain `requested` for the outputs keep all their detail. Others are interpolated,
+    as the training inputs were.
+    """
+    source = process.source
+    given = source.of_new(np.shape(inputs), requested, process.domain)
+    functions, single = as_batch(inputs, given)
+    domain = given if given == requested else source.read_on(process.domain)
+    return given.interpolate(functions, domain), domain, single
 
 
 def _first(values: Array | None) -> Array | None:
@@ -205,14 +218,10 @@ def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, sh
 
         def one_tile(tile: tuple) -> Any:
             inputs, loc, noise, by_function = tile
-            loc, noise = (
-                (query.loc if loc is None else loc),
-                (query.noise if noise is None else noise),
-            )
-            gaussian = replace(query, inputs=inputs, loc=loc, noise=noise).gaussian(
-                process, factors, joint
-            )
-            return task(gaussian, draw, by_function, shared)
+            loc = query.loc if loc is None else loc
+            noise = query.noise if noise is None else noise
+            batch = replace(query, inputs=inputs, loc=loc, noise=noise)
+            return task(batch.gaussian(process, factors, joint), draw, by_function, shared)
 
         results = map_in_turn(one_tile, tiles)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results), all_positive_definite(

@@ -6,7 +6,9 @@ which the inputs are zero.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +22,11 @@ POINTS = ("left", "center", "both")
 def along(vector: np.ndarray | Array, position: int, ndim: int) -> Array:
     """Shape `vector` to broadcast along axis `position` of an array with `ndim` axes."""
     return jnp.reshape(vector, (-1,) + (1,) * (ndim - position - 1))
+
+
+def outer_product(vectors: Iterable[np.ndarray]) -> np.ndarray:
+    """The product of one vector along each axis; 1 if there are no axes."""
+    return reduce(np.multiply.outer, vectors, np.ones(()))
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,8 @@ class Domain(ABC):
         """False at the nodes whose output the boundary, or another node, determines."""
 
     @abstractmethod
-    def check_same_domain(self, other: "Domain") -> None:
-        """Raise ValueError unless `other` has nodes in the same region, with the same boundary."""
+    def covers(self, other: "Domain") -> bool:
+        """Whether `other` has nodes in the same region, with the same boundary."""
 
     @abstractmethod
     def interpolate(self, functions: Any, target: "Domain") -> Any:
@@ -72,12 +72,22 @@ class Domain(ABC):
     @property
     def noise_factor(self) -> np.ndarray:
         """The multiple of the noise's variance at each node."""
-        return self.free * 1.0
+        return np.asarray(self.free * 1.0)
 
     @property
     def fixed(self) -> np.ndarray:
         """True at the nodes where every output equals its prior mean."""
-        return self.noise_factor == 0
+        return np.asarray(self.noise_factor == 0)
+
+    def check_same_domain(self, other: Any) -> None:
+        """Raise unless this domain `covers` the `other`."""
+        if not isinstance(other, Domain):
+            raise TypeError(f"grid must be a Grid, not {type(other).__name__}.")
+        if not self.covers(other):
+            raise ValueError(
+                f"{other} is not on the domain of {self}. Give both the same length, origin and "
+                "boundary; only the number and kind of points may differ."
+            )
 
     def same_points(self, other: "Domain") -> bool:
         """Whether `other` has these very nodes and boundaries, however it describes them."""

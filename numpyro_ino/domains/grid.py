@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_ino.domains.axis import Axis
+from numpyro_ino.domains.axis import Axis, outer_product
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.coordinates import axis_from_coordinates
 from numpyro_ino.domains.products import weighted_average
@@ -138,26 +139,21 @@ class Grid(Domain):
 
     @property
     def weights(self) -> np.ndarray:
-        return reduce(np.multiply.outer, (axis.weights for axis in self.axes))
+        return outer_product(axis.weights for axis in self.axes)
 
     @property
     def free(self) -> np.ndarray:
         """False on Dirichlet walls and at a repeated end point, which densities leave out."""
-        return reduce(np.logical_and.outer, (axis.free for axis in self.axes))
+        return np.asarray(outer_product(axis.free for axis in self.axes) > 0)
 
     @property
     def noise_factor(self) -> np.ndarray:
         """The multiple of the noise variance at each point: it differs from 1 on walls only."""
-        return reduce(np.multiply.outer, (axis.noise_factor for axis in self.axes))
+        return outer_product(axis.noise_factor for axis in self.axes)
 
-    def check_same_domain(self, other: Domain) -> None:
-        if not isinstance(other, Grid):
-            raise TypeError(f"grid must be a Grid, not {type(other).__name__}.")
-        if self.ndim != other.ndim or not all(map(Axis.covers, self.axes, other.axes)):
-            raise ValueError(
-                f"{other} is not on the domain of {self}. Give both the same length, origin and "
-                "boundary; only the number and kind of points may differ."
-            )
+    def covers(self, other: Domain) -> bool:
+        alike = isinstance(other, Grid) and self.ndim == other.ndim
+        return alike and all(map(Axis.covers, self.axes, as_grid(other).axes))
 
     def same_points(self, other: Domain) -> bool:
         return (
@@ -194,6 +190,10 @@ class Grid(Domain):
                 np.exp(-0.5 * (distance / share) ** 2), functions, position
             )
         return functions
+
+    def padded(self) -> "Grid":
+        """The same points with no walls: beyond its ends a layer sees zeros, not a mirror image."""
+        return Grid.from_axes([replace(a, boundary="padded") if a.walled else a for a in self.axes])
 
     @property
     def torus(self) -> Torus:
@@ -238,7 +238,7 @@ class Grid(Domain):
     @property
     def _sources(self) -> np.ndarray:
         repeats = (np.arange(axis.size) % axis.circle_size for axis in self.axes)
-        return super()._sources[np.ix_(*repeats)]
+        return np.asarray(super()._sources[np.ix_(*repeats)])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self.axes == other.axes
@@ -250,6 +250,8 @@ class Grid(Domain):
         def show(values: tuple) -> str:
             return repr(values[0] if len(set(values)) == 1 else values)
 
+        if not self.axes:
+            return "grid=None"
         defaults = {"length": 2 * math.pi, "origin": 0, "boundary": "periodic", "points": "left"}
         options = [
             f", {name}={show(getattr(self, name))}"
@@ -257,6 +259,10 @@ class Grid(Domain):
             if set(getattr(self, name)) != {default}
         ]
         return f"Grid({self.shape if self.ndim > 1 else self.size}{''.join(options)})"
+
+
+# The domain of scalars, for which users write `grid=None`: no axes, and so one node.
+SCALARS = Grid.from_axes(())
 
 
 def as_grid(domain: Domain) -> Grid:

@@ -1,5 +1,6 @@
 """Rescaling a surrogate's bands by its errors on held-out functions."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,9 @@ from scipy.optimize import minimize
 from scipy.special import ndtri, softmax
 
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.precision import to_numpy
+from numpyro_ino.domains.grid import as_grid
+from numpyro_ino.inference.error_patterns import error_spectrum, variance_by_position
+from numpyro_ino.precision import array_module, to_numpy
 
 # The slope is also averaged over this fraction of each axis: a front's position is uncertain.
 _NEIGHBOURHOOD = 1 / 40
@@ -27,15 +30,19 @@ _FLAT_SHARE = 0.01
 
 
 class Calibration(eqx.Module):
-    """How `fit` rescales the predicted variance. Each array has one entry per output channel.
+    """How `fit` rescales the predicted variance. Each array ends in an axis of output channels.
 
     The variance becomes scale² · shape · (the model's) + noise_scale² · (the noise's), where
     shape = (1 − slope − nearby) + slope · s + nearby · (s averaged over a neighbourhood), and s is
-    the squared slope of the predicted function over its own mean.
+    the squared slope of the predicted function over its own mean. Where errors depend on position,
+    both terms are also multiplied by a factor for each.
 
     Attributes:
         coverage_before, coverage_after: The share of held-out values inside their 90% bands.
         flat: The mean squared slope below which a prediction's shape fades to a constant.
+        position, noise_position: Those factors, `(1, *grid.shape, channels)`; None for none.
+        spectrum: That of the held-out errors, `(*frequencies, channels)`. It replaces the model's
+            correlation between points, so that averages and other functionals get honest bands.
     """
 
     scale: np.ndarray
@@ -45,17 +52,52 @@ class Calibration(eqx.Module):
     coverage_before: np.ndarray
     coverage_after: np.ndarray
     flat: np.ndarray
+    position: Any = None
+    noise_position: Any = None
+    spectrum: Any = None
 
     def variance(self, mean: Array, latent: Array, noise_variance: Array, domain: Domain) -> Array:
         """The new variance of functions with this `mean`, `(count, *domain.shape, channels)`."""
-        local, nearby = steepness(mean, domain, self.flat)
+        latent, noise_variance = self.variances(mean, latent, noise_variance, domain)
+        return latent + noise_variance
+
+    def variances(
+        self, mean: Array, latent: Array, noise_variance: Array, domain: Domain
+    ) -> tuple[Array, Array]:
+        """The two terms of `variance`."""
+        return self._terms(latent, noise_variance, *steepness(mean, domain, self.flat))
+
+    def _terms(self, latent: Any, noise_variance: Any, local: Any, nearby: Any) -> tuple[Any, Any]:
         shape = 1 + self.slope * (local - 1) + self.nearby * (nearby - 1)
-        return self.scale**2 * shape * latent + self.noise_scale**2 * noise_variance
+        place, noise_place = (1 if x is None else x for x in (self.position, self.noise_position))
+        return (
+            self.scale**2 * shape * place * latent,
+            self.noise_scale**2 * noise_place * noise_variance,
+        )
+
+    def on(self, domain: Domain, target: Domain) -> "Calibration":
+        """The calibration for functions on `target`, if this one is for those on `domain`."""
+        if domain == target:
+            return self
+
+        def moved(factor: Any) -> Any:
+            logarithm = to_numpy(domain.interpolate(array_module(factor).log(factor), target))
+            return array_module(logarithm).exp(logarithm)
+
+        places = jax.tree.map(
+            moved, {"position": self.position, "noise_position": self.noise_position}
+        )
+        return replace(self, **places)
+
+    def with_given_noise(self) -> "Calibration":
+        """The calibration for a noise that the user vouches for, and that is not to be rescaled."""
+        return replace(self, noise_scale=np.ones(1), noise_position=None)
 
     def __repr__(self) -> str:
         entries = (
             f"{name}={np.array2string(np.squeeze(value), precision=3, threshold=6)}"
             for name, value in vars(self).items()
+            if np.ndim(value) == 1
         )
         return f"Calibration({', '.join(entries)})"
 
@@ -92,22 +134,37 @@ def fit_calibration(
         keep_noise: Whether the noise is known, and must not be rescaled.
     """
     flat, steep = to_numpy(_flat_and_steepness(mean, domain))
+    position = variance_by_position(_scores(errors, latent + noise), domain)
+    noise_position = None if keep_noise else position
+    placed = (
+        x if by is None else x * by for x, by in ((latent, position), (noise, noise_position))
+    )
     owner = np.arange(len(mean)).reshape(-1, *[1] * (mean.ndim - 1))
-    arrays = np.stack(np.broadcast_arrays(errors**2, latent, noise, *steep, owner))
+    arrays = np.stack(np.broadcast_arrays(errors**2, *placed, *steep, owner, latent + noise))
     channels = []
     for channel in np.moveaxis(arrays, -1, 0):
         values = channel.reshape(len(channel), -1)
         values = values[:, np.isfinite(values[0]) & (values[1] + values[2] > 0)]
-        if values.shape[1] > _MOST_VALUES:
-            values = values[
-                :, np.random.default_rng(0).integers(values.shape[1], size=_MOST_VALUES)
-            ]
+        if (count := values.shape[1]) > _MOST_VALUES:
+            values = values[:, np.random.default_rng(0).integers(count, size=_MOST_VALUES)]
         channels.append(_fit_channel(values, len(mean), keep_noise))
-    return Calibration(*map(np.array, [*zip(*channels, strict=True), flat]))
+    fields = map(np.array, [*zip(*channels, strict=True), flat])
+    marginal = replace(Calibration(*fields), position=position, noise_position=noise_position)
+
+    latent, noise = marginal._terms(latent, noise, *steep)
+    scores = _scores(errors, latent + noise)
+    shares = np.nan_to_num(_scores(np.sqrt(noise) + 0 * scores, latent + noise) ** 2)
+    axes = tuple(range(scores.ndim - 1))
+    noise_share = shares.sum(axes) / np.maximum(np.isfinite(scores).sum(axes), 1)
+    return replace(marginal, spectrum=error_spectrum(scores, noise_share, as_grid(domain)))
+
+
+def _scores(errors: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    return errors / np.sqrt(np.where(variance > 0, variance, np.nan))
 
 
 def _fit_channel(values: np.ndarray, functions: int, keep_noise: bool) -> tuple[float, ...]:
-    squares, latent, noise, local, nearby, owner = values
+    squares, latent, noise, local, nearby, owner, before = values
     if not squares.size:
         return 1.0, 1.0, 0.0, 0.0, np.nan, np.nan
     shapes = latent * np.stack([np.ones_like(local), local, nearby])
@@ -139,4 +196,4 @@ def _fit_channel(values: np.ndarray, functions: int, keep_noise: bool) -> tuple[
         # Where known noise is nearly all of the band, the model's share cannot move the coverage.
         x = x + high * direction * (abs(high) < 2.9)
     scales, weights = np.exp(x[:2] / 2), softmax([0, *x[2:]])[1:]
-    return *scales, *weights, coverage(latent + noise), coverage(variance(x))
+    return *scales, *weights, coverage(before), coverage(variance(x))

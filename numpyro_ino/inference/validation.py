@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.solvers import HeldOut
@@ -68,12 +69,13 @@ def _by_fold(member: Ensemble, groups: np.ndarray) -> tuple[np.ndarray, np.ndarr
     for fold in np.unique(groups % _FOLDS):
         out = groups % _FOLDS == fold
         visible = observed & ~out.reshape(-1, *[1] * (outputs.ndim - 1))
-        rest = Ensemble(replace(process, observed=visible, missing=None), member.outputs)
-        noise = np.broadcast_to(process.noise[0], (len(outputs), *process.noise.shape[2:]))[out]
-        query = Query(
-            rest, process.inputs[0][out], None, noise, None, process.domain, process.domain, False
+        rest = Ensemble(
+            replace(process, observed=visible, missing=None, scattered=None), member.outputs
         )
-        chunks = list(query.marginals())
+        noise = np.broadcast_to(process.noise[0], (len(outputs), *process.noise.shape[2:]))[out]
+        read_on = process.source.read_on(process.domain)
+        query = Query(rest, process.inputs[0][out], None, noise, process.domain, read_on)
+        chunks = list(Mixture((query,)).marginals())
         mean, variance[out] = (np.concatenate(x, 1)[0] for x in zip(*chunks, strict=True))
         errors[out] = outputs[out] - mean
     return errors, variance

@@ -12,6 +12,7 @@ import numpy as np
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.io.schema import SCHEMA, Row
 from numpyro_ino.kernels import Kernel
+from numpyro_ino.kernels.residual import Residual
 
 
 class UnknownNameError(Exception):
@@ -79,7 +80,7 @@ def build(row: Row, stored: dict[str, Any]) -> Any:
         raise UnknownNameError(min(unknown))
     stored = row.defaults | stored
     attributes = {name: stored[key] for key, name in row.fields.items() if name}
-    if issubclass(row.kind, Kernel):
+    if issubclass(row.kind, Kernel | Residual):
         # A layer's constructor would refuse hyperparameters that are stacked over draws.
         layer = object.__new__(row.kind)
         for name, value in (_class_defaults(row.kind) | attributes).items():

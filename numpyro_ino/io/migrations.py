@@ -17,7 +17,7 @@ def from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     """
     units, ensemble = fields["units"], fields["ensemble"]
     if units is None:
-        return fields | {"units": ModelUnits.on(ensemble.processes.domain)}
+        return fields | {"units": ModelUnits.of(ensemble.processes)}
     inputs = ensemble.processes.inputs
     constant = np.abs(inputs).max(tuple(range(inputs.ndim - 1))) < 1e-4
     factors, start = np.where(constant, 1e9, 1), 0

@@ -20,10 +20,13 @@ from numpyro_ino import kernels, solvers
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.domains.axis import Axis
+from numpyro_ino.domains.pairing import InputDomain
+from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.kernels.base import Chain, Sum
 from numpyro_ino.labels import Labels
+from numpyro_ino.preprocessing.gaps import InputGaps
 from numpyro_ino.preprocessing.units import Affine, ModelUnits, Names, StandardUnits
 
 
@@ -62,7 +65,9 @@ POSTERIOR = Row(
         "scores": "scores",
         "pareto_k": "pareto_k",
         "notes": "notes",
+        "partners": "_partners",
     },
+    defaults={"partners": ()},
 )
 
 # The root's "draws". It has no tag either: its samples and statistics are ArviZ's groups.
@@ -94,6 +99,12 @@ SCHEMA: dict[str, Row] = {
             "input_nu": "input_nu",
         },
     ),
+    "MaternPool": Row(
+        kernels.MaternPool, {"lengthscale": "lengthscale", "nu": "nu", "variance": "variance"}
+    ),
+    "Residual": Row(
+        kernels.Residual, {"lengthscale": "lengthscale", "nu": "nu", "variance": "variance"}
+    ),
     # Activations
     "ELU": Row(kernels.ELU),
     "Erf": Row(kernels.Erf),
@@ -108,6 +119,7 @@ SCHEMA: dict[str, Row] = {
     "Inducing": Row(
         solvers.Inducing, {"lapack": "lapack", "count": "count", "subset": "subset", "seed": "seed"}
     ),
+    "Kronecker": Row(solvers.Kronecker, {"lapack": "lapack"}),
     "Spectral": Row(solvers.Spectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)),
     # A grid is stored as the list of its axes.
     "Axis": Row(
@@ -140,11 +152,30 @@ SCHEMA: dict[str, Row] = {
             "missing": "missing",
             "out_channels": "out_channels",
             "refinement": "refinement",
+            "scattered": "scattered",
+            "input_domain": "input_domain",
+            "residual": "residual",
+            "slope": "slope",
         },
+        defaults={"scattered": None, "input_domain": None, "residual": None, "slope": None},
+    ),
+    "InputDomain": Row(InputDomain, {"given": "given", "crosses": "crosses"}),
+    "Partner": Row(
+        Partner,
+        {"name": "name", "ensemble": "ensemble", "units": "units", "calibration": "calibration"},
     ),
     # Units and calibration
     "Affine": Row(Affine, {"offset": "offset", "scale": "scale"}),
-    "ModelUnits": Row(ModelUnits, {"outputs": "outputs", "grid": "domain", "names": "names"}),
+    "ModelUnits": Row(
+        ModelUnits,
+        {
+            "outputs": "outputs",
+            "grid": "domain",
+            "input_grid": "input_domain",
+            "crosses": "crosses",
+            "names": "names",
+        },
+    ),
     "Units": Row(
         StandardUnits,
         {
@@ -153,12 +184,24 @@ SCHEMA: dict[str, Row] = {
             "outputs": "outputs",
             "grid": "domain",
             "input_grid": "input_domain",
+            "crosses": "crosses",
             "names": "names",
+            "gaps": "gaps",
         },
-        defaults={"names": Names()},
+        defaults={"crosses": False, "names": Names(), "gaps": None},
     ),
+    "InputGaps": Row(InputGaps, {"typical": "typical", "inside": "inside"}),
     "Names": Row(Names, {"inputs": "inputs", "outputs": "outputs", "parameters": "parameters"}),
-    "Labels": Row(Labels, {"run": "run", "dims": "dims", "coordinates": "coordinates"}),
+    "Labels": Row(
+        Labels,
+        {
+            "run": "run",
+            "dims": "dims",
+            "coordinates": "coordinates",
+            "dtypes": "dtypes",
+            "name": "name",
+        },
+    ),
     "Calibration": Row(
         Calibration,
         {
@@ -169,7 +212,15 @@ SCHEMA: dict[str, Row] = {
             "coverage_before": "coverage_before",
             "coverage_after": "coverage_after",
             "flat": "flat",
+            "position": "position",
+            "noise_position": "noise_position",
+            "spectrum": "spectrum",
         },
-        defaults={"flat": np.array([0.002])},
+        defaults={
+            "flat": np.array([0.002]),
+            "position": None,
+            "noise_position": None,
+            "spectrum": None,
+        },
     ),
 }

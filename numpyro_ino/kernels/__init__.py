@@ -13,8 +13,9 @@ from numpyro_ino.kernels.activations import (
 )
 from numpyro_ino.kernels.base import Kernel
 from numpyro_ino.kernels.convolutions import FourierConv, LocalConv, MaternConv
-from numpyro_ino.kernels.integrals import KernelIntegral, MaternIntegral
+from numpyro_ino.kernels.integrals import KernelIntegral, MaternIntegral, MaternPool
 from numpyro_ino.kernels.pointwise import Bias, Coordinates, Linear, Scale
+from numpyro_ino.kernels.residual import Residual
 
 __all__ = [
     "ELU",
@@ -31,7 +32,9 @@ __all__ = [
     "LocalConv",
     "MaternConv",
     "MaternIntegral",
+    "MaternPool",
     "ReLU",
+    "Residual",
     "Scale",
     "Sigmoid",
     "Sin",

@@ -65,7 +65,7 @@ class Nonlinearity(Pointwise):
             def stationary(form: Form) -> Lags:
                 form = form.materialize()
                 assert isinstance(form, Lags)
-                return replace(form, values=apply(both, both, form.pairs, form.values))
+                return Lags(torus, form.pairs, apply(both, both, form.pairs, form.values))
 
             return stationary
 

@@ -10,18 +10,26 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import as_inputs, check_channels, check_precision, warn
-from numpyro_ino.covariance.forms import Form
+from numpyro_ino.checks import (
+    check_channels,
+    check_precision,
+    output_domain,
+    read_inputs,
+    warn,
+)
+from numpyro_ino.covariance.forms import Form, Lags
 from numpyro_ino.covariance.operator import CovarianceOperator
-from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.kernels import twins
-from numpyro_ino.kernels.parameters import show
+from numpyro_ino.kernels.parameters import check_axes, show
+from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
 
@@ -69,6 +77,19 @@ class Kernel(eqx.Module):
         """False if the output is the same whatever comes in."""
         return True
 
+    @property
+    def integrates(self) -> bool:
+        """Whether it integrates over its input's domain, and so can cross to another."""
+        return False
+
+    def separability(self, incoming: Separability) -> Separability:
+        """How its output's covariance depends on position, given its input's."""
+        return Separability.GENERAL
+
+    def torus_after(self, torus: Torus) -> Torus:
+        """Where its output lives, if its input lives on `torus`."""
+        return torus.target if self.integrates and torus.target else torus
+
     def describe(self, incoming: Structure, torus: Torus) -> Structure:
         """`structure`, with what is gathered along the way."""
         output = self.structure(incoming, torus)
@@ -79,21 +100,31 @@ class Kernel(eqx.Module):
             costly=incoming.costly or output.costly or in_full,
             symmetric=incoming.symmetric and output.symmetric and self.symmetric,
             without_entries=incoming.without_entries or obstacle,
+            separability=self.separability(incoming.separability),
         )
 
     def output_structure(self, channels: int, torus: Torus) -> Structure:
         """That of a whole kernel on inputs with so many channels. It raises if that is invalid."""
+        if torus.target and not self.integrates:
+            raise _never_crosses(self)
         return _gaussian_structure(self, Structure(channels=channels, factored=True), torus)
 
     def layers(self) -> Iterator["Kernel"]:
         """The single layers, in the order written."""
         yield self
 
-    def covariance(self, f1: ArrayLike, f2: ArrayLike, grid: Domain) -> Array:
+    def placed_layers(self, torus: Torus) -> Iterator[tuple["Kernel", Torus]]:
+        """Each of `layers` with the torus that it reads, if the kernel's inputs lie on `torus`."""
+        yield self, torus
+
+    def covariance(
+        self, f1: ArrayLike, f2: ArrayLike, grid: Domain | None, *, input_grid: Domain | None = None
+    ) -> Array:
         """The covariance between the outputs for two sets of input functions.
 
         Args:
             f1, f2: `(n, *grid.shape)` or `(n, *grid.shape, channels)`.
+            grid, input_grid: As in `InfiniteNO`.
 
         Returns:
             `(n1, *grid.shape, n2, *grid.shape)`.
@@ -104,9 +135,11 @@ class Kernel(eqx.Module):
             (3, 8, 5, 8)
         """
         check_precision()
-        first, second = as_inputs("f1", f1, grid), as_inputs("f2", f2, grid)
+        grid = output_domain(grid, input_grid)
+        source = InputDomain.of(input_grid, grid)
+        first, second = read_inputs("f1", f1, source, grid), read_inputs("f2", f2, source, grid)
         check_channels("f2", second.shape[-1], first.shape[-1])
-        covariance = CovarianceOperator(self, first, grid)
+        covariance = CovarianceOperator(self, first, grid, input_domain=source.other_region)
         require_memory(
             8 * len(second) * (2 * len(first) * grid.size**2 + 4 * covariance.pair_size),
             f"The covariance of {len(first)} by {len(second)} functions of {grid.size} points",
@@ -148,11 +181,7 @@ class Kernel(eqx.Module):
 
     def _check_axes(self, torus: Torus, *names: str) -> None:
         for name in names:
-            if (shape := np.shape(getattr(self, name))) not in ((), (torus.ndim,)):
-                raise ValueError(
-                    f"{self}: {name} has shape {shape}, but the grid has {torus.ndim} axes. A "
-                    "vector means one value per axis; for a batch of kernels, use jax.vmap."
-                )
+            check_axes(self, name, getattr(self, name), torus.ndim)
 
 
 class Composite(Kernel):
@@ -162,6 +191,10 @@ class Composite(Kernel):
 
     def has_entries(self, incoming: Structure) -> bool:
         return True  # unless a part says otherwise
+
+    @property
+    def integrates(self) -> bool:
+        return any(part.integrates for part in self.parts)
 
     def layers(self) -> Iterator[Kernel]:
         for part in self.parts:
@@ -176,7 +209,17 @@ class Chain(Composite):
         return all(part.reads_input for part in self.parts)
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        return reduce(lambda state, part: part.describe(state, torus), self.parts, incoming)
+        for part in self.parts:
+            incoming, torus = part.describe(incoming, torus), part.torus_after(torus)
+        return incoming
+
+    def separability(self, incoming: Separability) -> Separability:
+        return reduce(lambda state, part: part.separability(state), self.parts, incoming)
+
+    def placed_layers(self, torus: Torus) -> Iterator[tuple[Kernel, Torus]]:
+        for part in self.parts:
+            yield from part.placed_layers(torus)
+            torus = part.torus_after(torus)
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         maps = [self.parts[0].bind(diagonal)]
@@ -206,7 +249,9 @@ class Sum(Composite):
         return any(part.reads_input for part in self.parts)
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        branches = [_gaussian_structure(part, incoming, torus) for part in self.parts]
+        branches = [
+            _gaussian_structure(part, incoming, self._start_of(part, torus)) for part in self.parts
+        ]
         return replace(
             next((branch for branch in branches if not branch.stationary), branches[0]),
             factored=all(branch.factored for branch in branches),
@@ -215,9 +260,31 @@ class Sum(Composite):
             without_entries=next(filter(None, (x.without_entries for x in branches)), None),
         )
 
+    def separability(self, incoming: Separability) -> Separability:
+        constant = all(x.separability(incoming) is Separability.CONSTANT for x in self.parts)
+        return Separability.CONSTANT if constant else Separability.GENERAL
+
     def bind(self, diagonal: Form) -> CovarianceMap:
-        maps = [part.bind(diagonal) for part in self.parts]
-        return lambda form: reduce(add, (branch(form) for branch in maps))
+        def given_to(part: Kernel, form: Form) -> Form:
+            torus = self._start_of(part, form.torus)
+            if torus is form.torus:
+                return form
+            return Lags(torus, form.pairs, jnp.zeros((1,) * (torus.ndim + 2)))
+
+        maps = [(part, part.bind(given_to(part, diagonal))) for part in self.parts]
+        return lambda form: reduce(add, (branch(given_to(part, form)) for part, branch in maps))
+
+    def placed_layers(self, torus: Torus) -> Iterator[tuple[Kernel, Torus]]:
+        for part in self.parts:
+            yield from part.placed_layers(self._start_of(part, torus))
+
+    def _start_of(self, part: Kernel, torus: Torus) -> Torus:
+        """Where the sum crosses to another domain, a branch that reads no input starts there."""
+        if not (torus.target and self.integrates) or part.integrates:
+            return torus
+        if part.reads_input:
+            raise _never_crosses(part)
+        return torus.target
 
     def twin(self, slot: Slot, key: Array) -> Twin:
         keys = jax.random.split(key, len(self.parts))
@@ -225,6 +292,14 @@ class Sum(Composite):
 
     def __repr__(self) -> str:
         return " + ".join(f"({p!r})" if isinstance(p, Chain) else repr(p) for p in self.parts)
+
+
+def _never_crosses(kernel: Kernel) -> ValueError:
+    return ValueError(
+        f"The inputs are not on the domain of the outputs, and {kernel} never crosses from one to "
+        "the other. Give each branch a MaternIntegral or a MaternPool. If it is meant to be one "
+        "domain, give both grids the same length, origin and boundary."
+    )
 
 
 def _gaussian_structure(kernel: Kernel, incoming: Structure, torus: Torus) -> Structure:
@@ -254,6 +329,7 @@ def check_kernel(kernel: Any, where: str = "kernel") -> None:
     """Raise TypeError unless `kernel` is one. `where` names it in the message."""
     if not isinstance(kernel, Kernel):
         hint = f" Call it: {kernel.__name__}(...)." if isinstance(kernel, type) else ""
+        hint += " Pass it as InfiniteNO(..., residual=)." * isinstance(kernel, Residual)
         raise TypeError(
             f"{where} must be built from layers, such as MaternConv(0.1, 1.5) >> Erf() >> "
             f"Linear(), not {type(kernel).__name__}.{hint}"

@@ -1,5 +1,6 @@
 """Integral operators with random kernels k(z, x)."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -9,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.covariance.forms import Form, Full, Lags
-from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.covariance.forms import Form, Full, Lags, Separable
+from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
 from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.base import Kernel
@@ -18,19 +19,100 @@ from numpyro_ino.kernels.convolutions import Filter
 from numpyro_ino.kernels.parameters import (
     PerAxis,
     Scalar,
+    check_axes,
     check_lengthscale,
     check_nu,
     check_variance,
     function,
 )
-from numpyro_ino.kernels.spectra import aliased_spectra, filter_gains, matern_spectra
+from numpyro_ino.kernels.spectra import (
+    aliased_spectra,
+    filter_gains,
+    matern_correlation,
+    matern_spectra,
+)
 from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
 from numpyro_ino.precision import is_concrete
 
 
-class MaternIntegral(Filter):
+class MaternWeighted(Filter):
+    """A layer that integrates its input against Matérn weights, and so can change the domain."""
+
+    integrates: ClassVar[bool] = True
+
+    @property
+    @abstractmethod
+    def input_matern(self) -> tuple[PerAxis, PerAxis]:
+        """The weights' lengthscale and ν, along the input's position."""
+
+    def power(self, torus: Torus) -> list[Array]:
+        spectra = matern_spectra(torus, *self.input_matern)
+        return [period**2 * x for period, x in zip(torus.period, spectra, strict=True)]
+
+    def _gains(self, torus: Torus) -> Array:
+        """Those of `Form.pooled`: a sum over frequencies is the value at lag 0, of the cosines."""
+        gains = filter_gains(torus, matern_spectra(torus, *self.input_matern), self.variance)
+        return torus.weights * torus.cosines * gains
+
+    def _twin_spectra(self, torus: Torus) -> list[Array]:
+        """The weights meet an interpolant, which has only half of the Nyquist frequency."""
+        spectra = zip(torus.shape, twins.two_sided_spectra(torus, *self.input_matern), strict=True)
+        return [x[size // 2 :].at[-1].multiply(1.0 if size % 2 else 0.5) for size, x in spectra]
+
+
+class MaternPool(MaternWeighted):
+    """Integrate against a Matérn weight function. The result is constant in space.
+
+    The layers after it cost one value for each pair of functions. It leads to scalar outputs, or
+    through a last `MaternIntegral` to functions on any domain.
+
+    Args:
+        lengthscale, nu: The weight function's; one, or one per axis of the inputs.
+        variance: Its variance at a point.
+
+    Examples:
+        >>> from numpyro_ino import Grid
+        >>> f = np.ones((3, 8))
+        >>> MaternPool(0.8, 1.5).covariance(f, f, None, input_grid=Grid(8)).shape
+        (3, 3)
+    """
+
+    lengthscale: PerAxis
+    nu: PerAxis
+    variance: Scalar
+
+    def __init__(self, lengthscale: PerAxis, nu: PerAxis, variance: Scalar = 1) -> None:
+        self.lengthscale = check_lengthscale(lengthscale)
+        self.nu = check_nu(nu)
+        self.variance = check_variance(variance)
+
+    @property
+    def input_matern(self) -> tuple[PerAxis, PerAxis]:
+        return self.lengthscale, self.nu
+
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        self._check_axes(torus, "lengthscale", "nu")
+        return Structure(stationary=True, gaussian=True)
+
+    def separability(self, incoming: Separability) -> Separability:
+        return Separability.CONSTANT
+
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        gains, torus = self._gains(diagonal.torus), self.torus_after(diagonal.torus)
+        return lambda form: Lags(torus, form.pairs, form.pooled(gains)[(None,) * torus.ndim])
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        torus = slot.torus
+        normals = slot.normal(key, self.variance, torus.shape)
+        weights = twins.correlated(normals, self._twin_spectra(torus))
+        return twins.Quadrature(weights.reshape(1, torus.size, *weights.shape[-2:]), torus)
+
+
+class MaternIntegral(MaternWeighted):
     """An integral operator whose kernel k(z, x) is a Matérn process in both arguments.
+
+    The output's position z and the input's x may lie on different domains.
 
     Args:
         lengthscale, nu: Along the output's position z; one, or one per axis.
@@ -65,47 +147,34 @@ class MaternIntegral(Filter):
         self.input_nu = None if input_nu is None else check_nu(input_nu, "input_nu")
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        self._check_axes(torus, "lengthscale", "nu", "input_lengthscale", "input_nu")
+        # Scalar outputs have no position, and `lengthscale` and `nu` then serve the input alone.
+        if (output := self.torus_after(torus)).ndim:
+            self._check_axes(output, "lengthscale", "nu")
+        for name, value in zip(("input_lengthscale", "input_nu"), self.input_matern, strict=True):
+            check_axes(self, name, value, torus.ndim)
         return Structure(stationary=True, gaussian=True)
+
+    def separability(self, incoming: Separability) -> Separability:
+        return Separability.SEPARABLE
 
     @property
     def input_matern(self) -> tuple[PerAxis, PerAxis]:
-        """The lengthscale and ν along x."""
         lengthscale = self.lengthscale if self.input_lengthscale is None else self.input_lengthscale
         return lengthscale, self.nu if self.input_nu is None else self.input_nu
 
-    def input_spectra(self, torus: Torus) -> list[Array]:
-        """S_input(s) on each axis, for s = 0…size//2."""
-        return matern_spectra(torus, *self.input_matern)
-
-    def power(self, torus: Torus) -> list[Array]:
-        """Each axis's factor of the inputs' power that passes at s = 0…size//2."""
-        return [p**2 * x for p, x in zip(torus.period, self.input_spectra(torus), strict=True)]
-
     def bind(self, diagonal: Form) -> CovarianceMap:
-        torus = diagonal.torus
-        # Summing over frequencies is evaluating at lag 0, where only cosines count.
-        at_zero = torus.weights * torus.cosines
-        gains = at_zero * filter_gains(torus, self.input_spectra(torus), self.variance)
-        spectrum = torus.size * torus.separable(aliased_spectra(torus, self.lengthscale, self.nu))
-        correlation = torus.synthesise((spectrum * torus.cosines)[..., None, None])
+        gains, torus = self._gains(diagonal.torus), self.torus_after(diagonal.torus)
+        correlation = matern_correlation(torus, self.lengthscale, self.nu)
 
-        def integrate(form: Form) -> Lags:
-            level = jnp.tensordot(gains, form.spectrum(), torus.ndim)
-            return Lags(torus, form.pairs, correlation * level)
+        def integrate(form: Form) -> Separable:
+            level = form.pooled(gains)
+            return Separable(torus, form.pairs, correlation * level, level, correlation)
 
         return integrate
 
     def twin(self, slot: Slot, key: Array) -> Twin:
         torus = slot.torus
-        lengthscale, nu = self.input_matern
-        # Along z, k is sampled. Along x it is integrated against an interpolant, which sees only
-        # the grid's frequencies, and at the Nyquist frequency only the cosine: half the variance.
-        spectra = aliased_spectra(torus, self.lengthscale, self.nu)
-        for size, spectrum in zip(
-            torus.shape, twins.two_sided_spectra(torus, lengthscale, nu), strict=True
-        ):
-            spectra.append(spectrum[size // 2 :].at[-1].multiply(1.0 if size % 2 else 0.5))
+        spectra = aliased_spectra(torus, self.lengthscale, self.nu) + self._twin_spectra(torus)
         weights = twins.correlated(slot.normal(key, self.variance, torus.shape * 2), spectra)
         return twins.Quadrature(weights.reshape(torus.size, torus.size, *weights.shape[-2:]), torus)
 

@@ -53,6 +53,15 @@ def check_nu(value: PerAxis, name: str = "nu") -> Any:
     return parameter(name, value, "positive", vector_over="axis")
 
 
+def check_axes(owner: Any, name: str, value: Any, ndim: int) -> None:
+    """Raise ValueError unless the `owner`'s `value` is one number, or one for each of the axes."""
+    if (shape := np.shape(value)) not in ((), (ndim,)):
+        raise ValueError(
+            f"{owner}: {name} has shape {shape}, but the grid has {ndim} axes. A vector means one "
+            "value per axis; for a batch of kernels, use jax.vmap."
+        )
+
+
 def function(name: str, fn: Any, signature: str) -> Any:
     """Return `fn` as a pytree, so that a kernel that holds it can pass through `jit`."""
     if not callable(fn):

@@ -10,7 +10,7 @@ from jax import Array
 from numpyro_ino.covariance.forms import Features, Form, Lags
 from numpyro_ino.covariance.pairs import Diagonal
 from numpyro_ino.covariance.patches import Patches, PointTorus
-from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
 from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.base import Kernel, keeping_stationarity
@@ -23,6 +23,9 @@ class Pointwise(Kernel):
 
     def has_entries(self, incoming: Structure) -> bool:
         return True
+
+    def separability(self, incoming: Separability) -> Separability:
+        return incoming if incoming is Separability.CONSTANT else Separability.GENERAL
 
 
 class PointwiseLinear(Pointwise):
@@ -48,6 +51,9 @@ class Linear(PointwiseLinear):
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         return keeping_stationarity(self, incoming)  # a multiple of the inputs' is still factored
 
+    def separability(self, incoming: Separability) -> Separability:
+        return incoming
+
     def bind(self, diagonal: Form) -> CovarianceMap:
         return lambda form: form.scaled(self.variance)
 
@@ -72,6 +78,9 @@ class Bias(Pointwise):
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         return Structure(stationary=True, gaussian=True)
+
+    def separability(self, incoming: Separability) -> Separability:
+        return Separability.CONSTANT
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         values = jnp.full((1,) * (diagonal.torus.ndim + 2), self.variance, float)
@@ -136,7 +145,12 @@ class Coordinates(Pointwise):
     reads_input: ClassVar[bool] = False
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        if not torus.ndim:
+            raise ValueError("Scalars have no position, so leave Coordinates out here.")
         return Structure(channels=2 * torus.ndim, factored=True)
+
+    def separability(self, incoming: Separability) -> Separability:
+        return Separability.GENERAL
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         if isinstance(diagonal.torus, PointTorus):

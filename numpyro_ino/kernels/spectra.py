@@ -26,6 +26,12 @@ def aliased_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Arr
     ]
 
 
+def matern_correlation(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> Array:
+    """The Matérn correlation by lag, `(*torus.lag_shape, 1, 1)`."""
+    spectrum = torus.size * torus.separable(aliased_spectra(torus, lengthscale, nu))
+    return torus.synthesise((spectrum * torus.cosines)[..., None, None])
+
+
 def filter_gains(torus: Torus, spectra: Sequence[Array], variance: Scalar) -> Array:
     """σ²|X|²S(s) for each coefficient."""
     return (

@@ -219,7 +219,10 @@ class WindowedFilter(Twin):
 
 
 class Quadrature(Twin):
-    """The integral of k(z, x) f(x), where `weights` `(points, points, in, out)` tabulates k."""
+    """The integral of k(z, x) f(x), where `weights` `(points, points, in, out)` tabulates k.
+
+    Its first axis has length 1 if k does not depend on z.
+    """
 
     weights: Array
     torus: Torus = eqx.field(static=True)
@@ -227,6 +230,7 @@ class Quadrature(Twin):
     def __call__(self, values: Array) -> Array:
         flat = values.reshape(len(values), self.torus.size, -1)
         sums = jnp.einsum("zxio,nxi->nzo", self.weights, flat)
+        sums = jnp.broadcast_to(sums, (*flat.shape[:2], sums.shape[-1]))
         return self.torus.volume / self.torus.size * sums.reshape(*values.shape[:-1], -1)
 
 

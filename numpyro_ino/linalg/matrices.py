@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -51,3 +52,20 @@ def log_density_from_factors(weights: Array | np.ndarray, pivots: Array, whitene
     constant = channels * (2 * jnp.log(pivots).sum(1) + size * LOG_2PI)
     value = -0.5 * jnp.sum(weights * (squared(whitened).sum((1, 2)) + constant))
     return jnp.where(is_positive_definite(pivots), value, -jnp.inf)
+
+
+@jax.custom_jvp
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of one semi-definite matrix, differentiable at repeats."""
+    values, vectors = jnp.linalg.eigh(matrix, symmetrize_input=False)
+    return jnp.maximum(values, 0), vectors
+
+
+@eigh.defjvp
+def _eigh_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """Equal eigenvalues have no derivative, so a change far below any of interest splits them."""
+    (matrix,), limits = primals, jnp.finfo(primals[0].dtype)
+    uneven = np.random.default_rng(0).uniform(1, 2, len(matrix)).astype(matrix.dtype)
+    size = jax.lax.stop_gradient(limits.eps**0.7 * jnp.trace(matrix)) + limits.tiny**0.25
+    split = plus_diagonal(matrix, size * uneven)
+    return jax.jvp(lambda x: tuple(jnp.linalg.eigh(x)), (split,), tangents)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,8 +15,11 @@ from numpyro.infer import MCMC
 from numpyro_ino.checks import check_channels, check_count
 from numpyro_ino.distributions import Prediction
 from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.mixture import Mixture
+from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.replay import replay
@@ -30,7 +33,7 @@ from numpyro_ino.posterior.rollout import roll_out
 from numpyro_ino.posterior.to_user import ToUser
 from numpyro_ino.posterior.trajectories import LONGEST_HORIZON, path_scale
 from numpyro_ino.posterior.updating import with_more_data
-from numpyro_ino.precision import in_float64, is_concrete, to_numpy
+from numpyro_ino.precision import array_module, in_float64, is_concrete, to_numpy
 from numpyro_ino.preprocessing.similarity import InputRange, first_copies, held_out_groups
 from numpyro_ino.preprocessing.units import ModelUnits, Units
 from numpyro_ino.solvers import Solver
@@ -50,7 +53,8 @@ class Posterior:
     Attributes:
         method: `"nuts"`, `"laplace"` or `"map"` from `fit`; else `"mcmc"` or `"samples"`.
         calibration: How the bands are rescaled, or None if they are the model's own.
-        prior: The name of the prior that `fit` kept.
+        prior: The name of the prior that `fit` kept. If it averages several, `kernel`, `samples`,
+            `idata` and `summary` describe this one.
         scores: Each prior's error on held-out functions, as a share of the outputs' spread. A
             clear winner or loser on the inducing solver is scored with fewer inducing points.
         pareto_k: The check of a Laplace fit. Below 0.7 it can be trusted.
@@ -81,6 +85,7 @@ class Posterior:
     scores: dict[str, float] = field(default_factory=dict)
     pareto_k: float | None = None
     notes: tuple[str, ...] = ()
+    _partners: tuple[Partner, ...] = ()
 
     @classmethod
     def from_mcmc(
@@ -132,12 +137,17 @@ class Posterior:
         site, ensemble = replay(model, draws.flat(), args, kwargs or {}, site)
         ensemble = jax.tree.map(lambda x: x if x.dtype == bool else np.array(x, float), ensemble)
         used = evenly(len(draws), in_float64(affordable)(ensemble))
-        return cls(ensemble, draws, used, site, method, ModelUnits.on(ensemble.processes.domain))
+        return cls(ensemble, draws, used, site, method, ModelUnits.of(ensemble.processes))
 
     @property
     def grid(self) -> Domain:
         """The grid of the training outputs."""
         return self._units.domain
+
+    @property
+    def averaged(self) -> tuple[str, ...]:
+        """The names of the priors whose predictions are averaged with those of `prior`."""
+        return tuple(partner.name for partner in self._partners)
 
     @property
     def solver(self) -> Solver:
@@ -178,32 +188,23 @@ class Posterior:
             inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
             parameters: `(n_new, p)`, if `fit` was given any.
             grid: That of the new inputs and outputs, if it is not the training grid. A surrogate
-                from `fit` interpolates the inputs to the training grid.
+                from `fit` interpolates the inputs to the training grid. Where the inputs have a
+                domain of their own, it moves only the outputs.
             loc, noise: Those of the new outputs. They are required where they varied by function
                 in training. A surrogate from `fit` has no `loc`.
-            include_noise: False for the operator's own outputs.
+            include_noise: False for the operator's own outputs, without noise or residual.
             calibrate: False for the model's own bands.
         """
-        units, process = self._units, self._ensemble.processes
+        units = self._units
         units.check_arguments(parameters, loc)
         grid = self.grid if grid is not None and self.grid.same_points(grid) else grid
-        domain = grid or self.grid
-        self.grid.check_same_domain(domain)
-        standard, input_domain, single = units.inputs_to_predict(
-            inputs, parameters, grid, process.domain
-        )
+        self.grid.check_same_domain(domain := grid or self.grid)
         noise = units.names.outputs.broadcast("noise", noise)
-        query = Query.of(
-            self._predictor_on(domain), standard, domain, loc, noise, include_noise, input_domain
-        )
-        self._warn_if_far(standard, input_domain)
-
-        outputs, calibration = units.outputs.on(self.grid, domain), self.calibration
-        if noise is not None:  # which is in the user's units, and is theirs to vouch for
-            query = replace(query, noise=query.noise / outputs.scale)
-            calibration = calibration and replace(calibration, noise_scale=np.ones(1))
-        to_user = ToUser(outputs, calibration if calibrate else None)
-        return Prediction(replace(query, to_user=to_user, single=single), units.names.outputs)
+        arguments = inputs, parameters, grid, loc, noise, include_noise, calibrate
+        queries = tuple(each._query(*arguments) for each in (self, *self._others))
+        self._warn_if_far(queries[0].inputs, queries[0].input_domain)
+        runs = units.names.inputs.run_coordinate(inputs, parameters)
+        return Prediction(Mixture(queries, units.inside(domain)), units.names.outputs, runs)
 
     @in_float64
     def input_distance(
@@ -261,12 +262,30 @@ class Posterior:
         parameters = names.inputs.in_run_order(parameters, initial)
         initial = names.inputs.align("initial", initial)
         parameters = align_parameters(parameters, names.parameters)
-        operator = self._predictor, self._units, self.calibration
-        paths = roll_out(
-            *operator, initial, parameters, steps, key, count, include_noise, self._path_scale
-        )
+        members = (self, *self._others)[:count]
+        keys = jax.random.split(key, len(members)) if len(members) > 1 else [key]
+        parts = []
+        for turn, each in enumerate(members):
+            share = len(range(turn, count, len(members)))
+            roll = partial(roll_out, each._predictor, each._units, each.calibration)
+            parts.append(
+                to_numpy(
+                    roll(
+                        initial,
+                        parameters,
+                        steps,
+                        keys[turn],
+                        share,
+                        include_noise,
+                        each._path_scale,
+                    )
+                )
+            )
+        # The priors take turns, so that any few paths show them all.
+        order = np.argsort(np.argsort(np.arange(count) % len(members), kind="stable"))
+        paths = jax.device_put(array_module(parts).concatenate(parts)[order])
         first_inputs, _ = self._units.standard_inputs(initial, parameters, self.grid)
-        self._warn_if_far(first_inputs, self._ensemble.processes.domain)
+        self._warn_if_far(first_inputs, self._inputs_on)
         return paths
 
     @in_float64
@@ -285,14 +304,17 @@ class Posterior:
         `loc` and `noise` are those of the new runs, as in `predict`.
         """
         self._units.check_arguments(parameters, loc)
-        ensemble = with_more_data(
-            self._ensemble, self._units, inputs, outputs, parameters, loc, noise
+        runs = inputs, outputs, parameters, loc, noise
+        ensemble = with_more_data(self._ensemble, self._units, *runs)
+        partners = tuple(
+            replace(x, ensemble=to_numpy(with_more_data(x.ensemble, x.units, *runs, screen=False)))
+            for x in self._partners
         )
         groups = self._groups
         if groups is not None:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
-        return replace(self, _ensemble=to_numpy(ensemble), _groups=groups)
+        return replace(self, _ensemble=to_numpy(ensemble), _groups=groups, _partners=partners)
 
     def thin(self, count: int) -> "Posterior":
         """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""
@@ -331,12 +353,47 @@ class Posterior:
         draws = f"{len(self._draws)} draws ({self.method}), predicting with {len(self._used)}"
         if len(self._draws) == 1:
             draws = f"one draw ({self.method})"
-        head = f"Posterior of {functions} functions on {self.grid}: {draws}."
+        kind = f"functions on {self.grid}" if self.grid.ndim else "runs with scalar outputs"
+        head = f"Posterior of {functions} {kind}: {draws}."
         return "\n".join([head, *self.notes])
 
     def __getstate__(self) -> dict[str, Any]:
         """The fields, without what is cached. JAX's own arrays may be unpickled in float32."""
         return {entry.name: to_numpy(getattr(self, entry.name)) for entry in fields(self)}
+
+    def _query(
+        self,
+        inputs: Any,
+        parameters: Any,
+        grid: Domain | None,
+        loc: Any,
+        noise: Any,
+        include_noise: bool,
+        calibrate: bool,
+    ) -> Query:
+        """This prior's part of `predict`."""
+        process, domain = self._ensemble.processes, grid or self.grid
+        standard, read_on, single = self._units.inputs_to_predict(inputs, parameters, grid, process)
+        predictor = self._predictor_on(domain)
+        query = Query.of(predictor, standard, read_on, domain, loc, noise, include_noise)
+        outputs, calibration = self._units.outputs.on(self.grid, domain), None
+        if calibrate and self.calibration:
+            calibration = self.calibration.on(self.grid, domain)
+            calibration = calibration if noise is None else calibration.with_given_noise()
+            if process.residual and not include_noise:  # the held-out errors had it in them
+                calibration = replace(calibration, spectrum=None)
+        if noise is not None:
+            query = replace(query, noise=query.noise / outputs.scale)
+        return replace(query, to_user=ToUser(outputs, calibration), single=single)
+
+    @cached_property
+    def _others(self) -> tuple["Posterior", ...]:
+        """A posterior of one draw for each partner."""
+        one = Draws((1, 1), {}), np.zeros(1, int), self._site, "map"
+        return tuple(
+            Posterior(each.ensemble, *one, each.units, self._groups, each.calibration)
+            for each in self._partners
+        )
 
     def _path_scale(self, steps: int) -> np.ndarray:
         """The factor on a rollout's random steps, which is kept for each horizon."""
@@ -359,10 +416,14 @@ class Posterior:
     def _input_range(self) -> InputRange:
         return InputRange.of(np.asarray(self._ensemble.processes.inputs[0]))
 
+    @property
+    def _inputs_on(self) -> Domain:
+        return self._ensemble.processes.source.read_on(self._ensemble.processes.domain)
+
     def _warn_if_far(self, inputs: Array, domain: Domain) -> None:
         if is_concrete(inputs):
             with jax.core.eval_context():
-                inputs = domain.interpolate(inputs, self._ensemble.processes.domain)
+                inputs = domain.interpolate(inputs, self._inputs_on)
             self._input_range.warn_if_far(np.asarray(inputs))
 
     @cached_property
@@ -372,7 +433,7 @@ class Posterior:
     def _predictor_on(self, grid: Domain) -> Ensemble:
         """A finer grid needs factors of its own. Those for the latest one are kept."""
         refinement = self.solver.refinement(self._ensemble.processes.domain, grid)
-        if max(refinement) == 1:
+        if max(refinement, default=1) == 1:
             return self._predictor
         kept = vars(self).get("_refined")
         if kept is None or kept.processes.refinement != refinement:
@@ -396,9 +457,9 @@ def with_results(posterior: Posterior, predictor: Ensemble, validation: Validati
     return posterior
 
 
-def operator_domain(posterior: Posterior) -> Domain:
-    """The grid on which the layers act. Under a local prior, its walls are padded."""
-    return posterior._ensemble.processes.domain
+def abstract_process(posterior: Posterior) -> Process:
+    """One draw's process, with shapes for its arrays. Its domains may be padded."""
+    return posterior._ensemble.abstract_process
 
 
 def load(path: str | os.PathLike) -> Posterior:

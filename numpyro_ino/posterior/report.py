@@ -11,6 +11,7 @@ from xarray.core import indexing
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference.draws import Draws, datasets
 from numpyro_ino.inference.validation import Validation, held_out
+from numpyro_ino.labels import Labels
 from numpyro_ino.precision import in_float64
 from numpyro_ino.preprocessing.units import Units
 
@@ -40,10 +41,7 @@ def inference_data(draws: Draws, ensemble: Ensemble, units: Units, site: str) ->
     if len(ensemble.outputs) == 1:  # or else they are latent
         outputs = units.outputs.restore(np.asarray(ensemble.outputs[0]))
         outputs = np.where(ensemble.observed | ~domain.free[..., None], outputs, np.nan)
-        names = "xyz" if domain.ndim <= 3 else [f"x{k}" for k in range(domain.ndim)]
-        coordinates = functions | dict(zip(names, domain.axis_coordinates, strict=False))
-        if ensemble.processes.out_channels:
-            coordinates["channel"] = np.arange(outputs.shape[-1])
+        coordinates = functions | Labels().on(domain, domain, ensemble.processes.out_channels)
         outputs = outputs.reshape([len(values) for values in coordinates.values()])
         groups["observed_data"] = xarray.Dataset({site: (list(coordinates), outputs)}, coordinates)
     if arviz.__version__.startswith("0."):

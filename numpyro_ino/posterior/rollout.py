@@ -13,12 +13,11 @@ from jax import Array
 from numpyro_ino.checks import check_channels
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.gaussian import Gaussian
-from numpyro_ino.distributions.query import as_batch
 from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.memory import require_memory, require_memory_for_draws, split_evenly
 from numpyro_ino.posterior.to_user import ToUser
-from numpyro_ino.precision import is_concrete, to_numpy
+from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.preprocessing.units import Units, as_parameters
 from numpyro_ino.solvers.paths import Path, advance
 
@@ -48,9 +47,12 @@ def roll_out(
             "A rollout starts from functions, and needs a surrogate whose outputs can be its "
             "inputs, not one of parameters alone. Fit pairs of consecutive states."
         )
-    given = units.domain_of(np.shape(initial), domain)
-    states, single = as_batch(initial, given)
-    states = to_numpy(given.interpolate(states, domain))
+    if units.crosses:
+        raise ValueError(
+            f"A rollout feeds outputs back as inputs, but these lie on different domains: {domain} "
+            f"and {units.input_domain}. Fit pairs of consecutive states on one grid."
+        )
+    states, single = units.complete_inputs(initial, domain)
     check_channels("initial", states.shape[-1], ensemble.outputs.shape[-1])
     inputs, _ = units.standard_inputs(states, parameters, domain)
     check_channels("initial", inputs.shape[-1], own.inputs.shape[-1])
@@ -88,8 +90,10 @@ def roll_out(
             "A path left the range of floating-point numbers: the learnt operator is unstable from "
             "these states. Take fewer steps, or train on states like those that the paths reach."
         )
+    if (inside := units.inside(domain)) is not None:
+        paths = array_module(paths).where(inside[..., None], paths, np.nan)
     paths = paths if own.out_channels else paths[..., 0]
-    return jax.device_put(paths[:, 0] if single else paths)
+    return paths[:, 0] if single else paths
 
 
 def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
@@ -115,6 +119,7 @@ def _paths(
     def one_draw(draw: Array, keys: Array) -> Array:
         process, factors = ensemble.member(draw)
         covariance, sets = process.covariance, process.channel_sets
+        covariance = covariance if include_noise else covariance.without_residual
         noise = process.noise[:1] ** 2 * (1 if include_noise else _TRACE_OF_NOISE)
         noise_by_set = jnp.moveaxis(jnp.broadcast_to(noise, (*noise.shape[:-1], sets)), -1, 0)
 
@@ -131,7 +136,7 @@ def _paths(
                 one_set, (paths, factors, noise_by_set, normals)
             )
             moving = ~domain.fixed[..., None]
-            mean = merge_channel_sets(mean) * moving + process.loc
+            mean = merge_channel_sets(mean) * moving + process.mean(inputs, process.loc)
             variance = jnp.moveaxis(variance, 0, -1)
             gaussian = to_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
             deviation = gaussian.output_scale * merge_channel_sets(deviation) * moving

@@ -4,11 +4,16 @@ from dataclasses import replace
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import Array
 
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.domains.grid import as_grid
+from numpyro_ino.domains.spectral.modes import fourier_modes
 from numpyro_ino.inference.calibration import Calibration
+from numpyro_ino.inference.error_patterns import spectrum_by_mode
 from numpyro_ino.linalg.matrices import safe_sqrt
 from numpyro_ino.preprocessing.units import Affine
+from numpyro_ino.solvers.spectral.predictive import ModalCovariance
 
 
 class ToUser(eqx.Module):
@@ -18,12 +23,33 @@ class ToUser(eqx.Module):
     calibration: Calibration | None
 
     def __call__(self, gaussian: Gaussian) -> Gaussian:
-        domain, scale = gaussian.domain, self.outputs.scale
+        domain, calibration = gaussian.domain, self.calibration
         mean = self.outputs.restore(gaussian.mean)
-        if self.calibration is not None:
-            latent = gaussian.latent_variance
-            noise = gaussian.noise_variance * domain.noise_factor[..., None]
-            shapes = self.outputs.normalise_by_channel(mean)
-            wanted, own = self.calibration.variance(shapes, latent, noise, domain), latent + noise
-            scale = scale * safe_sqrt(jnp.where(own > 0, wanted / jnp.where(own > 0, own, 1), 1))
-        return replace(gaussian, mean=mean, output_scale=scale)
+        if calibration is None:
+            return replace(gaussian, mean=mean, output_scale=self.outputs.scale)
+        noise = gaussian.noise_variance * domain.noise_factor[..., None]
+        profiles = self.outputs.normalise_by_channel(mean)
+        latent, noise = calibration.variances(profiles, gaussian.latent_variance, noise, domain)
+        if gaussian.predictive is not None and calibration.spectrum is not None:
+            gaussian = _with_spectrum(gaussian, calibration.spectrum, latent, noise)
+        own = gaussian.variance
+        factor = safe_sqrt(jnp.where(own > 0, (latent + noise) / jnp.where(own > 0, own, 1), 1))
+        return replace(gaussian, mean=mean, output_scale=self.outputs.scale * factor)
+
+
+def _with_spectrum(gaussian: Gaussian, spectrum: Array, latent: Array, noise: Array) -> Gaussian:
+    """A stationary process of this `spectrum` plus white noise, in the variances' proportion."""
+    assert gaussian.predictive is not None
+    grid, total = as_grid(gaussian.domain), latent + noise
+    modes, by_mode = fourier_modes(grid), spectrum_by_mode(spectrum, grid)
+    by_mode /= jnp.average(by_mode, 0, modes.multiplicity)
+    shares = (noise / jnp.where(total > 0, total, 1))[:, grid.free].mean(1)  # `(count, channels)`
+    variances = by_mode[:, None] * (1 - shares)
+    return replace(
+        gaussian,
+        latent_variance=jnp.moveaxis(modes.pointwise_variance(variances), -2, 0),
+        noise_variance=jnp.expand_dims(shares, range(1, grid.ndim + 1)),
+        predictive=ModalCovariance(
+            grid, gaussian.predictive.backend, jnp.moveaxis(variances, -1, 0)
+        ),
+    )

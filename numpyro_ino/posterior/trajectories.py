@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 from scipy import stats
 
-from numpyro_ino.distributions.arguments import as_observed
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference.thinning import affordable
 from numpyro_ino.preprocessing.units import Units
@@ -130,13 +129,6 @@ def _pieces(trajectory: np.ndarray, steps: int) -> list[np.ndarray]:
 def _with_functions(ensemble: Ensemble, rows: np.ndarray) -> Ensemble:
     """The same draw, conditioned on some of its functions."""
     old = ensemble.processes
-    seen = ensemble.observed[rows]
-    mask, missing = as_observed(seen, seen.shape, old.domain)
-    processes = replace(
-        old,
-        inputs=old.inputs[:, rows],
-        noise=old.noise[:, rows] if old.noise.shape[1] > 1 else old.noise,
-        observed=None if mask is None else mask[None],
-        missing=missing,
-    )
-    return Ensemble(processes, ensemble.outputs[:, rows])
+    noise = old.noise[:, rows] if old.noise.shape[1] > 1 else old.noise
+    processes = replace(old, inputs=old.inputs[:, rows], noise=noise)
+    return Ensemble(processes, ensemble.outputs[:, rows]).observing(ensemble.observed[rows])

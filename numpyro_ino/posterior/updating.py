@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numpyro_ino.checks import as_floats, as_outputs, check_channels, check_counts
-from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, require_own
+from numpyro_ino.distributions.arguments import as_loc, as_noise, require_own
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
 from numpyro_ino.preprocessing.units import Units
@@ -20,8 +20,9 @@ def with_more_data(
     parameters: Any,
     loc: Any,
     noise: Any,
+    screen: bool = True,
 ) -> Ensemble:
-    """The same draws with more pairs, which are given in the user's units."""
+    """The same draws with more pairs, given in the user's units. `screen` seeks failed runs."""
     own, old = ensemble.abstract_process, ensemble.processes
     domain, labels = units.domain, units.names.outputs
     inputs, parameters, noise = (
@@ -39,7 +40,8 @@ def with_more_data(
     shape = values.shape if own.out_channels else values.shape[:-1]
     loc = None if loc is None else as_loc(loc, shape, domain)
     noise = None if noise is None else units.training_noise(as_noise(noise, shape, domain))
-    _screen(ensemble, units, np.asarray(inputs), np.where(observed, values, np.nan))
+    if screen:
+        _screen(ensemble, units, np.asarray(inputs), np.where(observed, values, np.nan))
     values = np.where(observed, units.outputs.standardise(values), 0)
 
     def join(before: Any, added: Any) -> Any:
@@ -51,17 +53,13 @@ def with_more_data(
         parts = zip((before, added), counts, strict=True)
         return np.concatenate([np.broadcast_to(x, (len(before), n, *rest)) for x, n in parts], 1)
 
-    seen = np.concatenate([ensemble.observed, observed & domain.free[..., None]])
-    mask, missing = as_observed(seen, seen.shape, own.domain)
+    inside = units.inside(domain)
+    counted = domain.free if inside is None else domain.free & inside
+    seen = np.concatenate([ensemble.observed, observed & counted[..., None]])
     processes = replace(
-        old,
-        inputs=join(old.inputs, inputs),
-        loc=join(old.loc, loc),
-        noise=join(old.noise, noise),
-        observed=None if mask is None else mask[None],
-        missing=missing,
+        old, inputs=join(old.inputs, inputs), loc=join(old.loc, loc), noise=join(old.noise, noise)
     )
-    updated = Ensemble(processes, join(ensemble.outputs, values))
+    updated = Ensemble(processes, join(ensemble.outputs, values)).observing(seen)
     new = updated.abstract_process
     new.solver.check(new.covariance, new.noise_structure)
     return updated

@@ -1,14 +1,12 @@
-"""A first look at the outputs: their gaps, their bandwidth, and whether they suit the grid."""
+"""A first look at the outputs: their bandwidth, and whether they suit the grid."""
 
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import sparse
-from scipy.sparse.linalg import spsolve
 
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.grid import Grid
@@ -19,32 +17,6 @@ from numpyro_ino.linalg.matrices import squared
 _PLAIN_JUMP = 3
 # A wall plainly varies when it has this share of the outputs' spread; twice it, if extrapolated.
 _PLAIN_VARIATION = 0.15
-
-
-def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np.ndarray:
-    """Fill what is not `observed` with the values of least squared curvature."""
-    if observed.all():
-        return values
-
-    def curvature(size: int, boundary: str) -> sparse.spmatrix:
-        identity = sparse.eye(size, format="csr")
-        steps = identity[np.roll(np.arange(size), -1)] - identity
-        steps = steps if boundary == "periodic" else steps[:-1]
-        return steps.T @ steps
-
-    laplacian = reduce(sparse.kronsum, list(map(curvature, grid.shape, grid.boundary))[::-1])
-    energy = (laplacian @ laplacian + 1e-10 * sparse.eye(grid.size)).tocsr()
-    filled, seen = (x.reshape(len(x), grid.size, -1) for x in (values.copy(), observed))
-    centre = filled.sum((0, 1)) / seen.sum((0, 1))
-    for i, channel in np.argwhere(~seen.all(1)):
-        known, function = seen[i, :, channel], filled[i, :, channel]
-        pull = energy[~known][:, known] @ (function[known] - centre[channel])
-        function[~known] = centre[channel] - spsolve(energy[~known][:, ~known].tocsc(), pull)
-    # What a Dirichlet wall holds is known from the functions in which it was observed.
-    walls = (grid.noise_factor == 0)[..., None] & observed.any(0) & ~observed
-    return np.where(
-        walls, values.sum(0) / np.maximum(observed.sum(0), 1), filled.reshape(values.shape)
-    )
 
 
 def with_seams(grid: Grid, values: np.ndarray, observed: np.ndarray) -> Grid:

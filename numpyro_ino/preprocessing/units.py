@@ -9,11 +9,14 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from numpyro_ino.checks import as_floats, check_channels, check_finite
-from numpyro_ino.distributions.query import as_batch
+from numpyro_ino.checks import as_floats, check_channels, check_finite, warn
+from numpyro_ino.distributions.process import Process
+from numpyro_ino.distributions.query import as_batch, read_new_inputs
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.labels import Labels, align_parameters
 from numpyro_ino.precision import array_module, to_numpy
+from numpyro_ino.preprocessing.gaps import InputGaps, mask_on
 
 
 class Affine(eqx.Module):
@@ -56,11 +59,24 @@ class Units(eqx.Module):
 
     Attributes:
         outputs: The map of the outputs, on `domain`, which is that of the training outputs.
+        input_domain, crosses: The fields of `source`.
     """
 
     outputs: Affine
     domain: Domain = eqx.field(static=True)
+    input_domain: Domain = eqx.field(static=True)
+    crosses: bool = eqx.field(static=True)
     names: Names = eqx.field(static=True)
+
+    @property
+    def source(self) -> InputDomain:
+        """Where the user's inputs lie."""
+        return InputDomain(self.input_domain, self.crosses)
+
+    @property
+    def has_input_functions(self) -> bool:
+        """False if the inputs are scalars alone."""
+        return True
 
     @abstractmethod
     def check_arguments(self, parameters: Any, loc: Any) -> None:
@@ -70,40 +86,43 @@ class Units(eqx.Module):
     def standard_inputs(
         self, inputs: Any, parameters: Any, domain: Domain | None
     ) -> tuple[Array, bool]:
-        """The process's inputs `(n, *self.domain.shape, c)`, and whether they came as just one."""
+        """New inputs like the process's own, and whether they came as just one.
+
+        `domain` is that on which the user wants their outputs.
+        """
+
+    def complete_inputs(self, inputs: Any, domain: Domain | None) -> tuple[Array, bool]:
+        """The input functions in the user's units, with no gap, where the layers read them."""
+        given = self.source.of_new(np.shape(inputs), domain, self.domain)
+        functions, single = as_batch(inputs, given)
+        return to_numpy(given.interpolate(functions, self.source.read_on(self.domain))), single
 
     @abstractmethod
     def inputs_to_predict(
-        self, inputs: Any, parameters: Any, domain: Domain | None, process_domain: Domain
+        self, inputs: Any, parameters: Any, domain: Domain | None, process: Process
     ) -> tuple[Array, Domain, bool]:
-        """The process's inputs, the domain that they are on, and whether they came as just one."""
+        """The inputs for `process`, the domain that they are on, and whether they came as one."""
 
     @abstractmethod
     def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
         """The process's inputs in the user's units, with any parameters still as channels."""
 
-    @property
-    def has_input_functions(self) -> bool:
-        """False if the inputs are scalars alone."""
-        return True
-
-    def domain_of(self, shape: tuple[int, ...], domain: Domain | None) -> Domain:
-        """That of new inputs of this `shape`, if the user passed `domain` for the outputs."""
-        self.domain.check_same_domain(domain or self.domain)
-        return domain or self.domain
-
     def training_noise(self, noise: Any) -> Any:
         """The process's noise for training outputs that have this `noise` in the user's units."""
         return noise
+
+    def inside(self, domain: Domain) -> Any:
+        """False at the nodes of `domain` that lie outside the data's region; None if none does."""
+        return None
 
 
 class ModelUnits(Units):
     """Those of a user's own model, whose process sees the data as they are."""
 
     @classmethod
-    def on(cls, domain: Domain) -> "ModelUnits":
-        ones = np.ones((1,) * (domain.ndim + 2))
-        return cls(Affine(0 * ones, ones), domain, Names())
+    def of(cls, process: Process) -> "ModelUnits":
+        ones, source = np.ones((1,) * (process.domain.ndim + 2)), process.source
+        return cls(Affine(0 * ones, ones), process.domain, source.given, source.crosses, Names())
 
     def check_arguments(self, parameters: Any, loc: Any) -> None:
         if parameters is not None:
@@ -114,16 +133,12 @@ class ModelUnits(Units):
     def standard_inputs(
         self, inputs: Any, parameters: Any, domain: Domain | None
     ) -> tuple[Array, bool]:
-        functions, given, single = self.inputs_to_predict(inputs, parameters, domain, self.domain)
-        return given.interpolate(functions, self.domain), single
+        return self.complete_inputs(inputs, domain)
 
     def inputs_to_predict(
-        self, inputs: Any, parameters: Any, domain: Domain | None, process_domain: Domain
+        self, inputs: Any, parameters: Any, domain: Domain | None, process: Process
     ) -> tuple[Array, Domain, bool]:
-        """They stay on their own grid, so that the layers see all their detail."""
-        given = self.domain_of((), domain)
-        functions, single = as_batch(inputs, given)
-        return functions, given, single
+        return read_new_inputs(inputs, domain, process)
 
     def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
         return standard
@@ -133,14 +148,14 @@ class StandardUnits(Units):
     """Those of `fit`, whose process sees standardised data.
 
     Attributes:
-        inputs: For the input functions once they are on `domain`; None if there are none.
+        inputs: For the input functions, where the layers read them; None if there are none.
         parameters: For the scalars, `(1, p)`, which follow the functions as constant channels.
-        input_domain: That of the training inputs.
+        gaps: How to complete the input functions; None if they must be complete.
     """
 
     inputs: Affine | None
     parameters: Affine | None
-    input_domain: Domain = eqx.field(static=True)
+    gaps: InputGaps | None = None
 
     @property
     def has_input_functions(self) -> bool:
@@ -149,15 +164,6 @@ class StandardUnits(Units):
     def check_arguments(self, parameters: Any, loc: Any) -> None:
         if loc is not None:
             raise ValueError("A surrogate from fit has its own mean, so leave loc out.")
-
-    def training_noise(self, noise: Any) -> Any:
-        return np.maximum(noise / self.outputs.scale, noise_floor(self.domain))
-
-    def inputs_to_predict(
-        self, inputs: Any, parameters: Any, domain: Domain | None, process_domain: Domain
-    ) -> tuple[Array, Domain, bool]:
-        standard, single = self.standard_inputs(inputs, parameters, domain)
-        return standard, process_domain, single
 
     def standard_inputs(
         self, inputs: Any, parameters: Any, domain: Domain | None
@@ -170,42 +176,53 @@ class StandardUnits(Units):
                 raise ValueError(f"The surrogate was fitted with {name}, so pass {name}= here too.")
             if given is not None and own is None:
                 raise ValueError(f"The surrogate was fitted without {name}, so leave {name}=None.")
-        channels, single = [], False
+        channels, single, read_on = [], False, self.source.read_on(self.domain)
         parameters = self.names.inputs.in_run_order(parameters, inputs)
-        inputs = self.names.inputs.align("inputs", inputs)
         parameters = align_parameters(parameters, self.names.parameters)
         if self.inputs is not None:
-            domain = self.domain_of(np.shape(inputs), domain)
-            functions, single = as_batch(inputs, domain)
-            check_channels("inputs", functions.shape[-1], self.inputs.scale.shape[-1])
-            channels.append(
-                self.inputs.standardise(to_numpy(domain.interpolate(functions, self.domain)))
-            )
+            functions, single = self.complete_inputs(inputs, domain)
+            channels.append(self.inputs.standardise(functions))
         if self.parameters is not None:
             count = len(channels[0]) if channels else None
             scalars, alone = as_parameters(parameters, count, self.parameters.scale.shape[-1])
             single = single if channels else alone
-            scalars = self.parameters.standardise(scalars)[:, *[None] * self.domain.ndim]
-            channels.append(scalars * np.ones((*self.domain.shape, 1)))
+            scalars = self.parameters.standardise(scalars)[:, *[None] * read_on.ndim]
+            channels.append(scalars * np.ones((*read_on.shape, 1)))
         return array_module(channels).concatenate(to_numpy(channels), -1), single
+
+    def complete_inputs(self, inputs: Any, domain: Domain | None) -> tuple[Array, bool]:
+        assert self.inputs is not None
+        inputs = self.names.inputs.align("inputs", inputs)
+        given = self.source.of_new(np.shape(inputs), domain, self.domain)
+        functions, single = as_batch(inputs, given, gaps=self.gaps is not None)
+        check_channels("inputs", functions.shape[-1], self.inputs.scale.shape[-1])
+        if self.gaps is not None:
+            functions, filled = self.gaps.fill(functions, self.input_domain, given)
+            if filled:
+                warn(
+                    f"Filled {filled} missing values of the new inputs by interpolation. The bands "
+                    "do not include the error of that."
+                )
+        return to_numpy(given.interpolate(functions, self.source.read_on(self.domain))), single
+
+    def inputs_to_predict(
+        self, inputs: Any, parameters: Any, domain: Domain | None, process: Process
+    ) -> tuple[Array, Domain, bool]:
+        standard, single = self.standard_inputs(inputs, parameters, domain)
+        return standard, process.source.read_on(process.domain), single
 
     def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
         maps = [affine for affine in (self.inputs, self.parameters) if affine is not None]
         parts = np.split(standard, [maps[0].scale.shape[-1]], -1)
         return np.concatenate(list(map(Affine.restore, maps, parts)), -1)
 
-    def domain_of(self, shape: tuple[int, ...], domain: Domain | None) -> Domain:
-        """It is `domain`, unless only that of the training inputs fits the `shape`."""
+    def training_noise(self, noise: Any) -> Any:
+        return np.maximum(noise / self.outputs.scale, noise_floor(self.domain))
 
-        def fits(domain: Domain) -> bool:
-            return domain.shape in (shape, shape[1 : domain.ndim + 1])
-
-        if domain is None or (
-            self.input_domain != self.domain and fits(self.input_domain) > fits(domain)
-        ):
-            return self.input_domain
-        self.domain.check_same_domain(domain)
-        return domain
+    def inside(self, domain: Domain) -> Any:
+        if self.gaps is None or self.gaps.inside is None:
+            return None
+        return mask_on(self.gaps.inside, self.input_domain, domain)
 
 
 def noise_floor(domain: Domain) -> float:

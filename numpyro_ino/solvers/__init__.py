@@ -8,6 +8,7 @@ from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense
 from numpyro_ino.solvers.factor import Factor, HeldOut
 from numpyro_ino.solvers.inducing import Inducing
+from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 from numpyro_ino.solvers.spectral.solver import Spectral
 
@@ -18,14 +19,34 @@ __all__ = [
     "Factor",
     "HeldOut",
     "Inducing",
+    "Kronecker",
     "NoiseStructure",
     "Observations",
     "Solver",
     "Spectral",
     "choose_solver",
+    "fastest_exact",
 ]
 
-SOLVERS: dict[str, Callable[[], Solver]] = {kind.name: kind for kind in (Spectral, Dense, Inducing)}
+# A tenth of a second.
+_SLOW_WORK = 2e9
+
+SOLVERS: dict[str, Callable[[], Solver]] = {
+    kind.name: kind for kind in (Spectral, Kronecker, Dense, Inducing)
+}
+
+
+def fastest_exact(covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Solver:
+    """The first that can do the job, of the spectral, the Kronecker and the dense solver.
+
+    The second comes first where gaps would cost the spectral one far more, as a land mask does.
+    """
+    order = (Spectral(), Kronecker(), Dense())
+    first, *others = (x for x in order if x.obstacle(covariance, noise_structure) is None)
+    if isinstance(first, Spectral) and noise_structure.missing and isinstance(others[0], Kronecker):
+        spectral, kronecker = (x.cost(covariance, noise_structure).work for x in order[:2])
+        return others[0] if spectral > max(10 * kronecker, _SLOW_WORK) else first
+    return first
 
 
 def choose_solver(
@@ -35,9 +56,10 @@ def choose_solver(
     if isinstance(solver, Solver):
         chosen = solver
     elif solver == "auto":
+        chosen = fastest_exact(covariance, noise_structure)
         obstacle = Spectral().obstacle(covariance, noise_structure)
-        chosen = Dense() if obstacle else Spectral()
-        if obstacle and not Spectral().obstacle(covariance, noise_structure._replace(missing=0)):
+        if_complete = Spectral().obstacle(covariance, noise_structure._replace(missing=0))
+        if isinstance(chosen, Dense) and not if_complete:
             warn(f"The slow dense solver is used, because {obstacle}.")
     elif isinstance(solver, str) and solver in SOLVERS:
         chosen = SOLVERS[solver]()

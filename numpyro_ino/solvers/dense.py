@@ -161,7 +161,9 @@ class WhiteningFactor(Factor):
 
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         domain = covariance.domain
-        mean, features = self._mean_and_features(covariance.cross(inputs, domain, domain))
+        mean, features = self._mean_and_features(
+            covariance.cross(inputs, covariance.inputs_on, domain)
+        )
         by_input = jnp.moveaxis(features.reshape(1, len(features), len(inputs), -1), 2, 0)
         return LowRankUpdate(mean, by_input, jnp.ones(len(features)))
 

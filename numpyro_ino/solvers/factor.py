@@ -67,15 +67,23 @@ class Basis:
     domain: Domain
 
     def prior(self, covariance: CovarianceOperator, last: Array) -> Array:
-        """The covariance of all the outputs with the `last`-th, `(blocks, n·size, size)`."""
+        """The covariance of all the outputs with the `last`-th, `(blocks, n·size, size)`.
+
+        `covariance` has no residual.
+        """
         if covariance.structure.without_entries is None:
             rows = jnp.arange(covariance.size).reshape(covariance.count, -1)
             return covariance.entries(rows.ravel(), rows[last])[None]
         return covariance.matrix(covariance.inputs[last][None]).reshape(1, -1, self.domain.size)
 
-    def noise(self, variance: Array) -> Array:
-        """The noise's variance in each coordinate. `variance` broadcasts against a function."""
-        return (variance * self.domain.noise_factor).ravel()
+    def noise(self, covariance: CovarianceOperator, variance: Array) -> tuple[Array, Array]:
+        """What is drawn anew for each function, given the noise's `variance`, which broadcasts.
+
+        Returns:
+            The residual's covariance, `(blocks, size, size)`; and the noise's variance in each
+            coordinate, which broadcasts against `(blocks, size)`.
+        """
+        return covariance.residual_matrix()[None], (variance * self.domain.noise_factor).ravel()
 
     def standard_normal(self, normals: Array) -> Array:
         """Standard coordinates `(blocks, size, channels)`, from normals `(*shape, channels)`."""
@@ -121,9 +129,9 @@ class Factor(eqx.Module):
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         """The joint posterior for new `inputs` on the training domain, which rollouts need."""
 
-    def basis(self, domain: Domain) -> Basis:
+    def basis(self, covariance: CovarianceOperator) -> Basis:
         """The coordinates of `posterior_update`."""
-        return Basis(domain)
+        return Basis(covariance.domain)
 
 
 def held_out_from_precision(

@@ -1,6 +1,7 @@
 """An approximate solver for kernels with one spatial layer, such as `LocalConv`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,7 +15,7 @@ from numpyro_ino.checks import check_count
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import diagonals, plus_diagonal
+from numpyro_ino.linalg.matrices import diagonals, keep_only, plus_diagonal
 from numpyro_ino.memory import require_memory, split_evenly
 from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense, LinearSystem
@@ -76,6 +77,7 @@ class Inducing(Solver):
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
         points, (images, width) = self._most_points(covariance), covariance.entry_size
         matrices = 6 * max(images, noise_structure.channel_sets) * points**2
+        matrices += 4 * covariance.domain.size**2 if covariance.residual else 0
         return Cost(
             covariance.size * points * (3 * points + images * (2 * width + 100)),
             8 * (matrices + 4 * (points + images * _TILE) * width),
@@ -124,7 +126,8 @@ class Inducing(Solver):
         noise, residuals, kept = observations.flatten(covariance.domain)
         points = self._choose(kept, self.count, 1)
         real = jnp.arange(len(points)) < kept.sum()
-        matrix = covariance.entries(points) * (real[:, None] & real)
+        operator = covariance.without_residual
+        matrix = operator.entries(points) * (real[:, None] & real)
         limits = jnp.finfo(matrix.dtype)
         jitter = _JITTER * limits.eps * jnp.maximum(jnp.trace(matrix), limits.tiny**0.25)
         root = backend.cholesky(plus_diagonal(matrix[None], jitter))
@@ -137,12 +140,13 @@ class Inducing(Solver):
             features, unexplained = inducing.features(covariance, at)
             # Weighing by a value's own share alone would ignore all but the inducing points.
             variance = noise[at] + (unexplained + typical) / 2
-            weights = (kept[at] & (tile < len(kept))) / jnp.sqrt(variance)
-            features = features * weights
-            precision = totals[0] + features @ features.T
-            return (precision, totals[1] + features @ (residuals[at] * weights[:, None])), variance
+            whiten = _whitener(backend, covariance, variance, kept[at] & (tile < len(kept)))
+            features = whiten(features.T)
+            precision = totals[0] + features.T @ features
+            return (precision, totals[1] + features.T @ whiten(residuals[at])), variance
 
-        tiles, size = split_evenly(len(kept), 2 * _TILE)
+        by_function = covariance.count, covariance.domain.size  # which a residual ties together
+        tiles, size = by_function if covariance.residual else split_evenly(len(kept), 2 * _TILE)
         start = jnp.eye(len(points)), jnp.zeros((len(points), residuals.shape[-1]))
         (precision, projected), variance = jax.lax.scan(
             add_tile, start, jnp.arange(tiles * size).reshape(tiles, size)
@@ -173,7 +177,11 @@ class InducingPoints(eqx.Module):
     root: Array
 
     def features(self, covariance: CovarianceOperator, at: Array) -> tuple[Array, Array]:
-        """Whitened features `(points, len(at))`, and the variance that they leave unexplained."""
+        """Whitened features `(points, len(at))`, and the variance that they leave unexplained.
+
+        Both are the operator's own, without the residual.
+        """
+        covariance = covariance.without_residual
         cross = covariance.entries(self.points, at) * self.real[:, None]
         features = self.backend.solve(self.root, cross[None])[0]
         return features, jnp.maximum(covariance.diagonal_entries(at) - jnp.sum(features**2, 0), 0)
@@ -206,7 +214,7 @@ class InducingFactor(Factor):
         """The operator acts on the training grid: other inputs and outputs are interpolated."""
         training, count, backend = covariance.domain, len(inputs), self.inducing.backend
         covariance, at = _with_new(covariance, input_domain.interpolate(inputs, training))
-        features, unexplained = self.inducing.features(covariance, at)
+        features, _ = self.inducing.features(covariance, at)
         uncertain = backend.solve(self.factor, features[None])[0]
 
         def interpolated(values: Array) -> Array:
@@ -218,7 +226,8 @@ class InducingFactor(Factor):
         if not joint and all(
             map(np.array_equal, domain.axis_coordinates, training.axis_coordinates)
         ):
-            return Moments(mean, interpolated(unexplained + jnp.sum(uncertain**2, 0))[..., 0])
+            variance = covariance.diagonal_entries(at) - jnp.sum(features**2 - uncertain**2, 0)
+            return Moments(mean, interpolated(jnp.maximum(variance, 0))[..., 0])
         prior = jax.vmap(covariance.entries)(at.reshape(count, -1))
         sides = (side.reshape(-1, count, training.size) for side in (uncertain, features))
         added, taken = (jnp.einsum("kjx,kjy->jxy", side, side) for side in sides)
@@ -255,9 +264,11 @@ class InducingFactor(Factor):
         def one(at: Array) -> HeldOut:
             features, _ = self.inducing.features(covariance, at)
             features = backend.solve(self.factor, features[None])[0]
-            weights = 1 / self.noise_variance[at]
-            alpha = weights[:, None] * (self.residuals[at] - features.T @ self.whitened)
-            precision = jnp.diag(weights) - (features * weights).T @ (features * weights)
+            whiten = _whitener(backend, covariance, self.noise_variance[at], self.kept[at])
+            weighted = whiten(whiten(features.T), transpose=True)
+            errors = self.residuals[at] - features.T @ self.whitened
+            alpha = whiten(whiten(errors), transpose=True)
+            precision = whiten(whiten(jnp.eye(len(at))), transpose=True) - weighted @ weighted.T
             return held_out_from_precision(
                 backend, precision[None], alpha[None], self.kept[at][None]
             )
@@ -269,6 +280,20 @@ class InducingFactor(Factor):
             result.residuals.reshape(*shape, -1),
             result.variance.reshape(shape),
         )
+
+
+def _whitener(
+    backend: Backend, covariance: CovarianceOperator, variance: Array, kept: Array
+) -> Callable[..., Array]:
+    """Multiplies by W or Wᵀ, where WᵀW is the precision of some values given the operator.
+
+    If there is a residual, they must be those of one function.
+    """
+    if covariance.residual is None:
+        return lambda columns, transpose=False: (kept / jnp.sqrt(variance))[:, None] * columns
+    own = keep_only(plus_diagonal(covariance.residual_matrix(), variance), kept)
+    root = backend.cholesky(own[None])
+    return lambda x, transpose=False: backend.solve(root, (kept[:, None] * x)[None], transpose)[0]
 
 
 def _with_new(covariance: CovarianceOperator, inputs: Array) -> tuple[CovarianceOperator, Array]:

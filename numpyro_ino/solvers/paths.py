@@ -55,36 +55,36 @@ def advance(
     factor: Factor,
     step: Array,
     inputs: Array,
-    noise: Array,
+    noise_variance: Array,
     normals: Array,
 ) -> tuple[Path, tuple[Array, Array, Array]]:
     """Evaluate each of a stack of paths at its next input.
 
     Args:
         inputs: `(paths, *domain.shape, channels)`.
-        noise: Its variance, which broadcasts against `domain.shape`.
+        noise_variance: It broadcasts against `domain.shape`.
         normals: Standard normal values, of the outputs' shape.
 
     Returns:
-        The longer paths; and for the new outputs the posterior's mean, its noise-free variance
+        The longer paths; and for the new outputs the posterior's mean, its variance with no noise
         `(paths, *domain.shape)`, and each path's deviation from that mean.
     """
-    domain, basis = covariance.domain, factor.basis(covariance.domain)
+    domain, basis = covariance.domain, factor.basis(covariance)
     mean, features, signs = factor.posterior_update(covariance, inputs)
     size = features.shape[-1]
     start = step * size
-    noise = basis.noise(noise)
+    residual, white = basis.noise(covariance, noise_variance)
 
     def one(path: Path, new: Array, features: Array, normals: Array) -> tuple[Path, Array, Array]:
         seen = path.inputs.at[step].set(new)
         known = jax.lax.dynamic_update_slice_in_dim(path.features, features, start, 2)
-        prior = basis.prior(covariance.with_inputs(seen), step)
+        prior = basis.prior(covariance.without_residual.with_inputs(seen), step)
         cross = prior - adjoint(known) @ (signs[:, None] * features)
-        diagonal = jax.lax.dynamic_slice_in_dim(cross, start, size, 1)
+        diagonal = jax.lax.dynamic_slice_in_dim(cross, start, size, 1) + residual
         past = jnp.arange(cross.shape[1]) < start
         row = adjoint(_BACKEND.solve(path.root, cross * past[:, None]))
-        jitter = _JITTER * jnp.abs(prior).max() + jnp.finfo(noise.dtype).tiny ** 0.5
-        corner = _BACKEND.cholesky(plus_diagonal(diagonal - row @ adjoint(row), noise + jitter))
+        jitter = _JITTER * jnp.abs(prior).max() + jnp.finfo(white.dtype).tiny ** 0.5
+        corner = _BACKEND.cholesky(plus_diagonal(diagonal - row @ adjoint(row), white + jitter))
         row = jax.lax.dynamic_update_slice_in_dim(row, corner, start, 2)
         fresh = basis.standard_normal(normals)
         draws = jax.lax.dynamic_update_slice_in_dim(path.normals, fresh, start, 1)

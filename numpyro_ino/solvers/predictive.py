@@ -7,13 +7,14 @@ Values are `(count, *domain.shape, columns)`. `noise_variance` has the axes of
 from abc import abstractmethod
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, plus_diagonal
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
 
 
 class PredictiveCovariance(eqx.Module):
@@ -64,6 +65,15 @@ class PointCovariance(PredictiveCovariance):
         constant = 2 * jnp.log(diagonals(factors)) + LOG_2PI
         return -0.5 * jnp.sum(whitened**2 + constant[..., None], axis=1)
 
+    def marginal_log_prob(self, residuals: Array, noise_variance: Array, kept: Array) -> Array:
+        """As `log_prob`, of the nodes that are `kept`, `domain.shape`, alone."""
+        kept = kept[self.domain.free]
+        scale = jax.lax.stop_gradient(jnp.maximum(self.scale, noise_variance.max()))
+        factors = self.backend.root(scale * keep_only(self._noisy(noise_variance) / scale, kept))
+        whitened = self.backend.solve(factors, residuals[:, self.domain.free] * kept[:, None])
+        constant = kept * (2 * jnp.log(diagonals(factors)) + LOG_2PI)
+        return -0.5 * jnp.sum(whitened**2 + constant[..., None], axis=1)
+
     def sample(self, normals: Array, noise_variance: Array) -> Array:
         factors = self.backend.root(self._noisy(noise_variance), self.scale)
         return self.domain.spread(factors @ normals[:, self.domain.free])
@@ -75,4 +85,4 @@ class PointCovariance(PredictiveCovariance):
 
 def varies_in_space(noise_shape: tuple[int, ...]) -> bool:
     """Whether noise of this shape, against `(count, *domain.shape)`, differs between nodes."""
-    return max(noise_shape[1:]) > 1
+    return max(noise_shape[1:], default=1) > 1

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from numpyro_ino.domains.base import Domain
@@ -21,12 +22,14 @@ class Observations(eqx.Module):
         noise_variance: It broadcasts against `(n, *domain.shape)` and has as many axes.
         observed: `(n, *domain.shape)`, or None if all are.
         missing: The most values that any channel set misses, or None if that is not known.
+        scattered: Likewise, but without the nodes that every function misses.
     """
 
     residuals: Array
     noise_variance: Array
     observed: Array | None = None
     missing: int | None = eqx.field(static=True, default=0)
+    scattered: int | None = eqx.field(static=True, default=0)
 
     def flatten(self, domain: Domain) -> tuple[Array, Array, Array]:
         """By row of the covariance: the noise's variance, the residuals, and whether they count."""
@@ -44,16 +47,22 @@ class NoiseStructure(NamedTuple):
 
     Attributes:
         shape: The noise's, against `(n, *domain.shape)`.
-        missing: As in `Observations`.
+        missing, scattered: As in `Observations`.
         channel_sets: How many factorisations are held at once.
+        vanishes: Whether the noise is known to be zero somewhere.
     """
 
     shape: tuple[int, ...] = (1, 1)
     missing: int | None = 0
     channel_sets: int = 1
+    scattered: int | None = 0
+    vanishes: bool = False
 
     @classmethod
-    def of(cls, noise: Any, observed: Any, missing: int | None) -> "NoiseStructure":
+    def of(
+        cls, noise: Any, observed: Any, missing: int | None, scattered: int | None
+    ) -> "NoiseStructure":
         """From `noise` and `observed`, or None, which have the outputs' axes."""
         sets = max(noise.shape[-1], 1 if observed is None else observed.shape[-1])
-        return cls(noise.shape[:-1], missing, sets)
+        vanishes = isinstance(noise, np.ndarray) and not noise.all()
+        return cls(noise.shape[:-1], missing, sets, scattered, vanishes)

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 SAMPLING_WORK = 7e8
 # One log density while converging on the last mode, which takes a few dozen.
 MODE_WORK = 8e9
+# Where even the fewest functions take this many times that work, Laplace stands in for NUTS.
+TOO_SLOW_FOR_NUTS = 4
 # A few functions tell a non-stationary prior little, so the dense solver's last mode takes all the
 # data up to this work.
 DENSE_MODE_WORK = 8e11
@@ -56,6 +58,15 @@ MARGIN = 0.98
 # The inducing solver is first scored with fewer points, and with all only where that could matter:
 # they have cut the error by up to this factor.
 SCREENING_POINTS, SCREENING_GAIN = 800, 1.4
+# Candidates are averaged with the best if their errors are within this many standard errors of its,
+# and within this factor; but no more of them than this, as each costs a prediction.
+CLOSE_ERRORS, CLOSE_FACTOR, MOST_AVERAGED = 2, 1.15, 3
+# Errors below this come from a simulator, where the functions tell candidates apart.
+AVERAGING_NEEDLESS_BELOW = 0.05
+# Candidates whose errors correlate more than this are one and the same for an average.
+SAME_ERRORS = 0.995
+# The mean follows the inputs only if that takes no more slopes than this: each is a hyperparameter.
+MOST_SLOPES = 9
 
 
 @dataclass(frozen=True)
@@ -89,4 +100,10 @@ LIMITS = {
     "layered": Limits(most_work=8e11, most_pair_size=2**16, most_entries=2e8, needless_below=0.05),
     # A second layer gains a few percent, and only where the first leaves much.
     "deep": Limits(most_work=2e10, needless_below=0.1),
+    # The rest are for outputs that their inputs do not determine. A smaller error than this leaves
+    # a residual nothing to explain. Work that fewer functions cannot cut must be small.
+    "residual": Limits(most_work=3e11, needless_below=0.05),
+    "linear": Limits(starts=2, most_work=2e10, needless_below=0.05),
+    "pooled": Limits(starts=2, most_work=2e10, needless_below=0.05),
+    "integral": Limits(starts=2),
 }

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jax import Array
 from numpyro import handlers
 
 from numpyro_ino.domains.grid import Grid
@@ -18,52 +16,42 @@ from numpyro_ino.inference.params import ParamsAsLatents
 from numpyro_ino.inference.potential import Programs
 from numpyro_ino.kernels import (
     Bias,
-    Coordinates,
     Erf,
     FourierConv,
     Kernel,
     Linear,
     LocalConv,
-    MaternConv,
-    Scale,
 )
 from numpyro_ino.kernels.base import check_kernel
-from numpyro_ino.kernels.spectra import matern_spectra
+from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.surrogate import budget
-from numpyro_ino.surrogate.hyperpriors import ANGLE_SCALE, amplitude, bounded, smoothness
+from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.hyperpriors import ANGLE_SCALE, amplitude, bounded
+from numpyro_ino.surrogate.layers import (
+    SHORTEST_LENGTHSCALE,
+    Setting,
+    coordinates_layer,
+    global_layer,
+    last_integral,
+    local_hidden_layer,
+    matern_conv,
+    output_variance,
+    pooled_inputs,
+    residual_term,
+    slope_term,
+    with_weights_and_bias,
+)
 from numpyro_ino.surrogate.plan import Job, Plan, layered_plan, make_plan
+from numpyro_ino.surrogate.standardising import (
+    PerPoint,
+    as_anomalies,
+    has_mean_shape,
+    keeping_shifts,
+    shrinking_at_walls,
+)
 
-# As a share of each axis's length.
-SHORTEST_LENGTHSCALE = 1 / 400
 # Built-in candidates' programs serve every later data set of the same shapes.
 _SHARED_PROGRAMS = Programs()
-
-
-class Setting(eqx.Module):
-    """What a candidate knows of the data.
-
-    Attributes:
-        power: The inputs' mean power at each frequency of the torus, which sums to 1; or None if
-            there are parameters alone.
-        channels: The number of input channels and parameters.
-    """
-
-    power: Any
-    grid: Grid = eqx.field(static=True)
-    channels: int = eqx.field(static=True)
-
-    def per_axis(self, values: float | tuple[float, ...]) -> np.ndarray:
-        """One value for each axis, or a scalar if there is just one."""
-        return np.broadcast_to(values, self.grid.ndim).squeeze()
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.per_axis(self.grid.length)
-
-    @property
-    def cell(self) -> float:
-        """The finest spacing, as a share of its axis's length."""
-        return 1 / max(*self.grid.shape, 4)
 
 
 @dataclass(frozen=True)
@@ -71,7 +59,8 @@ class Candidate(ABC):
     """A prior that `fit` can try.
 
     Attributes:
-        local: Whether it sees zeros beyond a wall, and not a boundary condition.
+        padded: Whether it sees zeros beyond a wall, and not a boundary condition.
+        crosses: Whether it can cross between different domains.
         builds_on: The candidate that must be in the lead for this one to be tried unasked.
         inherits: Whether it holds that candidate's hidden layer at its mode.
         needs_functions: Whether it has no meaning for parameters alone.
@@ -80,7 +69,8 @@ class Candidate(ABC):
     """
 
     name: ClassVar[str]
-    local: ClassVar[bool] = False
+    padded: ClassVar[bool] = False
+    crosses: ClassVar[bool] = False
     builds_on: ClassVar["Candidate | None"] = None
     inherits: ClassVar[bool] = False
     needs_functions: ClassVar[bool] = False
@@ -91,13 +81,22 @@ class Candidate(ABC):
     def kernel(self, setting: Setting) -> Kernel:
         """Sample the hyperparameters, as a NumPyro model does, and return the kernel."""
 
+    def extras(self, setting: Setting) -> dict[str, Any]:
+        """Sample a process's `residual` and `slope`, if it has them."""
+        return {}
+
+    def per_point(self, data: Dataset) -> PerPoint:
+        """How the data are standardised for it."""
+        return shrinking_at_walls(data) if self.padded else keeping_shifts(data)
+
     def plan(self, job: Job) -> Plan:
         """How much of the job to take on at each stage."""
         return make_plan(job)
 
     def dimensions(self, site: str) -> list[str] | None:
         """The names of the axes of a vector site."""
-        return ["input_channel" if site == "weights" else "axis"]
+        special = {"weights": ["input_channel"], "slope": ["input_function", "channel"]}
+        return special.get(site, ["input_axis" if site.startswith("input_") else "axis"])
 
     def trouble(self, values: dict[str, np.ndarray], grid: Grid) -> str | None:
         """A warning about the `values` at the mode. Most bounds are harmless to rest on."""
@@ -125,7 +124,11 @@ class Stationary(Candidate):
     name = "stationary"
 
     def kernel(self, setting: Setting) -> Kernel:
-        return _weighted(_global(setting), setting) >> Erf() >> Linear(_scale())
+        return (
+            with_weights_and_bias(global_layer(setting), setting)
+            >> Erf()
+            >> Linear(output_variance())
+        )
 
 
 class Position(Candidate):
@@ -135,18 +138,20 @@ class Position(Candidate):
 
     def kernel(self, setting: Setting) -> Kernel:
         mixing = FourierConv(1, 1 / setting.grid.torus.volume**2)
-        first = _weighted(_global(setting), setting) + (_coordinates(setting) >> mixing)
-        return first >> Erf() >> Linear(_scale())
+        first = with_weights_and_bias(global_layer(setting), setting) + (
+            coordinates_layer(setting) >> mixing
+        )
+        return first >> Erf() >> Linear(output_variance())
 
 
 class Local(Candidate):
     """Each output depends on the input under a wide window and a narrow one."""
 
     name = "local"
-    local = True
+    padded = True
 
     def kernel(self, setting: Setting) -> Kernel:
-        return _local_hidden_layer(setting) >> Linear(_scale())
+        return local_hidden_layer(setting) >> Linear(output_variance())
 
 
 class Layered(Candidate):
@@ -157,11 +162,11 @@ class Layered(Candidate):
     """
 
     name = "layered"
-    local = inherits = True
+    padded = inherits = True
     builds_on = Local()
 
     def kernel(self, setting: Setting) -> Kernel:
-        hidden, scale = _local_hidden_layer(setting), _scale()
+        hidden, scale = local_hidden_layer(setting), output_variance()
         cells = np.array([axis.spacing for axis in setting.grid.axes])
         reach = bounded("second_reach", 0.5 * setting.cell, 0.25)
         radius = numpyro.deterministic("second_radius", reach * setting.lengths)
@@ -181,17 +186,82 @@ class Deep(Candidate):
     needs_functions = True
 
     def kernel(self, setting: Setting) -> Kernel:
-        first = _weighted(_global(setting), setting)
-        second = _matern(setting, "second_", bounded("second_gain", 1e-3, 300))
+        first = with_weights_and_bias(global_layer(setting), setting)
+        second = matern_conv(setting, "second_", bounded("second_gain", 1e-3, 300))
         second += Linear(amplitude("skip", 1e-3, 100))
-        return first >> Erf() >> second >> Erf() >> Linear(_scale())
+        return first >> Erf() >> second >> Erf() >> Linear(output_variance())
+
+
+class WithResidual(Stationary):
+    """The stationary prior with a residual, and with a mean that follows the input."""
+
+    name = "residual"
+    needs_functions = True
+
+    def extras(self, setting: Setting) -> dict[str, Any]:
+        return residual_term(setting) | slope_term(setting)
+
+    def per_point(self, data: Dataset) -> PerPoint:
+        if not (has_mean_shape(data.inputs) or has_mean_shape(data.outputs)):
+            return keeping_shifts(data)
+        return as_anomalies(data)._replace(output_scale=[False] * data.grid.ndim)
+
+
+class PlainlyLinear(Candidate):
+    """Ridge regression between functions, with smooth coefficients and a residual.
+
+    The bias stands for the outputs' mean. Without it, centred data would give each held-out
+    function away: it is minus the sum of the others.
+    """
+
+    name = "linear"
+    padded = crosses = True
+
+    def kernel(self, setting: Setting) -> Kernel:
+        return pooled_inputs(setting, 1e3) + Bias() >> last_integral(setting, setting.outputs)
+
+    def extras(self, setting: Setting) -> dict[str, Any]:
+        return residual_term(setting) | slope_term(setting)
+
+    def per_point(self, data: Dataset) -> PerPoint:
+        return as_anomalies(data)
+
+    def plan(self, job: Job) -> Plan:
+        return make_plan(job, Kronecker())
+
+
+class Pooled(PlainlyLinear):
+    """The linear prior, plus a nonlinear function of the whole input."""
+
+    name = "pooled"
+
+    def kernel(self, setting: Setting) -> Kernel:
+        pooled = pooled_inputs(setting, 300)
+        nonlinear = Linear() + Bias(bounded("bias", 1e-3, 10)) >> Erf() >> Linear(output_variance())
+        both = nonlinear + Linear(bounded("linear", 1e-3, 100)) + Bias()
+        return pooled >> both >> last_integral(setting, setting.outputs)
+
+
+class Integral(PlainlyLinear):
+    """The mean over the inputs' domain of nonlinear features, such as an energy, mapped across."""
+
+    name = "integral"
+    needs_functions = True
+
+    def kernel(self, setting: Setting) -> Kernel:
+        hidden = with_weights_and_bias(global_layer(setting), setting) >> Erf()
+        return hidden >> last_integral(setting, setting.grid, output_variance())
+
+    def per_point(self, data: Dataset) -> PerPoint:
+        centred = has_mean_shape(data.inputs)
+        return as_anomalies(data)._replace(input_offset=[centred] * data.read_on.ndim)
 
 
 class Custom(Candidate):
     """The user's own function. Its `numpyro.param` sites are optimised with the rest."""
 
     name = "custom"
-    seeks_rivals = True
+    seeks_rivals = crosses = True
     prior_scale = None
     # Compiled programs are found by equality, and no two users' functions may share one.
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -221,14 +291,20 @@ class Custom(Candidate):
         return self._programs
 
 
-# In the order in which they are tried.
-CANDIDATES = {each.name: each for each in (Stationary(), Position(), Local(), Layered(), Deep())}
+_FOR_SIMULATIONS = Stationary(), Position(), Local(), Layered(), Deep()
+_FOR_MEASUREMENTS = WithResidual(), PlainlyLinear(), Pooled()
+CANDIDATES = {each.name: each for each in (*_FOR_SIMULATIONS, *_FOR_MEASUREMENTS, Integral())}
 
 
-def candidates_for(prior: Any, has_functions: bool, seed: int) -> list[Candidate]:
+def candidates_for(prior: Any, data: Dataset, seed: int) -> list[Candidate]:
     """The candidates that `fit`'s argument `prior` names, in the order in which to try them."""
+    has_functions, different = data.inputs is not None, data.source.crosses or not data.grid.ndim
+    if prior is None and different:
+        return [PlainlyLinear(), Pooled(), *[Integral()] * has_functions]
+    if prior is None and not has_functions:
+        return [Position(), PlainlyLinear(), Pooled()]
     if prior is None:
-        return list(CANDIDATES.values()) if has_functions else [Position()]
+        return [*_FOR_SIMULATIONS, *_FOR_MEASUREMENTS]
     if callable(prior) and not isinstance(prior, Kernel):
         return [Custom(prior, seed)]
     if not (isinstance(prior, str) and prior in CANDIDATES):
@@ -241,60 +317,10 @@ def candidates_for(prior: Any, has_functions: bool, seed: int) -> list[Candidate
         raise ValueError(
             f'The {prior} prior needs input functions. For scalars, use prior="position".'
         )
+    if different and not CANDIDATES[prior].crosses:
+        raise ValueError(
+            f"The inputs are not on the domain of the outputs, and the {prior} prior has no "
+            "MaternIntegral with which to cross. Leave prior out, or name one of "
+            f"{[name for name, each in CANDIDATES.items() if each.crosses]}."
+        )
     return [CANDIDATES[prior]]
-
-
-def _scale() -> Array:
-    return bounded("scale", 1e-2, 1e3)
-
-
-def _gain(setting: Setting, name: str, high: float) -> Array | float:
-    """With several channels their weights set the gain."""
-    return bounded(name, 1e-3, high) if setting.channels == 1 else 1.0
-
-
-def _weighted(layer: Kernel, setting: Setting) -> Kernel:
-    """A first `layer`, with a weight for each input channel and a bias."""
-    if (channels := setting.channels) > 1:
-        layer = Scale(bounded("weights", 3e-3, 30, np.full(channels, channels**0.5))) >> layer
-    return layer + Bias(bounded("bias", 1e-3, 10))
-
-
-def _coordinates(setting: Setting) -> Kernel:
-    weights = amplitude("position", 1e-3, 100, setting.per_axis(1.0))
-    return Coordinates() >> Scale(jnp.repeat(weights, 2))
-
-
-def _global(setting: Setting) -> Kernel:
-    gain = _gain(setting, "gain", 300)
-    if setting.power is None:
-        return FourierConv(0, gain / setting.grid.torus.volume**2)
-    return _matern(setting, "", gain)
-
-
-def _matern(setting: Setting, prefix: str, gain: Array | float) -> Kernel:
-    """`gain` is the variance that typical inputs give: data fix it whatever the lengthscale."""
-    torus, passed = setting.grid.torus, setting.power
-    lengthscale = bounded(f"{prefix}lengthscale", SHORTEST_LENGTHSCALE, 2, setting.lengths)
-    nu = smoothness(f"{prefix}nu", setting.lengths.shape)
-    for spectrum, size in zip(matern_spectra(torus, lengthscale, nu), torus.shape, strict=True):
-        frequency = np.minimum(np.arange(size), size - np.arange(size))
-        passed = jnp.tensordot(spectrum[frequency], passed, 1)
-    variance = numpyro.deterministic(f"{prefix}variance", gain / (torus.volume**2 * passed))
-    return MaternConv(lengthscale, nu, variance)
-
-
-def _local_hidden_layer(setting: Setting) -> Kernel:
-    """The windows' sizes are shares of each axis's length."""
-    nu = bounded("nu", 0.25, 25)
-
-    def window(name: str, low: float, high: float, gain: Array | float) -> Kernel:
-        radius = bounded(f"{name}_reach", low, high) * setting.lengths
-        lengthscale = radius * bounded(f"{name}_detail", 0.1, 10)
-        numpyro.deterministic(f"{name}_radius", radius)
-        numpyro.deterministic(f"{name}_lengthscale", lengthscale)
-        return LocalConv(radius, lengthscale, nu, gain)
-
-    wide = window("wide", 2 * setting.cell, 1, amplitude("wide_gain", 1e-5, 1e3))
-    narrow = window("narrow", 0.3 * setting.cell, 0.25, _gain(setting, "narrow_gain", 1e3))
-    return _weighted(wide + narrow, setting) + (_coordinates(setting) >> Linear()) >> Erf()

@@ -12,18 +12,17 @@ from numpyro_ino.checks import (
     as_inputs,
     as_outputs,
     check_counts,
-    check_domain,
 )
 from numpyro_ino.distributions.arguments import as_noise
-from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.labels import Labels, align_parameters, parameter_names
+from numpyro_ino.preprocessing.coordinates import read_domains
 from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
-from numpyro_ino.preprocessing.screening import interpolate_gaps, warn_of_contradictions, with_seams
+from numpyro_ino.preprocessing.gaps import InputGaps, interpolate_gaps
+from numpyro_ino.preprocessing.screening import warn_of_contradictions, with_seams
 from numpyro_ino.preprocessing.similarity import first_copies, held_out_groups, varying_channels
-from numpyro_ino.preprocessing.units import Affine, Names, StandardUnits, as_parameters
-
-# A constant output is given this share of its size as its spread, and so bands of next to nothing.
-_CONSTANT_SPREAD = 1e-9
+from numpyro_ino.preprocessing.units import Names, as_parameters
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Dataset:
     """Training pairs in the user's units. Functions are `(n, *grid.shape, channels)`.
 
     Attributes:
-        inputs: Interpolated to `grid`, from `input_grid`.
+        inputs: Complete, and on `read_on`.
         outputs: With their gaps interpolated. `observed` is false at those.
         noise: The known standard deviation, with the outputs' axes.
         groups: `(n,)`, labels from 0 of functions that are held out together.
@@ -44,7 +43,8 @@ class Dataset:
     noise: np.ndarray | None
     groups: np.ndarray | None
     grid: Grid
-    input_grid: Grid
+    source: InputDomain
+    input_gaps: InputGaps | None
     out_channels: int | None
     names: Names
 
@@ -53,7 +53,7 @@ class Dataset:
         cls,
         inputs: Any,
         outputs: Any,
-        grid: Grid,
+        grid: Any,
         input_grid: Grid | None,
         parameters: Any,
         noise: Any,
@@ -62,56 +62,51 @@ class Dataset:
     ) -> "Dataset":
         """From the arguments of `fit`. `say` takes a note of each change.
 
-        It aligns named dimensions, checks shapes, drops runs without outputs, interpolates gaps,
-        warns of failed runs, and groups the runs whose inputs repeat.
+        It aligns named dimensions, checks shapes, drops runs without outputs, fills gaps, warns
+        of failed runs, and groups the runs whose inputs repeat.
         """
-        check_domain(grid)
         if inputs is None and parameters is None:
             raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
-        names = _names(inputs, outputs, parameters, grid, input_grid or grid)
+        inputs, outputs, grid, source = read_domains(inputs, outputs, grid, input_grid)
+        names = _names(inputs, outputs, parameters, grid, as_grid(source.given))
         inputs, parameters, noise, groups = (
             names.outputs.in_run_order(x, outputs) for x in (inputs, parameters, noise, groups)
         )
-        inputs, outputs = (
-            names.inputs.align("inputs", inputs),
-            names.outputs.align("outputs", outputs),
-        )
-        parameters = align_parameters(parameters, names.parameters)
-        noise = names.outputs.broadcast("noise", noise)
-        outputs = as_floats("outputs", outputs)
+        outputs = as_floats("outputs", names.outputs.align("outputs", outputs))
         values, observed = as_outputs(outputs, grid)
         count, shape = len(values), np.shape(outputs)
         if inputs is not None:
-            inputs = as_inputs("inputs", inputs, input_grid or grid)
+            inputs = as_inputs(
+                "inputs", names.inputs.align("inputs", inputs), source.given, gaps=True
+            )
             check_counts(len(inputs), count)
         if parameters is not None:
+            parameters = align_parameters(parameters, names.parameters)
             parameters = np.asarray(as_parameters(parameters, count, None)[0])
         if noise is not None:
-            noise = np.asarray(as_noise(noise, shape, grid))
+            noise = np.asarray(as_noise(names.outputs.broadcast("noise", noise), shape, grid))
         if groups is not None and np.shape(groups) != (count,):
             raise ValueError(
                 f"groups has shape {np.shape(groups)}, not ({count},): give one label per function."
             )
-        grid = with_seams(grid, values, observed)
-        if input_grid is not None:
-            grid.check_same_domain(input_grid)
-            if inputs is not None:
-                inputs = np.asarray(input_grid.interpolate(inputs, grid))
+        declared, grid = grid, with_seams(grid, values, observed)
+        source = InputDomain(grid) if source.given == declared and not source.crosses else source
 
-        kept = observed[:, grid.free].any((1, 2))
-        warn_of_failed_runs(
-            np.where(observed, values, np.nan), _joined(inputs, parameters, grid), grid
-        )
+        kept, input_gaps = observed[:, grid.free].any((1, 2)), None
+        _check_learnable(values[kept], observed[kept], grid)
+        if inputs is not None:
+            inputs, input_gaps = _completed(inputs, source, observed, kept, grid, say)
+        joined = _joined(inputs, parameters, as_grid(source.read_on(grid)))
+        warn_of_failed_runs(np.where(observed, values, np.nan), joined, grid)
         if not kept.all():
             say(f"Left out {np.sum(~kept)} functions whose outputs are all missing.")
         inputs, parameters, values, observed, noise, groups = (
             x if x is None or len(x) < count else np.asarray(x)[kept]
             for x in (inputs, parameters, values, observed, noise, groups)
         )
-        _check_learnable(values, observed, grid)
         values = interpolate_gaps(values, observed, grid)
         warn_of_contradictions(values, grid)
-        labels = _groups(groups, say, inputs, parameters)
+        groups = _groups(groups, say, inputs, parameters)
         channels = shape[-1] if len(shape) > grid.ndim + 1 else None
         return cls(
             inputs,
@@ -119,48 +114,27 @@ class Dataset:
             values,
             observed,
             noise,
-            labels,
+            groups,
             grid,
-            input_grid or grid,
+            source,
+            input_gaps,
             channels,
             names,
         )
+
+    @property
+    def read_on(self) -> Grid:
+        """The grid on which the layers read the inputs."""
+        return as_grid(self.source.read_on(self.grid))
 
     @property
     def varying(self) -> np.ndarray:
         """Which output channels differ between functions."""
         return varying_channels(self.outputs[:, self.grid.free])
 
-    def units(self, local: bool) -> StandardUnits:
-        """How to standardise the data, for a local prior or for one that is not.
-
-        Along a periodic axis one number is subtracted, which keeps shifts a symmetry. Between walls
-        each point has its own mean, so that what is left meets the boundary condition. A local
-        prior sees no boundary condition: its outputs shrink towards Dirichlet walls by their scale.
-        """
-        grid = self.grid
-        walls = [axis.walled for axis in grid.axes]
-        fixed = [axis.boundary == "dirichlet" for axis in grid.axes]
-        nowhere = [False] * grid.ndim
-        if local:
-            outputs = _affine(self.outputs, fixed, fixed, _CONSTANT_SPREAD)
-        else:
-            own_offset = [wall or self.inputs is None for wall in walls]
-            outputs = _affine(self.outputs, own_offset, nowhere, _CONSTANT_SPREAD)
-        inputs = parameters = None
-        if self.inputs is not None:
-            inputs = _affine(self.inputs, nowhere if local else walls, nowhere)
-        if self.parameters is not None:
-            parameters = _affine(self.parameters, [], [])
-        if (on_wall := grid.noise_factor == 0).any():
-            offset = np.where(on_wall[..., None], self.outputs.mean(0), outputs.offset)
-            outputs = Affine(offset, outputs.scale)
-        return StandardUnits(outputs, grid, self.names, inputs, parameters, self.input_grid)
-
 
 def _names(inputs: Any, outputs: Any, parameters: Any, grid: Grid, input_grid: Grid) -> Names:
     """The data's own names. Where inputs and outputs share axes, they take the outputs' order."""
-    check_domain(input_grid)
     of_outputs = Labels.of("outputs", outputs, grid, inputs)
     if isinstance(parameters, xarray.DataArray) and of_outputs.run in parameters.dims:
         parameters = parameters.transpose(of_outputs.run, ...)
@@ -169,6 +143,28 @@ def _names(inputs: Any, outputs: Any, parameters: Any, grid: Grid, input_grid: G
         inputs = axes.align("inputs", inputs).transpose(axes.run, *axes.dims, ...)
     of_inputs = Labels.of("inputs", inputs, input_grid, outputs)
     return Names(of_inputs, of_outputs, parameter_names(parameters))
+
+
+def _completed(
+    inputs: np.ndarray,
+    source: InputDomain,
+    observed: np.ndarray,
+    kept: Any,
+    grid: Grid,
+    say: Callable[[str], None],
+) -> tuple[np.ndarray, InputGaps]:
+    """The inputs with their gaps filled, where the layers read them; and how to do that again."""
+    given, inside = as_grid(source.given), None
+    if not source.crosses and grid.same_points(given):
+        inside = (np.isfinite(inputs).any((0, -1))) | observed.any((0, -1))
+        if outside := np.sum(~inside):
+            say(f"{outside} points are NaN in every input and output, and lie outside the domain.")
+    gaps = InputGaps.of(inputs[kept], None if inside is None or inside.all() else inside, given)
+    dropped = ~kept.reshape(-1, *[1] * (inputs.ndim - 1)) & np.isnan(inputs)
+    inputs, filled = gaps.fill(np.where(dropped, gaps.typical, inputs), given, given)
+    if filled:
+        say(f"Filled {filled} missing values of the inputs by interpolation.")
+    return np.asarray(given.interpolate(inputs, source.read_on(grid))), gaps
 
 
 def _joined(inputs: np.ndarray | None, parameters: np.ndarray | None, grid: Grid) -> np.ndarray:
@@ -196,29 +192,6 @@ def _check_learnable(values: np.ndarray, observed: np.ndarray, grid: Grid) -> No
             "The outputs are constant: every function has the same values, so there is no operator "
             "to learn. Check that the right array was passed, with the functions along axis 0."
         )
-
-
-def _affine(
-    values: np.ndarray, own_offset: list[bool], own_scale: list[bool], constant_spread: float = 1
-) -> Affine:
-    """Standardise each channel. The flags say along which axes each point has its own number.
-
-    A constant channel is scaled by `constant_spread` times its size.
-    """
-
-    def mean(array: np.ndarray, own: list[bool]) -> np.ndarray:
-        return array.mean((0, *(1 + k for k, flag in enumerate(own) if not flag)), keepdims=True)
-
-    shared = [False] * len(own_offset)
-    varying = varying_channels(values)
-    offset = mean(values, own_offset)
-    if not varying.all() and np.ptp(values[0][..., ~varying]) and len(own_offset):
-        offset = np.where(varying, offset, values[:1])
-    size = np.abs(values).max(tuple(range(values.ndim - 1)))
-    size = np.where(size > 0, size, size.max() or 1)
-    squares = ((values - offset) / size) ** 2
-    spread = np.maximum(np.sqrt(mean(squares, own_scale)), np.sqrt(mean(squares, shared)) / 100)
-    return Affine(offset, size * np.where(varying, spread, constant_spread))
 
 
 def _groups(groups: Any, say: Callable[[str], None], *inputs: Any) -> np.ndarray | None:

@@ -1,34 +1,34 @@
 """From arrays to a calibrated surrogate in one call."""
 
 from collections.abc import Callable
+from types import EllipsisType
 
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.domains.grid import Grid
-from numpyro_ino.inference.calibration import Calibration, fit_calibration
-from numpyro_ino.inference.thinning import calibrated_draws
-from numpyro_ino.inference.validation import Validation, validate
+from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.posterior.posterior import Posterior, with_results
 from numpyro_ino.precision import in_float64
 from numpyro_ino.solvers import Solver
 from numpyro_ino.surrogate.candidates import candidates_for
+from numpyro_ino.surrogate.conditioning import Predictor, calibrate_together
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.model import SITE
 from numpyro_ino.surrogate.notes import shortcuts, warn_of_trouble
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.sampling import Sampler, draw
+from numpyro_ino.surrogate.scores import score
 from numpyro_ino.surrogate.search import converge
-from numpyro_ino.surrogate.selection import select_candidate
-from numpyro_ino.surrogate.trial import Trial
+from numpyro_ino.surrogate.selection import select_candidates
 
 
 @in_float64
 def fit(
     inputs: ArrayLike | None,
     outputs: ArrayLike,
-    grid: Grid,
+    grid: Grid | EllipsisType | None = ...,
     *,
     method: str = "nuts",
     prior: str | Callable[[], Kernel] | None = None,
@@ -51,18 +51,24 @@ def fit(
     the bands on held-out functions. `Posterior.notes` records each choice.
 
     Args:
-        inputs: `(n, *grid.shape[, channels])`, or None to predict from `parameters` alone.
-        outputs: `(n, *grid.shape[, channels])`. NaN marks a missing value.
+        inputs: `(n, *grid.shape[, channels])`, or None to predict from `parameters` alone. Gaps,
+            marked with NaN, are filled.
+        outputs: `(n, *grid.shape[, channels])`. NaN marks a missing value. A point that is NaN in
+            every input and output, such as land, lies outside the domain.
+        grid: That of the outputs, or None if they are scalars. If it is left out, it is read from
+            the coordinates of a DataArray, with open boundaries.
         method: `"nuts"`, `"laplace"` (a Gaussian at the mode, checked by importance sampling) or
             `"map"` (the mode alone). Where NUTS would be too slow, Laplace replaces it.
-        prior: `"stationary"`, `"position"`, `"local"`, `"layered"` or `"deep"`; by default the one
-            that predicts held-out functions best. Or a function of no arguments that samples
-            hyperparameters and returns a kernel, for standardised data in the grid's units.
+        prior: By default the one that predicts held-out functions best, averaged with any that the
+            data cannot tell from it. For simulations there are `"stationary"`, `"position"`,
+            `"local"`, `"layered"` and `"deep"`; for measurements `"residual"`, `"linear"`,
+            `"pooled"` and `"integral"`. Or a function of no arguments that samples hyperparameters
+            and returns a kernel, for standardised data in the grid's units.
         parameters: `(n, p)` scalars on which the outputs also depend.
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
         groups: `(n,)` labels. Functions that share one, such as the steps of a trajectory, are
             held out together.
-        input_grid: That of the inputs, if it is another grid on the same domain.
+        input_grid: That of the inputs, if it is not `grid`. It may lie on another domain.
         calibrate: Whether to rescale the bands by the errors on held-out functions.
         solver: As in `InfiniteNO`, but `"auto"` may be approximate, and then says so.
         num_warmup, num_samples, num_chains, target_accept_prob: As in NumPyro. Laplace takes
@@ -85,46 +91,44 @@ def fit(
 
     # 1. Check the data, and list the priors to try.
     data = Dataset.of(inputs, outputs, grid, input_grid, parameters, noise, groups, log.say)
-    candidates = candidates_for(prior, data.inputs is not None, seed)
-    if prior is None and data.inputs is None:
-        log.say("Used the position prior, the only one for scalars alone.")
+    candidates = candidates_for(prior, data, seed)
 
-    # 2. Come near each one's mode, within the budget, and keep the one that predicts best.
-    search, scores = select_candidate(candidates, data, solver, seed, log)
+    # 2. Come near each one's mode, within the budget, and keep those that predict best.
+    best, close, scores = select_candidates(candidates, data, solver, seed, log)
 
-    # 3. Converge on its mode, and draw its hyperparameters.
-    method = sampler.affordable_method(search.trial.plan, log)
-    optimum = converge(search, method, log)
+    # 3. Converge on the best one's mode, and draw its hyperparameters. The others stay at theirs.
+    method = sampler.affordable_method(best.trial.plan, log)
+    optimum = converge(best, method, log)
     for note in shortcuts(optimum):
         log.say(note)
-    sample = draw(optimum, method, sampler, log)
+    samples = [(optimum.trial, draw(optimum, method, sampler, log))]
+    samples += [(x.trial, draw(converge(x, "map", log), "map", sampler, log)) for x in close]
 
     # 4. Condition on all the functions, and calibrate the bands by holding out each.
-    trial, used = optimum.trial, calibrated_draws(sample.ensemble, sample.draws.stats["lp"].ravel())
     with log.status("Conditioning on all the functions, and holding out each"):
-        predictor = sample.ensemble.select(used).with_factors()
-        validation = validate(predictor, data.groups)
-    name = trial.candidate.name
-    scores = scores or {name: trial.held_out_error(validation)}
+        main, *others = predictors = [Predictor.of(*each) for each in samples]
+    calibrations: list = calibrate_together(predictors) if calibrate else [None] * len(predictors)
+    name = main.trial.candidate.name
+    scores = scores or {name: score(main.trial.errors(main.validation), data)}
     warn_of_trouble(optimum, scores[name])
+
+    partners = tuple(
+        Partner(x.trial.candidate.name, x.sample.ensemble, x.trial.units, calibration)
+        for x, calibration in zip(others, calibrations[1:], strict=True)
+    )
     posterior = Posterior(
-        sample.ensemble,
-        sample.draws,
-        used,
+        main.sample.ensemble,
+        main.sample.draws,
+        main.used,
         SITE,
-        sample.method,
-        trial.units,
+        main.sample.method,
+        main.trial.units,
         data.groups,
-        calibration=_calibration(trial, validation) if calibrate else None,
+        calibration=calibrations[0],
         prior=name,
         scores=scores,
-        pareto_k=sample.pareto_k,
+        pareto_k=main.sample.pareto_k,
         notes=tuple(log.notes),
+        _partners=partners,
     )
-    return with_results(posterior, predictor, validation)
-
-
-def _calibration(trial: Trial, validation: Validation) -> Calibration:
-    outputs, data = trial.units.outputs, trial.data
-    shapes = outputs.normalise_by_channel(outputs.restore(validation.mean))
-    return fit_calibration(shapes, *validation[1:], data.grid, data.noise is not None)
+    return with_results(posterior, main.ensemble, main.validation)

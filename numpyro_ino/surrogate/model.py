@@ -16,8 +16,9 @@ from numpyro_ino.distributions.process import Process
 from numpyro_ino.inference.potential import Latents
 from numpyro_ino.inference.replay import check_no_closure, without_repeats
 from numpyro_ino.preprocessing.units import noise_floor
-from numpyro_ino.surrogate.candidates import Candidate, Setting
+from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.hyperpriors import ANGLE_SUFFIX, amplitude
+from numpyro_ino.surrogate.layers import Setting
 
 # The name under which ArviZ finds the outputs.
 SITE = "outputs"
@@ -26,7 +27,7 @@ _LARGEST_NOISE = 1.5
 
 
 class Hyperprior(eqx.Module):
-    """A candidate's prior, and the noise's. Calling it samples the kernel and the noise.
+    """A candidate's prior, and the noise's. Calling it samples every hyperparameter.
 
     Attributes:
         held: The values at which some latent sites are held.
@@ -40,9 +41,10 @@ class Hyperprior(eqx.Module):
 
     def __call__(self) -> dict[str, Any]:
         """The fields of a `Process` that the hyperparameters set."""
-        grid = self.setting.grid
+        grid = self.setting.outputs
         with handlers.condition(data=self.held):
             fields: dict[str, Any] = {"kernel": self.candidate.kernel(self.setting)}
+        fields |= self.candidate.extras(self.setting)
         if self.infers_noise:
             noise = amplitude("noise", noise_floor(grid), _LARGEST_NOISE)
             fields["noise"] = noise.reshape((1,) * (grid.ndim + 2))

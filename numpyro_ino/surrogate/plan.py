@@ -9,7 +9,16 @@ from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.kernels import Kernel, LocalConv
 from numpyro_ino.preprocessing.screening import bandwidth
 from numpyro_ino.preprocessing.units import noise_floor
-from numpyro_ino.solvers import Dense, Inducing, NoiseStructure, Solver, Spectral, choose_solver
+from numpyro_ino.solvers import (
+    Dense,
+    Inducing,
+    NoiseStructure,
+    Solver,
+    Spectral,
+    choose_solver,
+    fastest_exact,
+)
+from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.surrogate import budget
 
 
@@ -31,9 +40,10 @@ class Job:
     seed: int
 
     def work(self, solver: Solver, functions: int) -> float:
-        """That of one log density of so many complete functions."""
+        """That of one log density of so many functions. The spectral solver's gaps are imputed."""
         covariance = self.covariance.with_inputs(self.covariance.inputs[:functions])
-        return solver.cost(covariance, NoiseStructure()).work
+        gaps = (self.noise_structure.scattered or 0) * functions // self.covariance.count
+        return solver.cost(covariance, NoiseStructure(scattered=gaps)).work
 
 
 @dataclass(frozen=True)
@@ -68,9 +78,9 @@ class Plan:
     without_nuts: str | None = None
 
 
-def make_plan(job: Job) -> Plan:
-    """The largest likelihoods that the budget allows."""
-    solver, count = _conditioning_solver(job), job.covariance.count
+def make_plan(job: Job, preferred: Solver | None = None) -> Plan:
+    """The largest likelihoods that the budget allows; on the `preferred` solver, if it can be."""
+    solver, count = _conditioning_solver(job, preferred), job.covariance.count
     if isinstance(solver, Inducing):
         return _inducing_plan(job, solver)
     cheaper, imputed = (
@@ -78,16 +88,20 @@ def make_plan(job: Job) -> Plan:
     )
     dense = isinstance(solver, Dense)
     fewest = min(count, budget.FEWEST_FUNCTIONS_IF_DENSE if dense else budget.FEWEST_FUNCTIONS)
+    least = job.work(cheaper, fewest) if isinstance(solver, Kronecker) else 0
 
     def within(work: float) -> MarginalLikelihood:
         functions = count
-        while functions > fewest and job.work(cheaper, functions) > work:
+        # Fewer functions are no use once they save little, as on the Kronecker solver.
+        while functions > fewest and job.work(cheaper, functions) > max(work, 1.5 * least):
             functions = max(fewest, int(0.95 * functions))
         return MarginalLikelihood(cheaper, functions, imputed)
 
     takes_all = dense and job.work(solver, count) < budget.DENSE_MODE_WORK
     final = MarginalLikelihood(solver, count) if takes_all else within(budget.MODE_WORK)
-    return Plan(within(budget.SAMPLING_WORK), final, solver)
+    slow = least > budget.TOO_SLOW_FOR_NUTS * budget.SAMPLING_WORK
+    reason = "NUTS would take too long with so many points or gaps" if slow else None
+    return Plan(within(budget.SAMPLING_WORK), final, solver, reason)
 
 
 def layered_plan(job: Job) -> Plan:
@@ -122,9 +136,9 @@ def _cheaper_spectral(job: Job, solver: Spectral) -> tuple[Solver, bool]:
     return banded, missing > 0 and not (few_gaps and banded.band is None)
 
 
-def _conditioning_solver(job: Job) -> Solver:
+def _conditioning_solver(job: Job, preferred: Solver | None) -> Solver:
     covariance, noise = job.covariance, job.noise_structure
-    solver = _fastest(job) if job.requested == "auto" else job.requested
+    solver = _fastest(job, preferred) if job.requested == "auto" else job.requested
     if solver == "inducing":
         many = covariance.size > budget.MANY_VALUES
         points = budget.MORE_INDUCING_POINTS if many else budget.INDUCING_POINTS
@@ -139,12 +153,14 @@ def _conditioning_solver(job: Job) -> Solver:
     return chosen
 
 
-def _fastest(job: Job) -> str:
+def _fastest(job: Job, preferred: Solver | None) -> str:
     """The exact solver for the job, or the inducing one where that would be far too slow."""
     covariance, noise = job.covariance, job.noise_structure
-    if Spectral().obstacle(covariance, noise) is None:
-        exact, too_slow = "spectral", (noise.missing or 0) > budget.MOST_CONDITIONED_GAPS
-    else:
-        local = any(isinstance(layer, LocalConv) for layer in job.kernel.layers())
-        exact, too_slow = "dense", local and covariance.size > budget.INDUCING_SUBSET
-    return "inducing" if too_slow and Inducing().obstacle(covariance, noise) is None else exact
+    if preferred and preferred.obstacle(covariance, noise) is None:
+        return preferred.name
+    exact, too_slow = fastest_exact(covariance, noise), False
+    if isinstance(exact, Spectral):
+        too_slow = (noise.missing or 0) > budget.MOST_CONDITIONED_GAPS
+    elif any(isinstance(layer, LocalConv) for layer in job.kernel.layers()):
+        too_slow = covariance.size > budget.INDUCING_SUBSET
+    return "inducing" if too_slow and Inducing().obstacle(covariance, noise) is None else exact.name

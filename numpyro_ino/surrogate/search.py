@@ -54,9 +54,9 @@ class Search:
         processes = replace(ensemble.processes, solver=solver or self.trial.plan.solver)
         return Ensemble(processes, ensemble.outputs).with_factors()
 
-    def score(self, solver: Solver | None = None) -> float:
-        """The held-out error at the best end, with the plan's solver or this one."""
-        return self.trial.held_out_error(validate(self.conditioned(solver), self.trial.data.groups))
+    def errors(self, solver: Solver | None = None) -> np.ndarray:
+        """The held-out errors at the best end, with the plan's solver or this one."""
+        return self.trial.errors(validate(self.conditioned(solver), self.trial.data.groups))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,4 +120,4 @@ def _impute(ensemble: Ensemble, normals: Array) -> Array:
     process, factors = ensemble.member(0)
     normals = jnp.moveaxis(normals.reshape(*normals.shape[:-1], process.channel_sets, -1), -2, 0)
     imputed = map_channel_sets(lambda item: item[0].impute(item[1]), (factors, normals))
-    return merge_channel_sets(imputed)
+    return merge_channel_sets(imputed) + process.mean(process.inputs, process.loc)

@@ -1,6 +1,8 @@
 """Choosing among the candidates by their errors on held-out functions."""
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,48 +14,67 @@ from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.hyperpriors import ANGLE_SUFFIX
 from numpyro_ino.surrogate.progress import Progress
+from numpyro_ino.surrogate.scores import close_to, errors_of_the_mean, score
 from numpyro_ino.surrogate.search import Search, search_for_mode
 from numpyro_ino.surrogate.trial import Trial
 
 
-def select_candidate(
+class Selection(NamedTuple):
+    """The `best` search, the `partners` to average with it, and any `scores` that were compared."""
+
+    best: Search
+    partners: list[Search]
+    scores: dict[str, float]
+
+
+def select_candidates(
     candidates: list[Candidate], data: Dataset, solver: str | Solver, seed: int, progress: Progress
-) -> tuple[Search, dict[str, float]]:
-    """Search each candidate that is worth trying, in turn.
-
-    Returns:
-        The search of the one that predicts best, and each one's score if there was a choice.
-    """
+) -> Selection:
+    """Search each candidate that is worth trying, in turn, and compare their held-out errors."""
     first, *others = candidates
-    best = search_for_mode(_first_trial(first, data, solver, seed, progress), progress)
+    leader = first.name
+    searches = {
+        leader: search_for_mode(_first_trial(first, data, solver, seed, progress), progress)
+    }
     if not others:
-        return best, {}
+        return Selection(searches[leader], [], {})
 
-    scores = {first.name: best.score()}
+    errors = {leader: searches[leader].errors()}
     for candidate in others:
-        leader = best.trial.candidate.name
-        trial = worth_trying(candidate, best.trial, scores[leader])
+        best, to_beat = searches[leader], score(errors[leader], data)
+        trial = worth_trying(candidate, best.trial, to_beat)
         if isinstance(trial, str):
             progress.say(f"Skipped the {candidate.name} prior, as {trial}.")
             continue
         trial = trial.holding(_inherited(best)) if candidate.inherits else trial
-        search = search_for_mode(trial, progress)
-        scores[candidate.name] = score = _screened_score(search, scores[leader])
-        if _is_screened(best.trial) and 1 < scores[leader] / score < budget.SCREENING_GAIN:
-            scores[leader] = best.score()
-        if score < budget.MARGIN * scores[leader]:
-            best = search
-    listed = ", ".join(f"{name} {score:.3g}" for name, score in scores.items())
-    kept = best.trial.candidate.name
-    progress.say(f"Kept the {kept} prior. Held-out error over the outputs' spread: {listed}.")
-    return best, scores
+        searches[candidate.name] = search = search_for_mode(trial, progress)
+        errors[candidate.name] = _screened_errors(search, to_beat)
+        own = score(errors[candidate.name], data)
+        if _is_screened(best.trial) and own < to_beat < budget.SCREENING_GAIN * own:
+            errors[leader] = best.errors()
+        if own < budget.MARGIN * score(errors[leader], data):
+            leader = candidate.name
+
+    scores = {
+        name: score(x, data) for name, x in (errors | {"mean": errors_of_the_mean(data)}).items()
+    }
+    listed = ", ".join(f"{name} {value:.3g}" for name, value in scores.items())
+    progress.say(f"Kept the {leader} prior. Held-out error over the outputs' spread: {listed}.")
+    if close := close_to(leader, errors, data):
+        together = score(np.mean([errors[name] for name in (leader, *close)], axis=0), data)
+        progress.say(
+            f"Predictions average it with the {' and the '.join(close)} prior, which the data "
+            f"cannot tell from it. Together they score {together:.3g}."
+        )
+    return Selection(searches[leader], [searches[name] for name in close], scores)
 
 
-def worth_trying(candidate: Candidate, best: Trial, score: float) -> Trial | str:
-    """The trial of a candidate against the `best` so far, which has this `score`; or why not."""
+def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial | str:
+    """The trial of a candidate against the `best` so far; or why there is none."""
     limits, leader, job = candidate.limits, best.candidate, best.job
     way_in = f'. prior="{candidate.name}" asks for it'
-    if score < limits.needless_below:
+    crosses = best.data.source.crosses or not best.data.grid.ndim  # which leaves few candidates
+    if best_score < limits.needless_below and not crosses:
         return f"the {leader.name} prior's error is already below {limits.needless_below:g}{way_in}"
     if (base := candidate.builds_on) and base != leader:
         return f"it builds on the {base.name} prior, and the {leader.name} one is ahead{way_in}"
@@ -63,9 +84,9 @@ def worth_trying(candidate: Candidate, best: Trial, score: float) -> Trial | str
         return f"the {getattr(job.requested, 'name', job.requested)} solver cannot evaluate it"
     except TooLargeError:
         return "it would not fit in memory"
-    covariance = trial.job.covariance
+    covariance, most_work = trial.job.covariance, math.inf if crosses else limits.most_work
     too_large = (
-        trial.plan.solver.cost(covariance, trial.job.noise_structure).work > limits.most_work
+        trial.plan.solver.cost(covariance, trial.job.noise_structure).work > most_work
         or covariance.pair_size > limits.most_pair_size
         or covariance.count**2 * covariance.pair_size > limits.most_entries
     )
@@ -93,11 +114,12 @@ def _is_screened(trial: Trial) -> bool:
     return inducing and trial.job.covariance.size > budget.SCREENING_POINTS
 
 
-def _screened_score(search: Search, to_beat: float) -> float:
-    """The score, from fewer inducing points wherever those settle the comparison."""
+def _screened_errors(search: Search, to_beat: float) -> np.ndarray:
+    """The held-out errors, from fewer inducing points wherever those settle the comparison."""
     solver = search.trial.plan.solver
     if isinstance(solver, Inducing) and _is_screened(search.trial):
-        score = search.score(replace(solver, count=min(solver.count, budget.SCREENING_POINTS)))
-        if score < budget.MARGIN * to_beat or budget.SCREENING_GAIN * to_beat < score < np.inf:
-            return score
-    return search.score()
+        errors = search.errors(replace(solver, count=min(solver.count, budget.SCREENING_POINTS)))
+        own = score(errors, search.trial.data)
+        if own < budget.MARGIN * to_beat or budget.SCREENING_GAIN * to_beat < own < np.inf:
+            return errors
+    return search.errors()

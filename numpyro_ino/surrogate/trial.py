@@ -9,22 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.distributions.arguments import as_observed
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.inference.potential import Potential
 from numpyro_ino.inference.validation import Validation
 from numpyro_ino.kernels.pointwise import Linear
 from numpyro_ino.linalg.matrices import squared
 from numpyro_ino.preprocessing.units import StandardUnits
 from numpyro_ino.solvers.base import Solver
-from numpyro_ino.solvers.problem import NoiseStructure
+from numpyro_ino.solvers.dense import Dense
 from numpyro_ino.surrogate import budget
-from numpyro_ino.surrogate.candidates import Candidate, Setting
+from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.layers import Setting
 from numpyro_ino.surrogate.model import Hyperprior, Model
 from numpyro_ino.surrogate.plan import Job, MarginalLikelihood, Plan
+from numpyro_ino.surrogate.standardising import standard_units
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,29 +47,34 @@ class Trial:
         Raises:
             UnsuitableSolverError, TooLargeError: If the job cannot be done.
         """
-        grid, units = (
-            _padded(data.grid) if candidate.local else data.grid,
-            data.units(candidate.local),
-        )
+        units, source = standard_units(data, candidate.per_point(data)), data.source
+        grid, read_on = (x.padded() if candidate.padded else x for x in (data.grid, data.read_on))
         inputs: Any = np.asarray(units.standard_inputs(data.inputs, data.parameters, data.grid)[0])
         outputs = units.outputs.standardise(data.outputs)
         ones: Any = np.ones((1,) * (grid.ndim + 2))
-        noise = ones if data.noise is None else units.training_noise(data.noise)
-        observed = data.observed & data.grid.free[..., None]
-        mask, missing = as_observed(observed, outputs.shape, grid)
-
-        power = None if data.inputs is None else _input_power(inputs, grid)
-        setting = Setting(power, grid, inputs.shape[-1])
+        power = None if data.inputs is None else _input_power(inputs, read_on)
+        setting = Setting(power, *_slope_units(data, units), read_on, grid, inputs.shape[-1])
         hyperprior = Hyperprior(setting, {}, candidate, data.noise is None)
-        kernel = hyperprior.abstract_fields()["kernel"]
-        covariance = CovarianceOperator(kernel, inputs, grid)
-        noise_structure = NoiseStructure.of(noise, mask, missing)
-        job = Job(kernel, covariance, noise_structure, outputs[..., data.varying], solver, seed)
-        plan = candidate.plan(job)
-        process = Process(  # whose kernel the hyperprior replaces
-            Linear(), inputs, 0 * ones, noise, mask, grid, plan.solver, missing, data.out_channels
+
+        process = Process(
+            Linear(),  # which the hyperprior replaces
+            inputs,
+            0 * ones,
+            ones if data.noise is None else units.training_noise(data.noise),
+            domain=grid,
+            solver=Dense(),  # which the plan replaces
+            out_channels=data.out_channels,
+            input_domain=InputDomain(read_on, source.crosses),
+            **as_observed(data.observed & data.grid.free[..., None], outputs.shape, grid),
         )
-        return cls(candidate, data, units, Model(hyperprior, process, outputs), job, plan)
+        abstract = replace(process, **hyperprior.abstract_fields())
+        varying = outputs[..., data.varying]
+        job = Job(
+            abstract.kernel, abstract.covariance, process.noise_structure, varying, solver, seed
+        )
+        plan = candidate.plan(job)
+        model = Model(hyperprior, replace(process, solver=plan.solver), outputs)
+        return cls(candidate, data, units, model, job, plan)
 
     def potential(
         self, likelihood: MarginalLikelihood, outputs: np.ndarray | None = None
@@ -88,14 +95,12 @@ class Trial:
         observed = counted(self.data.observed & self.data.grid.free[..., None])
         observed = np.ones_like(observed) if likelihood.imputed else observed.copy()
         observed &= rng.random((*outputs.shape[:-1], 1)) < likelihood.share
-        mask, missing = as_observed(observed, outputs.shape, process.domain)
         process = replace(
             process,
             inputs=process.inputs[rows],
             noise=counted(process.noise),
-            observed=mask,
-            missing=missing,
             solver=likelihood.solver,
+            **as_observed(observed, outputs.shape, process.domain),
         )
         likelihood.solver.check(
             self.job.covariance.with_inputs(process.inputs), process.noise_structure
@@ -110,19 +115,21 @@ class Trial:
         hyperprior = replace(self.model.hyperprior, held=self.model.hyperprior.held | held)
         return replace(self, model=replace(self.model, hyperprior=hyperprior))
 
-    def held_out_error(self, validation: Validation) -> float:
-        """The error on held-out functions, as a share of the outputs' spread."""
-        outputs, varying = self.data.outputs, self.data.varying
-        spread = outputs.std(0)[self.data.grid.free][:, varying]
-        errors = (validation.errors * self.units.outputs.scale)[..., varying]
-        squares = (errors**2 / np.mean(spread**2, 0)).reshape(len(errors), -1)
-        score = np.sqrt(np.nanmean(squares[np.isfinite(squares).any(1)], axis=1)).mean()
-        return float(score) if np.isfinite(score) else np.inf
+    def errors(self, validation: Validation) -> np.ndarray:
+        """The held-out errors in the user's units."""
+        return validation.errors * self.units.outputs.scale
 
 
-def _padded(grid: Grid) -> Grid:
-    """The grid on which a local prior acts: beyond a wall it sees zeros, not a mirror image."""
-    return Grid.from_axes([replace(a, boundary="padded") if a.walled else a for a in grid.axes])
+def _slope_units(data: Dataset, units: StandardUnits) -> tuple[Any, Any]:
+    """The fields `slope_unit` and `slope_to_user` of a `Setting`."""
+    if units.inputs is None or data.source.crosses or not data.varying.all():
+        return None, None
+    scale, functions = units.outputs.scale, units.inputs.scale.ravel()
+    if len(functions) * scale.shape[-1] > budget.MOST_SLOPES:
+        return None, None
+    typical = np.sqrt(np.mean(scale.reshape(-1, scale.shape[-1]) ** 2, 0))
+    unit = np.where(data.grid.fixed[..., None], 0, typical / scale)
+    return unit[..., None, :], typical / functions[:, None]
 
 
 def _input_power(inputs: np.ndarray, grid: Grid) -> np.ndarray:

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass, field, replace
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.domains.axis import outer_product
 from numpyro_ino.domains.spectral.harmonics import Harmonics, harmonics
 
 
 @dataclass(frozen=True)
 class Torus:
-    """A periodic grid. Every field has one entry per axis.
+    """A periodic grid. Every tuple has one entry per axis.
 
     Attributes:
         start: The coordinate of the first point.
         shift: The distance from the domain's edge to the first point, in cells.
         even: Whether covariances are known to be even in the lag, as they are between walls.
+        target: The outputs' torus, if this is the inputs' and the two are different domains.
     """
 
     shape: tuple[int, ...]
@@ -26,6 +28,7 @@ class Torus:
     start: tuple[float, ...]
     shift: tuple[float, ...]
     even: tuple[bool, ...]
+    target: "Torus | None" = field(default=None, kw_only=True)
 
     @property
     def ndim(self) -> int:
@@ -57,13 +60,13 @@ class Torus:
 
     @property
     def cosines(self) -> np.ndarray:
-        """Which coefficients belong to cosines on every axis."""
-        return reduce(np.logical_and.outer, (~axis.sine for axis in self.harmonics))
+        """1 for the coefficients that belong to cosines on every axis, and 0 for the rest."""
+        return outer_product(~axis.sine for axis in self.harmonics)
 
     @property
     def weights(self) -> np.ndarray:
         """Each coefficient's weight in `synthesise`."""
-        return reduce(np.multiply.outer, (axis.weight for axis in self.harmonics))
+        return outer_product(axis.weight for axis in self.harmonics)
 
     def refined(self, factors: Sequence[int]) -> "Torus":
         """The torus with each cell split, keeping every point."""
@@ -94,7 +97,7 @@ class Torus:
 
     def separable(self, factors: Sequence[Array]) -> Array:
         """Spread one vector per axis, indexed by frequency 0…size//2, over the coefficients."""
-        product = factors[0][self.harmonics[0].frequency]
-        for factor, axis in zip(factors[1:], self.harmonics[1:], strict=True):
+        product = jnp.ones(())
+        for factor, axis in zip(factors, self.harmonics, strict=True):
             product = product[..., None] * factor[axis.frequency]
         return product

@@ -90,8 +90,8 @@ class SpectralFactor(Factor):
         features = jnp.moveaxis(self._on_all_modes(features), -1, 0)[..., None]
         return LowRankUpdate(mean, features, jnp.ones(covariance.count))
 
-    def basis(self, domain: Domain) -> Basis:
-        return FourierBasis(domain)
+    def basis(self, covariance: CovarianceOperator) -> Basis:
+        return FourierBasis(covariance.domain)
 
     def _mean_and_features(self, cross: CrossCovariance) -> tuple[Array, Array]:
         features = self.factors.solve(cross.blocks(self.modes))

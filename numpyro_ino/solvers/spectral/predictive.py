@@ -70,8 +70,9 @@ class FourierBasis(Basis):
         cross = covariance.cross(covariance.inputs[last][None], self.domain, self.domain)
         return cross.blocks(fourier_modes(self.domain))
 
-    def noise(self, variance: Array) -> Array:
-        return variance.ravel()
+    def noise(self, covariance: CovarianceOperator, variance: Array) -> tuple[Array, Array]:
+        residual = covariance.residual_by_mode(fourier_modes(self.domain))
+        return residual[:, None, None], variance.ravel()
 
     def standard_normal(self, normals: Array) -> Array:
         return fourier_modes(self.domain).standard_normal(normals)[:, None]

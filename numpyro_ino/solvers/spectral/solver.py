@@ -69,9 +69,11 @@ class Spectral(Solver):
         if not structure.stationary:
             return (
                 f"it needs a stationary kernel, and {structure.cause} keeps this one from being "
-                "so. Start every branch with FourierConv, MaternConv, MaternIntegral or Bias, and "
-                'leave out KernelIntegral; or use solver="dense"'
+                "so. Start every branch with FourierConv, MaternConv, MaternIntegral, "
+                'MaternPool or Bias, and leave out KernelIntegral; or use solver="dense"'
             )
+        if not covariance.domain.ndim:
+            return 'scalar outputs have no frequencies. Use solver="auto"'
         if "padded" in covariance.grid.boundary:
             return 'the grid is padded. Use boundary="open"'
         if varies_in_space(noise_structure.shape):

@@ -1,4 +1,4 @@
-"""Equal mixtures of normal distributions, whose components lie along the first axis."""
+"""Mixtures of normal distributions, whose components and `weights` lie along the first axis."""
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +12,34 @@ _MOST_STEPS = 100
 
 
 @jax.jit
-def moments(means: Array, variances: Array) -> tuple[Array, Array, Array]:
+def moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array, Array]:
     """The mixture's mean, variance and standard deviation."""
-    variance = variances.mean(0) + means.var(0)
-    return means.mean(0), variance, safe_sqrt(variance)
+    mean = jnp.tensordot(weights, means, 1)
+    variance = jnp.tensordot(weights, variances + (means - mean) ** 2, 1)
+    return mean, variance, safe_sqrt(variance)
 
 
 @jax.jit
-def interval(means: Array, variances: Array, prob: float) -> tuple[Array, Array]:
+def interval(weights: Array, means: Array, variances: Array, prob: float) -> tuple[Array, Array]:
     """The ends of the central interval that holds `prob` of the mixture."""
     tail, stds = (1 - prob) / 2, safe_sqrt(variances)
-    return _quantile(means, stds, tail), -_quantile(-means, stds, tail)
+    return _quantile(weights, means, stds, tail), -_quantile(weights, -means, stds, tail)
 
 
-def _quantile(means: Array, stds: Array, prob: float) -> Array:
+def _quantile(weights: Array, means: Array, stds: Array, prob: float) -> Array:
     """Newton's method, which bisects when it would leave the components' own quantiles' range."""
     if len(means) == 1:
         return means[0] + ndtri(prob) * stds[0]
-    (centre, _, spread), limits = moments(means, stds**2), jnp.finfo(means.dtype)
+    (centre, _, spread), limits = moments(weights, means, stds**2), jnp.finfo(means.dtype)
     unit = jnp.where(spread > 0, spread, 1)
     standard = ((means - centre) / unit, jnp.maximum(stds / unit, limits.eps))
     fixed = jax.lax.stop_gradient(standard)
 
     def excess(x: Array, means: Array, stds: Array) -> Array:
-        return norm.cdf(x, means, stds).mean(0) - prob
+        return jnp.tensordot(weights, norm.cdf(x, means, stds), 1) - prob
 
     def slope(x: Array) -> Array:
-        return jnp.maximum(norm.pdf(x, *fixed).mean(0), limits.eps)
+        return jnp.maximum(jnp.tensordot(weights, norm.pdf(x, *fixed), 1), limits.eps)
 
     def step(state: tuple) -> tuple:
         x, low, high, _, count = state
@@ -50,9 +51,9 @@ def _quantile(means: Array, stds: Array, prob: float) -> Array:
 
     own = fixed[0] + jax.lax.stop_gradient(ndtri(prob)) * fixed[1]
     start = (own.mean(0), own.min(0), own.max(0), jnp.array(jnp.inf, means.dtype), 0)
-    x = jax.lax.while_loop(lambda s: (s[3] > limits.eps**0.6) & (s[4] < _MOST_STEPS), step, start)[
-        0
-    ]
+    x, *_ = jax.lax.while_loop(
+        lambda state: (state[3] > limits.eps**0.6) & (state[4] < _MOST_STEPS), step, start
+    )
     # A step of length zero, which carries the derivative by the implicit function theorem.
     error = excess(x, *standard)
     return centre + spread * (x - (error - jax.lax.stop_gradient(error)) / slope(x))

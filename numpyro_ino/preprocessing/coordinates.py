@@ -1,0 +1,90 @@
+"""The grids of functions that come as xarray's DataArrays, read from their coordinates."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray
+
+from numpyro_ino.checks import output_domain
+from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.pairing import InputDomain
+
+# A dimension with such a name counts the functions, or is an axis of space, wherever it stands.
+_RUN_NAMES = "(function|run|sample|member|reali[sz]ation|case|station|subject|site|pair)s?"
+_SPACE_NAMES = "[xyz]|lat(itude)?|lon(gitude)?|depth|height|level|wavelength|frequency"
+
+
+def read_domains(inputs: Any, outputs: Any, grid: Any, input_grid: Any) -> tuple[Any, ...]:
+    """Fill in the grids that `fit` was not given; `grid` is then `...`. Their boundaries are open.
+
+    Returns:
+        The inputs and the outputs, with the functions along their first dimension; the outputs'
+        domain; and the `InputDomain`.
+    """
+    named_apart, from_coordinates = False, grid is ... or grid is None
+    if grid is ...:
+        if not isinstance(outputs, xarray.DataArray):
+            raise TypeError(
+                "fit needs the outputs' grid: pass grid=Grid(...), or grid=None if they are "
+                "scalars, or give the outputs as an xarray DataArray with coordinates."
+            )
+        outputs, grid = _with_grid("outputs", outputs, inputs)
+    if from_coordinates and input_grid is None and isinstance(inputs, xarray.DataArray):
+        if set(inputs.dims) >= set(dims := getattr(outputs, "dims", ())):
+            inputs = inputs.transpose(*dims, ...)
+        inputs, input_grid = _with_grid("inputs", inputs, outputs)
+        if input_grid is None:
+            raise ValueError("inputs holds one scalar for each run. Pass it as parameters=.")
+        axes = slice(1, input_grid.ndim + 1)
+        named_apart = inputs.dims[axes] != dims[axes]
+    domain = output_domain(grid, input_grid, inputs is not None)
+    source = InputDomain.of(None if inputs is None else input_grid, domain)
+    return inputs, outputs, domain, replace(source, crosses=source.crosses or named_apart)
+
+
+def _with_grid(name: str, functions: xarray.DataArray, partner: Any) -> tuple[Any, Grid | None]:
+    """The functions with their runs first, and their grid; None if they are scalars."""
+    run = _run_dimension(name, functions, partner)
+    rest = [dim for dim in functions.dims if dim != run]
+    space = [dim for dim in rest if _is_axis(functions, dim)]
+    if rest and (not space or len(rest) > len(space) + 1):
+        lacking = [dim for dim in rest if dim not in space]
+        raise ValueError(
+            f"The grid of {name} cannot be read: {run!r} seems to count the functions, and "
+            f"{lacking} have no numeric coordinates. Assign coordinates to each axis and put the "
+            "functions' dimension first; or pass the grid, which is None for scalars."
+        )
+    axes = [_ascending(functions[dim].values) for dim in space]
+    grid = Grid.from_coordinates(*axes, boundary="open") if space else None
+    return functions.transpose(run, *space, ...), grid
+
+
+def _run_dimension(name: str, functions: xarray.DataArray, partner: Any) -> Hashable:
+    """The one named like runs; or the only one that the partner has too; or else the first."""
+    possible = [x for x in functions.dims if not re.fullmatch(_SPACE_NAMES, str(x), re.IGNORECASE)]
+    named = [x for x in possible if re.fullmatch(_RUN_NAMES, str(x), re.IGNORECASE)]
+    shared = [x for x in possible if x in getattr(partner, "dims", ())]
+    for choice in (named, shared, possible):
+        if len(choice) == 1:
+            return choice[0]
+    if functions.dims[0] not in possible:
+        raise ValueError(
+            f"It is unclear which of the dimensions {functions.dims} of {name} counts the "
+            "functions. Transpose it so that this one comes first."
+        )
+    return functions.dims[0]
+
+
+def _is_axis(functions: xarray.DataArray, dim: Hashable) -> bool:
+    numeric = dim in functions.indexes and functions[dim].dtype.kind in "iufMm"
+    return numeric and not re.fullmatch("(channel|component|variable)s?", str(dim))
+
+
+def _ascending(labels: np.ndarray) -> np.ndarray:
+    """A descending axis is its own mirror image, to which open boundaries are blind."""
+    if labels.dtype.kind in "Mm":
+        labels = (labels - labels.min()) / np.timedelta64(1, "D")
+    return labels[::-1] if labels[-1] < labels[0] else labels

@@ -1,0 +1,96 @@
+"""Filling gaps in functions, and the points that lie outside the domain altogether."""
+
+from functools import reduce
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import spsolve
+
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.precision import array_module, is_concrete, to_numpy
+
+
+class InputGaps(eqx.Module):
+    """How to complete input functions. The training ones and new ones are treated alike.
+
+    Attributes:
+        typical: The mean training input, `(1, *domain.shape, channels)`.
+        inside: False at the nodes that lie outside the domain, such as land; None if none does.
+    """
+
+    typical: Any
+    inside: Any
+
+    @classmethod
+    def of(cls, inputs: np.ndarray, inside: np.ndarray | None, grid: Grid) -> "InputGaps":
+        """From the training inputs, `(n, *grid.shape, channels)` with NaN for each gap."""
+        counts = np.isfinite(inputs).sum(0, keepdims=True)
+        _check_some_values(counts > 0)
+        means = np.nansum(inputs, 0, keepdims=True) / np.maximum(counts, 1)
+        return cls(interpolate_gaps(means, counts > 0, grid), inside)
+
+    def fill(self, inputs: Any, trained: Domain, domain: Domain) -> tuple[Any, int]:
+        """Complete `inputs` on `domain`, given that these arrays are on `trained`.
+
+        Outside the domain an input is the typical one. In a gap, its deviation from that is
+        interpolated, unless it is traced.
+
+        Returns:
+            The inputs, and the number of gaps that were filled.
+        """
+        if self.inside is None and not (is_concrete(inputs) and np.isnan(inputs).any()):
+            return inputs, 0
+        typical, inside = to_numpy(trained.interpolate(self.typical, domain)), np.array(True)
+        if self.inside is not None:
+            inside = mask_on(self.inside, trained, domain)[..., None]
+        inputs = array_module(inputs, typical, inside).where(inside, inputs, typical)
+        if not is_concrete(inputs) or not (gaps := np.isnan(inputs)).any():
+            return inputs, 0
+        _check_some_values(known := ~gaps & inside)
+        deviations = interpolate_gaps(np.where(known, inputs - typical, 0), known, as_grid(domain))
+        return np.where(gaps, typical + deviations, inputs), int(gaps.sum())
+
+
+def mask_on(mask: Any, domain: Domain, target: Domain) -> Any:
+    """A mask of `domain.shape`, at the nodes of `target`."""
+    return to_numpy(domain.interpolate(mask[None, ..., None] * 1.0, target))[0, ..., 0] > 0.5
+
+
+def _check_some_values(known: np.ndarray) -> None:
+    if not (some := known.reshape(len(known), -1, known.shape[-1]).any(1)).all():
+        function, channel = np.argwhere(~some)[0]
+        raise ValueError(
+            f"Channel {channel} of input {function} is NaN throughout. Inputs must be complete "
+            "enough to interpolate their gaps: drop that function."
+        )
+
+
+def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np.ndarray:
+    """Fill what is not `observed`, and is 0, with the values of least squared curvature."""
+    if observed.all():
+        return values
+    if not grid.ndim:
+        return np.where(observed, values, values.sum(0) / observed.sum(0))
+
+    def curvature(size: int, boundary: str) -> sparse.spmatrix:
+        identity = sparse.eye(size, format="csr")
+        steps = identity[np.roll(np.arange(size), -1)] - identity
+        steps = steps if boundary == "periodic" else steps[:-1]
+        return steps.T @ steps
+
+    laplacian = reduce(sparse.kronsum, list(map(curvature, grid.shape, grid.boundary))[::-1])
+    energy = (laplacian @ laplacian + 1e-10 * sparse.eye(grid.size)).tocsr()
+    filled, seen = (x.reshape(len(x), grid.size, -1) for x in (values.copy(), observed))
+    centre = filled.sum((0, 1)) / seen.sum((0, 1))
+    for i, channel in np.argwhere(~seen.all(1)):
+        known, function = seen[i, :, channel], filled[i, :, channel]
+        pull = energy[~known][:, known] @ (function[known] - centre[channel])
+        function[~known] = centre[channel] - spsolve(energy[~known][:, ~known].tocsc(), pull)
+    # What a Dirichlet wall holds is known from the functions in which it was observed.
+    walls = (grid.noise_factor == 0)[..., None] & observed.any(0) & ~observed
+    return np.where(
+        walls, values.sum(0) / np.maximum(observed.sum(0), 1), filled.reshape(values.shape)
+    )

@@ -1,0 +1,1 @@
+"""The exact solver for separable covariances, and its parts."""

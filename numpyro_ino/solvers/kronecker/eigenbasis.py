@@ -1,0 +1,167 @@
+"""The basis in which K = G ⊗ A + I ⊗ B is diagonal, and the log density with its derivative.
+
+With G = U diag(g) Uᵀ, W B Wᵀ = I and W A Wᵀ = diag(λ), values Y `(n, m)` have the independent
+coordinates Uᵀ Y Wᵀ, of variance g λᵀ + 1. Whitened coordinates are those over their deviation.
+
+A gap is an unknown value with a flat prior. Integrating it out projects the whitened coordinates
+away from those of its unit vector.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, eigh, keep_only
+
+
+class Pattern(NamedTuple):
+    """Which values are missing.
+
+    Attributes:
+        nodes: `(m,)`, false at the nodes that every function misses. Those are dropped.
+        gaps: The function and the node of each other missing value, `(k,)` each.
+        real: `(k,)`, false for padding, in a channel set that misses fewer values than another.
+    """
+
+    nodes: Array
+    gaps: tuple[Array, Array]
+    real: Array
+
+    @classmethod
+    def of(cls, kept: Array, most_gaps: int) -> "Pattern":
+        """From the values that count, `(n, m)`."""
+        nodes = kept.any(0)
+        absent = ~kept & nodes
+        function, node = jnp.nonzero(absent, size=most_gaps)
+        return cls(nodes, (function, node), jnp.arange(most_gaps) < absent.sum())
+
+
+class Eigenbasis(eqx.Module):
+    """The factors of K among the values that are not missing.
+
+    Attributes:
+        levels, functions: g `(n,)` and U `(n, n)`.
+        spectrum, analysis: λ `(m,)` and W `(m, m)`.
+        pivots: The diagonal of B's Cholesky factor.
+        gap_factor: `(1, k, k)`, the Cholesky factor of the gaps' precision.
+    """
+
+    backend: Backend = eqx.field(static=True)
+    pattern: Pattern
+    levels: Array
+    functions: Array
+    spectrum: Array
+    analysis: Array
+    pivots: Array
+    gap_factor: Array
+
+    @classmethod
+    def of(cls, backend: Backend, pattern: Pattern, g: Array, a: Array, b: Array) -> "Eigenbasis":
+        """From the matrices G, A and B. Dropped nodes become independent, with a variance of 1."""
+        root = backend.cholesky(keep_only(b, pattern.nodes)[None])
+        a = jnp.where(pattern.nodes[:, None] & pattern.nodes, a, 0)
+        spectrum, vectors = eigh(backend.solve(root, backend.solve(root, a[None]).mT)[0])
+        analysis = backend.solve(root, vectors[None], transpose=True)[0].T
+        pivots, no_gaps = diagonals(root)[0], jnp.zeros((1, 0, 0))
+        basis = cls(backend, pattern, *eigh(g), spectrum, analysis, pivots, no_gaps)
+        if not basis.has_gaps:
+            return basis
+        units = basis._gap_vectors()
+        precision = keep_only(units @ units.T, pattern.real)
+        return replace(basis, gap_factor=backend.cholesky(precision[None]))
+
+    @property
+    def has_gaps(self) -> bool:
+        return len(self.pattern.real) > 0
+
+    @property
+    def variances(self) -> Array:
+        """Those of the coordinates, `(n, m)`."""
+        return self.levels[:, None] * self.spectrum + 1
+
+    def gap_directions(self) -> Array:
+        """`(k, n, m)`: an orthonormal basis of the gaps' whitened coordinates."""
+        vectors = self._gap_vectors()
+        if self.has_gaps:
+            vectors = self.backend.solve(self.gap_factor, vectors[None])
+        return vectors.reshape(len(self.pattern.real), *self.variances.shape)
+
+    def whiten(self, values: Array, gap_directions: Array) -> Array:
+        """The whitened coordinates of `values` `(channels, n, m)`, with the gaps integrated out."""
+        whitened = self.functions.T @ values @ self.analysis.T / jnp.sqrt(self.variances)
+        for _ in range(2 * self.has_gaps):  # the second round repairs the first's rounding errors
+            overlaps = jnp.einsum("kas,cas->ck", gap_directions, whitened)
+            whitened -= jnp.einsum("ck,kas->cas", overlaps, gap_directions)
+        return whitened
+
+    def whiten_adjoint(self, whitened: Array) -> Array:
+        """The transpose of `whiten`, which turns whitened values into K⁻¹ times the values."""
+        return self.functions @ (whitened / jnp.sqrt(self.variances)) @ self.analysis
+
+    def is_positive_definite(self) -> Array:
+        """Whether the variances stand clear of the rounding errors in the largest."""
+        clear = jnp.finfo(self.pivots.dtype).eps * self.variances.max() < 1
+        return clear & jnp.isfinite(self.gap_factor).all() & jnp.isfinite(self.pivots).all()
+
+    def log_density(self, whitened: Array) -> Array:
+        """That of the values whose coordinates these are; −inf if K is singular."""
+        count, (nodes, _, real) = len(self.levels), self.pattern
+        log_determinant = (
+            jnp.log(self.variances).sum()
+            + 2 * count * jnp.log(self.pivots).sum()
+            + 2 * jnp.log(diagonals(self.gap_factor)).sum()
+        )
+        constant = log_determinant + (count * nodes.sum() - real.sum()) * LOG_2PI
+        value = -0.5 * (jnp.sum(whitened**2) + len(whitened) * constant)
+        return jnp.where(self.is_positive_definite(), value, -jnp.inf)
+
+    def _gap_vectors(self) -> Array:
+        """The whitened coordinates of each gap's unit vector, `(k, n·m)`."""
+        (function, node), real = self.pattern.gaps, self.pattern.real
+        vectors = (self.functions[function] * real[:, None])[..., None] * self.analysis.T[
+            node, None
+        ]
+        return (vectors / jnp.sqrt(self.variances)).reshape(len(real), self.variances.size)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def log_density(
+    backend: Backend, pattern: Pattern, g: Array, a: Array, b: Array, values: Array
+) -> Array:
+    """log N(values; 0, G ⊗ A + I ⊗ B), summed over the channels of `values` `(channels, n, m)`."""
+    basis = Eigenbasis.of(backend, pattern, g, a, b)
+    return basis.log_density(basis.whiten(values, basis.gap_directions()))
+
+
+@log_density.defjvp
+def _log_density_jvp(backend: Backend, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """½ tr((ααᵀ − K⁻¹) dK) in the eigenbasis, which needs no derivative of an eigenvector."""
+    pattern, *matrices, values = primals
+    basis, channels = Eigenbasis.of(backend, pattern, *matrices), len(values)
+    directions, variances = basis.gap_directions(), basis.variances
+    whitened = basis.whiten(values, directions)
+    # The gaps take a low-rank term from K⁻¹, which counts like further channels of α.
+    alpha = jnp.concatenate([whitened, channels**0.5 * directions]) / jnp.sqrt(variances)
+
+    def slope(alpha: Array, weights: Array, variances: Array, vectors: Array) -> Array:
+        """In one factor, whose eigenvectors are rows; the other's eigenvalues are `weights`."""
+        trace = channels * (weights @ (1 / variances))
+        data = alpha @ vectors
+        outer = jnp.einsum("tax,a,tay->xy", data, weights, data)
+        return (outer - vectors.T @ (trace[:, None] * vectors)) / 2
+
+    among_nodes = pattern.nodes[:, None] & pattern.nodes
+    slopes = (
+        slope(alpha.mT, basis.spectrum, variances.T, basis.functions.T),
+        slope(alpha, basis.levels, variances, basis.analysis) * among_nodes,
+        slope(alpha, jnp.ones_like(basis.levels), variances, basis.analysis) * among_nodes,
+        -basis.whiten_adjoint(whitened),
+    )
+    change = sum(jnp.sum(x * step) for x, step in zip(slopes, tangents[1:], strict=True))
+    return basis.log_density(whitened), jnp.asarray(change)

@@ -1,0 +1,103 @@
+"""Choosing the units in which a candidate sees the data."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_ino.preprocessing.similarity import varying_channels
+from numpyro_ino.preprocessing.units import Affine, StandardUnits
+from numpyro_ino.surrogate.dataset import Dataset
+
+# A constant output is given this share of its size as its spread, and so bands of next to nothing.
+_CONSTANT_SPREAD = 1e-9
+# The mean function has a shape of its own if it varies this many times more than chance would.
+_PLAIN_SHAPE = 4
+
+
+class PerPoint(NamedTuple):
+    """Which numbers differ from point to point. Each field has one flag for each axis."""
+
+    input_offset: list[bool]
+    output_offset: list[bool]
+    output_scale: list[bool]
+
+
+def keeping_shifts(data: Dataset) -> PerPoint:
+    """One offset along a periodic axis, which keeps shifts a symmetry.
+
+    Between walls each point has its own mean, so that what is left meets the boundary condition.
+    """
+    walls = [axis.walled for axis in data.grid.axes]
+    offset = [wall or data.inputs is None for wall in walls]
+    return PerPoint([axis.walled for axis in data.read_on.axes], offset, [False] * len(walls))
+
+
+def shrinking_at_walls(data: Dataset) -> PerPoint:
+    """For a prior that sees no boundary condition: outputs vanish at Dirichlet walls by scale."""
+    fixed = [axis.boundary == "dirichlet" for axis in data.grid.axes]
+    return PerPoint([False] * data.read_on.ndim, fixed, fixed)
+
+
+def as_anomalies(data: Dataset) -> PerPoint:
+    """Deviations from the mean function, with the outputs' over their spread at each point."""
+    everywhere = [True] * data.grid.ndim
+    return PerPoint([True] * data.read_on.ndim, everywhere, everywhere)
+
+
+def has_mean_shape(functions: np.ndarray | None) -> bool:
+    """Whether the mean of `functions`, `(n, ..., channels)`, plainly varies with position."""
+    if functions is None:
+        return False
+    flat = functions.reshape(len(functions), -1, functions.shape[-1])
+    shapes = flat - flat.mean(1, keepdims=True)
+    return bool(np.any(len(flat) * shapes.mean(0).var(0) > _PLAIN_SHAPE * shapes.var(0).mean(0)))
+
+
+def standard_units(data: Dataset, per_point: PerPoint) -> StandardUnits:
+    """Units in which each channel has a mean of 0 and a spread of 1."""
+    outputs = _affine(
+        data.outputs, per_point.output_offset, per_point.output_scale, _CONSTANT_SPREAD
+    )
+    inputs = parameters = None
+    if data.inputs is not None:
+        inputs = _affine(data.inputs, per_point.input_offset, [False] * data.read_on.ndim)
+    if data.parameters is not None:
+        parameters = _affine(data.parameters, [], [])
+    if (fixed := data.grid.fixed).any():
+        outputs = Affine(
+            np.where(fixed[..., None], data.outputs.mean(0), outputs.offset), outputs.scale
+        )
+    source = data.source
+    return StandardUnits(
+        outputs,
+        data.grid,
+        source.given,
+        source.crosses,
+        data.names,
+        inputs,
+        parameters,
+        data.input_gaps,
+    )
+
+
+def _affine(
+    values: np.ndarray, own_offset: list[bool], own_scale: list[bool], constant_spread: float = 1
+) -> Affine:
+    """Standardise each channel. The flags say along which axes each point has its own number.
+
+    A constant channel is scaled by `constant_spread` times its size.
+    """
+
+    def mean(array: np.ndarray, own: list[bool]) -> np.ndarray:
+        return array.mean((0, *(1 + k for k, flag in enumerate(own) if not flag)), keepdims=True)
+
+    shared = [False] * len(own_offset)
+    varying = varying_channels(values)
+    offset = mean(values, own_offset)
+    if not varying.all() and np.ptp(values[0][..., ~varying]) and len(own_offset):
+        offset = np.where(varying, offset, values[:1])
+    size = np.abs(values).max(tuple(range(values.ndim - 1)))
+    size = np.where(size > 0, size, size.max() or 1)
+    squares = ((values - offset) / size) ** 2
+    spread = np.maximum(np.sqrt(mean(squares, own_scale)), np.sqrt(mean(squares, shared)) / 100)
+    return Affine(offset, size * np.where(varying, spread, constant_spread))
