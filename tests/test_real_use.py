@@ -16,8 +16,10 @@ from problems import close, smooth_pairs
 
 import numpyro_ino as ino
 from numpyro_ino.labels import Labels
-from numpyro_ino.posterior.trajectories import find_trajectories, path_scale
+from numpyro_ino.posterior.trajectories import path_scale
+from numpyro_ino.preprocessing.similarity import find_trajectories
 from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.standardising import keeping_shifts, standard_units
 
 F, U, GRID = smooth_pairs(40)
 N = 24
@@ -126,7 +128,9 @@ def test_a_constant_may_change_its_type(fitted):
         later = fitted.predict(F[N:], parameters=TABLE[N:].assign(constant=0.1))
     close(later.mean, expected, 1e-6)
     mixed = np.where(np.arange(40) % 2, 0.1, np.float32(0.1).item())
-    standard = dataset(parameters=mixed).units(False).parameters.standardise(mixed)
+    standard = standard_units(
+        data := dataset(parameters=mixed), keeping_shifts(data)
+    ).parameters.standardise(mixed)
     assert np.abs(standard).max() < 1e-6
 
 

@@ -43,6 +43,7 @@ class Calibration(eqx.Module):
         position, noise_position: Those factors, `(1, *grid.shape, channels)`; None for none.
         spectrum: That of the held-out errors, `(*frequencies, channels)`. It replaces the model's
             correlation between points, so that averages and other functionals get honest bands.
+        white: The share of the noise that shows as white in that spectrum.
     """
 
     scale: np.ndarray
@@ -55,6 +56,7 @@ class Calibration(eqx.Module):
     position: Any = None
     noise_position: Any = None
     spectrum: Any = None
+    white: Any = None
 
     def variance(self, mean: Array, latent: Array, noise_variance: Array, domain: Domain) -> Array:
         """The new variance of functions with this `mean`, `(count, *domain.shape, channels)`."""
@@ -91,13 +93,13 @@ class Calibration(eqx.Module):
 
     def with_given_noise(self) -> "Calibration":
         """The calibration for a noise that the user vouches for, and that is not to be rescaled."""
-        return replace(self, noise_scale=np.ones(1), noise_position=None)
+        return replace(self, noise_scale=np.ones(1), noise_position=None, white=np.ones(1))
 
     def __repr__(self) -> str:
         entries = (
             f"{name}={np.array2string(np.squeeze(value), precision=3, threshold=6)}"
             for name, value in vars(self).items()
-            if np.ndim(value) == 1
+            if np.ndim(value) == 1 and name != "white"
         )
         return f"Calibration({', '.join(entries)})"
 
@@ -156,7 +158,8 @@ def fit_calibration(
     shares = np.nan_to_num(_scores(np.sqrt(noise) + 0 * scores, latent + noise) ** 2)
     axes = tuple(range(scores.ndim - 1))
     noise_share = shares.sum(axes) / np.maximum(np.isfinite(scores).sum(axes), 1)
-    return replace(marginal, spectrum=error_spectrum(scores, noise_share, as_grid(domain)))
+    spectrum, white = error_spectrum(scores, noise_share, as_grid(domain))
+    return replace(marginal, spectrum=spectrum, white=white)
 
 
 def _scores(errors: np.ndarray, variance: np.ndarray) -> np.ndarray:

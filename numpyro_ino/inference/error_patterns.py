@@ -5,6 +5,7 @@ where nothing was observed.
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,34 +68,33 @@ def _averages(functions: Array, domain: Domain) -> Array:
     return jnp.stack([domain.local_average(functions, window) for window in _WINDOWS])
 
 
-def error_spectrum(scores: np.ndarray, noise_share: np.ndarray, grid: Grid) -> np.ndarray | None:
+def error_spectrum(scores: np.ndarray, noise_share: np.ndarray, grid: Grid) -> tuple[Any, Any]:
     """The spectrum of a stationary process that correlates as the scores do, apart from the noise.
 
     Args:
-        noise_share: `(channels,)`, the share of the scores' variance that is white noise.
+        noise_share: `(channels,)`, the share of the scores' variance that the model calls noise.
 
     Returns:
-        Its variance at each size of frequency, `(*frequencies, channels)`, for a process of unit
-        variance; or None where there are too few functions, or no Fourier modes.
+        Its variance at each size of frequency, `(*frequencies, channels)`; and the share of the
+        model's noise that is really white. Both are None with too few functions or no modes.
     """
     if len(scores) < FEWEST_FUNCTIONS or not grid.ndim or "padded" in grid.boundary:
-        return None
+        return None, None
     seen = np.isfinite(scores)
     if not seen.reshape(-1, scores.shape[-1]).any(0).all():
-        return None
+        return None, None
     # Zeros in scattered gaps would pass for noise. Nodes that no function has count for nothing.
     scores = interpolate_gaps(np.where(seen, scores, 0), seen, grid) * seen.any(0)
     power = np.asarray(_power(scores, grid))
-    power = np.maximum(power - noise_share, _LEAST_POWER * power) / np.maximum(
-        1 - noise_share, 1e-6
-    )
+    white = np.minimum(noise_share, np.quantile(power, 0.25, axis=0))
+    power = np.maximum(power - white, _LEAST_POWER * power)
 
     sizes = tuple(np.abs(fourier_modes(grid).frequency).T)
     totals = np.zeros((*(size.max() + 1 for size in sizes), power.shape[-1]))
     counts = np.zeros_like(totals)
     np.add.at(totals, sizes, power)
     np.add.at(counts, sizes, 1)
-    return totals / np.maximum(counts, 1)
+    return totals / np.maximum(counts, 1), white / np.maximum(noise_share, 1e-300)
 
 
 @partial(jax.jit, static_argnums=1)

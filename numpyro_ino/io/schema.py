@@ -215,12 +215,14 @@ SCHEMA: dict[str, Row] = {
             "position": "position",
             "noise_position": "noise_position",
             "spectrum": "spectrum",
+            "white": "white",
         },
         defaults={
             "flat": np.array([0.002]),
             "position": None,
             "noise_position": None,
             "spectrum": None,
+            "white": None,
         },
     ),
 }

@@ -31,16 +31,18 @@ class ToUser(eqx.Module):
         profiles = self.outputs.normalise_by_channel(mean)
         latent, noise = calibration.variances(profiles, gaussian.latent_variance, noise, domain)
         if gaussian.predictive is not None and calibration.spectrum is not None:
-            gaussian = _with_spectrum(gaussian, calibration.spectrum, latent, noise)
+            gaussian = _with_spectrum(
+                gaussian, calibration.spectrum, calibration.white * noise, latent + noise
+            )
         own = gaussian.variance
         factor = safe_sqrt(jnp.where(own > 0, (latent + noise) / jnp.where(own > 0, own, 1), 1))
         return replace(gaussian, mean=mean, output_scale=self.outputs.scale * factor)
 
 
-def _with_spectrum(gaussian: Gaussian, spectrum: Array, latent: Array, noise: Array) -> Gaussian:
-    """A stationary process of this `spectrum` plus white noise, in the variances' proportion."""
+def _with_spectrum(gaussian: Gaussian, spectrum: Array, noise: Array, total: Array) -> Gaussian:
+    """A stationary process of this `spectrum` plus white `noise`, as a share of `total`."""
     assert gaussian.predictive is not None
-    grid, total = as_grid(gaussian.domain), latent + noise
+    grid = as_grid(gaussian.domain)
     modes, by_mode = fourier_modes(grid), spectrum_by_mode(spectrum, grid)
     by_mode /= jnp.average(by_mode, 0, modes.multiplicity)
     shares = (noise / jnp.where(total > 0, total, 1))[:, grid.free].mean(1)  # `(count, channels)`

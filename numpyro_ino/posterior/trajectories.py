@@ -13,10 +13,9 @@ from scipy import stats
 
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference.thinning import affordable
+from numpyro_ino.preprocessing.similarity import find_trajectories
 from numpyro_ino.preprocessing.units import Units
 
-# An output is another pair's input if they differ by less than this share of its own step.
-_SAME_STATE = 1e-2
 # Held-out rollouts take at most this many steps, from this many states, with this many paths each.
 LONGEST_HORIZON, _MOST_STARTS, _PATHS = 16, 60, 32
 # With fewer trajectories than this, long ones are cut into pieces. Fewer pieces tell nothing.
@@ -92,34 +91,6 @@ def _factor(scores: np.ndarray) -> float:
     expected = stats.t.ppf(0.95, _PATHS - 1) * np.sqrt(1 + 1 / _PATHS)
     factor = np.quantile(scores[seen], 0.9 + min(_CAUTION * error, _LARGEST_MARGIN)) / expected
     return float(max(factor, np.sqrt(factor)))  # for the same reason, narrow only halfway
-
-
-def find_trajectories(inputs: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
-    """Join pairs whose output is the next one's input. NaN in `outputs` matches anything.
-
-    Returns:
-        The indices of each trajectory's pairs, in order. Every pair is in exactly one.
-    """
-    spread = inputs.std(tuple(range(inputs.ndim - 1)))
-    before, after = (
-        ((x - inputs.mean(0)) / np.where(spread > 0, spread, 1)).reshape(len(x), -1)
-        for x in (inputs, outputs)
-    )
-    seen, after = np.isfinite(after), np.nan_to_num(after)
-    squares = np.sum(after**2, 1)[:, None] - 2 * after @ before.T + seen @ before.T**2
-    own_step = np.diag(squares).copy()
-    np.fill_diagonal(squares, np.inf)
-    successor = np.where(squares.min(1) < _SAME_STATE**2 * own_step, squares.argmin(1), -1)
-    found, taken = [], np.zeros(len(inputs), bool)
-    for pair in np.argsort(np.isin(np.arange(len(inputs)), successor), kind="stable"):
-        trajectory = []
-        while pair >= 0 and not taken[pair]:
-            taken[pair] = True
-            trajectory.append(pair)
-            pair = successor[pair]
-        if trajectory:
-            found.append(np.array(trajectory))
-    return found
 
 
 def _pieces(trajectory: np.ndarray, steps: int) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """How inputs lie among the training ones: which repeat another, and which are far outside."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,10 @@ from numpyro_ino.checks import warn
 _FLOAT32 = float(np.finfo(np.float32).eps)
 # Inputs closer than this share of their spread are one input, saved twice.
 _REPEAT_DISTANCE = 1e-3
+# An output is another pair's input if they differ by less than this share of its own step.
+_SAME_STATE = 1e-2
+# Pairs that join up are held out in at least this many stretches.
+_FEWEST_STRETCHES = 8
 # A channel that was constant may differ by this share of its size: text keeps about six digits.
 _ROUNDING = 1e-5
 # A new input is warned of at this many times the furthest training input's distance.
@@ -53,6 +58,44 @@ def first_copies(*arrays: np.ndarray) -> np.ndarray:
     for run in range(len(same)):
         first[run] = np.argmax(same[run] & (first == np.arange(len(same))))
     return first
+
+
+def find_trajectories(inputs: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
+    """Join pairs whose output is the next one's input. NaN in `outputs` matches anything.
+
+    Returns:
+        The indices of each trajectory's pairs, in order. Every pair is in exactly one.
+    """
+    spread = inputs.std(tuple(range(inputs.ndim - 1)))
+    before, after = (
+        ((x - inputs.mean(0)) / np.where(spread > 0, spread, 1)).reshape(len(x), -1)
+        for x in (inputs, outputs)
+    )
+    seen, after = np.isfinite(after), np.nan_to_num(after)
+    squares = np.sum(after**2, 1)[:, None] - 2 * after @ before.T + seen @ before.T**2
+    own_step = np.diag(squares).copy()
+    np.fill_diagonal(squares, np.inf)
+    successor = np.where(squares.min(1) < _SAME_STATE**2 * own_step, squares.argmin(1), -1)
+    found, taken = [], np.zeros(len(inputs), bool)
+    for pair in np.argsort(np.isin(np.arange(len(inputs)), successor), kind="stable"):
+        trajectory = []
+        while pair >= 0 and not taken[pair]:
+            taken[pair] = True
+            trajectory.append(pair)
+            pair = successor[pair]
+        if trajectory:
+            found.append(np.array(trajectory))
+    return found
+
+
+def stretches(trajectories: list[np.ndarray]) -> np.ndarray:
+    """A label for each pair: that of its trajectory, or if those are few, of a stretch of it."""
+    labels = np.empty(count := sum(map(len, trajectories)), int)
+    longest = math.ceil(count / _FEWEST_STRETCHES)
+    for each in trajectories:
+        for stretch in np.array_split(each, math.ceil(len(each) / longest)):
+            labels[stretch] = stretch[0]
+    return labels
 
 
 def held_out_groups(groups: np.ndarray | None, copies: np.ndarray) -> np.ndarray | None:

@@ -53,8 +53,6 @@ FUNCTIONS_FOR_POWER = 200
 
 # Selection
 
-# A later, more elaborate candidate must cut the held-out error to this share of the best so far.
-MARGIN = 0.98
 # The inducing solver is first scored with fewer points, and with all only where that could matter:
 # they have cut the error by up to this factor.
 SCREENING_POINTS, SCREENING_GAIN = 800, 1.4
@@ -78,6 +76,7 @@ class Limits:
         most_work: Of conditioning on all the data.
         most_pair_size, most_entries: Of its covariance, for one pair of functions and for all.
         needless_below: A held-out error of the leading candidate, below which it cannot pay off.
+        margin: The share of that error to which it must cut it, to take the lead.
     """
 
     starts: int = 1
@@ -85,6 +84,7 @@ class Limits:
     most_pair_size: float = math.inf
     most_entries: float = math.inf
     needless_below: float = 0.0
+    margin: float = 0.98
 
 
 LIMITS = {
@@ -102,8 +102,9 @@ LIMITS = {
     "deep": Limits(most_work=2e10, needless_below=0.1),
     # The rest are for outputs that their inputs do not determine. A smaller error than this leaves
     # a residual nothing to explain. Work that fewer functions cannot cut must be small.
-    "residual": Limits(most_work=3e11, needless_below=0.05),
-    "linear": Limits(starts=2, most_work=2e10, needless_below=0.05),
+    # These two need no margin: where much is unexplained, no prior can cut the error by much.
+    "residual": Limits(most_work=3e11, needless_below=0.05, margin=1),
+    "linear": Limits(starts=2, most_work=2e10, needless_below=0.05, margin=1),
     "pooled": Limits(starts=2, most_work=2e10, needless_below=0.05),
     "integral": Limits(starts=2),
 }

@@ -21,7 +21,13 @@ from numpyro_ino.preprocessing.coordinates import read_domains
 from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
 from numpyro_ino.preprocessing.gaps import InputGaps, interpolate_gaps
 from numpyro_ino.preprocessing.screening import warn_of_contradictions, with_seams
-from numpyro_ino.preprocessing.similarity import first_copies, held_out_groups, varying_channels
+from numpyro_ino.preprocessing.similarity import (
+    find_trajectories,
+    first_copies,
+    held_out_groups,
+    stretches,
+    varying_channels,
+)
 from numpyro_ino.preprocessing.units import Names, as_parameters
 
 
@@ -106,6 +112,8 @@ class Dataset:
         )
         values = interpolate_gaps(values, observed, grid)
         warn_of_contradictions(values, grid)
+        if groups is None and not source.crosses and np.shape(inputs) == values.shape:
+            groups = _consecutive(inputs, np.where(observed, values, np.nan), say)
         groups = _groups(groups, say, inputs, parameters)
         channels = shape[-1] if len(shape) > grid.ndim + 1 else None
         return cls(
@@ -192,6 +200,19 @@ def _check_learnable(values: np.ndarray, observed: np.ndarray, grid: Grid) -> No
             "The outputs are constant: every function has the same values, so there is no operator "
             "to learn. Check that the right array was passed, with the functions along axis 0."
         )
+
+
+def _consecutive(inputs: Any, outputs: np.ndarray, say: Callable[[str], None]) -> np.ndarray | None:
+    """Groups for pairs that are steps in time, whose neighbours would predict them too well."""
+    trajectories = find_trajectories(inputs, outputs)
+    if 2 * len(trajectories) > len(inputs) + 1:
+        return None
+    labels = stretches(trajectories)
+    say(
+        f"The pairs are consecutive steps in time, and are held out in {len(set(labels))} "
+        "stretches. Pass groups= to choose others."
+    )
+    return labels
 
 
 def _groups(groups: Any, say: Callable[[str], None], *inputs: Any) -> np.ndarray | None:

@@ -52,7 +52,7 @@ def select_candidates(
         own = score(errors[candidate.name], data)
         if _is_screened(best.trial) and own < to_beat < budget.SCREENING_GAIN * own:
             errors[leader] = best.errors()
-        if own < budget.MARGIN * score(errors[leader], data):
+        if own < candidate.limits.margin * score(errors[leader], data):
             leader = candidate.name
 
     scores = {
@@ -120,6 +120,7 @@ def _screened_errors(search: Search, to_beat: float) -> np.ndarray:
     if isinstance(solver, Inducing) and _is_screened(search.trial):
         errors = search.errors(replace(solver, count=min(solver.count, budget.SCREENING_POINTS)))
         own = score(errors, search.trial.data)
-        if own < budget.MARGIN * to_beat or budget.SCREENING_GAIN * to_beat < own < np.inf:
+        wins = own < search.trial.candidate.limits.margin * to_beat
+        if wins or budget.SCREENING_GAIN * to_beat < own < np.inf:
             return errors
     return search.errors()
