@@ -14,7 +14,7 @@ import numpy as np
 import numpyro.distributions as dist
 from common import command_line, in_child, peak_gigabytes, report, to_json
 from matplotlib.figure import Figure
-from scipy.linalg import get_lapack_funcs
+from scipy.linalg import eigh, get_lapack_funcs
 from threadpoolctl import threadpool_limits
 
 import numpyro_ino as ino
@@ -25,7 +25,7 @@ jax.config.update("jax_enable_x64", True)
 THETA = np.log([0.8, 1.5, 1.0, 1.0, 0.05])
 PAPER = {"n": 100, "shape": [103]}
 SIZES = {"paper": PAPER, "n400": {"n": 400, "shape": [128]}, "2d": {"n": 100, "shape": [32, 32]}}
-CASES = ["spectral", "depth", "portable", "growth", "dense", "peers"]
+CASES = ["spectral", "depth", "portable", "growth", "dense", "kronecker", "peers"]
 
 
 def kernel_of(theta, activation="Erf", layers=1, solver="spectral"):
@@ -123,6 +123,31 @@ def ours(n, shape, lapack=True, rounds=5, **options):
     }
 
 
+def kronecker(n, shape, rounds=5):
+    """Against LAPACK's eigendecompositions of the two factors, at its best thread count."""
+    grid, f, u = problem(n, shape)
+
+    def density(theta, f, u):
+        lengthscale, nu, variance, scale, noise = jnp.exp(theta)
+        hidden = ino.MaternPool(lengthscale, nu, variance) + ino.Bias(0.1) >> ino.Erf()
+        kernel = hidden >> ino.MaternIntegral(lengthscale, nu, scale)
+        options = {"noise": noise, "residual": ino.Residual(lengthscale / 2, nu, noise)}
+        return ino.InfiniteNO(kernel, f, grid, solver="kronecker", **options).log_prob(u)
+
+    loop, compiling = compile_loop(density, 2, f, u)
+    _, (value, gradient) = timed(loop, THETA, f, u)
+    factors = [np.cov(np.random.default_rng(0).normal(size=(k, 2 * k))) for k in (n, grid.size)]
+    seconds, floors = [], []
+    for _ in range(rounds):
+        for threads in {1, os.cpu_count()}:
+            with threadpool_limits(threads, "blas"):
+                floors.append(timed(lambda: [eigh(x, driver="evd") for x in factors])[0])
+        time.sleep(0.2)
+        seconds.append(timed(loop, THETA, f, u)[0] / 2)
+    numbers = {"seconds": min(seconds), "floor_seconds": min(floors), "compile_seconds": compiling}
+    return numbers | {"times_floor": min(seconds) / min(floors), "answer": [value, *gradient]}
+
+
 def full_covariance(theta, f, grid, activation):
     covariance = kernel_of(theta, activation).covariance(f, f, grid).reshape(f.size, -1)
     return covariance + jnp.exp(2 * theta[4]) * jnp.eye(f.size)
@@ -188,7 +213,12 @@ def main():
         name, job = json.loads(arguments.child)
         if arguments.quick:
             job |= {"n": job["n"] // 10, "shape": [size // 4 for size in job["shape"]]}
-        runners = {"ours": ours, "numpyro": numpyro_peer, "gpytorch": gpytorch_peer}
+        runners = {
+            "ours": ours,
+            "numpyro": numpyro_peer,
+            "gpytorch": gpytorch_peer,
+            "kronecker": kronecker,
+        }
         return print(to_json(runners[name](**job)))
 
     def measure(case, name="ours", against=None, **job):
@@ -232,6 +262,8 @@ def main():
         plot_growth(by_points, by_count, arguments.out / "speed.png")
     if "dense" in arguments.cases:
         measure("dense", **PAPER, solver="dense", rounds=1)
+    if "kronecker" in arguments.cases:
+        measure("kronecker", "kronecker", n=100, shape=[1000])
 
 
 if __name__ == "__main__":

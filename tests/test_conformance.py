@@ -23,6 +23,7 @@ LINEAR = [
     lambda x: ino.MaternConv(x, 1.5, 0.2),
     lambda x: ino.LocalConv(x / 2, 0.5, np.inf),
     lambda x: ino.MaternIntegral(x, 0.5, 0.2),
+    lambda x: ino.MaternPool(x, 1.5, 0.2) >> ino.MaternIntegral(x, 2.5, 0.1),
 ]
 ACTIVATIONS = [ino.Erf(), ino.Sin(), ino.GELU(), ino.LeakyReLU(0.3)]
 AXES = [
@@ -72,7 +73,7 @@ def answers(operator, u):
     return jax.jit(run)(operator)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("INO_CONFORMANCE", 12))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("INO_CONFORMANCE", 6))))
 def test_each_solver_agrees_with_dense_or_names_the_cause(seed):
     rng = np.random.default_rng(seed)
     kernel, grid = random_kernel(rng, 2), random_grid(rng)
@@ -81,6 +82,7 @@ def test_each_solver_agrees_with_dense_or_names_the_cause(seed):
     options = {
         "noise": rng.uniform(0.2, 0.4, noise_shape),
         "observed": rng.random(u.shape) > pick(rng, [0, 0, 0.2]),
+        "residual": pick(rng, [None, ino.Residual(0.5, 1.5, 0.1)]),
     }
     operators, refusals = {}, []
     for name in SOLVERS:

@@ -1,4 +1,4 @@
-"""Averaging priors that predict about equally well, where choosing one would be luck."""
+"""Averaging the predictions of several priors, where choosing one would be partly luck."""
 
 from dataclasses import dataclass
 

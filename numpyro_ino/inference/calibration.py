@@ -24,6 +24,8 @@ _NEIGHBOURHOOD = 1 / 40
 _CAUTION, _LARGEST_MARGIN = 1.5, 0.02
 # The values of one function err together, and count as about this many independent ones.
 _VALUES_PER_FUNCTION = 4
+# Errors with less than this share of noise show how the operator's own errors correlate.
+_QUIET = 0.1
 _MOST_VALUES = 200_000
 # A prediction counts as nearly flat below this share of the held-out ones' median squared slope.
 _FLAT_SHARE = 0.01
@@ -43,7 +45,8 @@ class Calibration(eqx.Module):
         position, noise_position: Those factors, `(1, *grid.shape, channels)`; None for none.
         spectrum: That of the held-out errors, `(*frequencies, channels)`. It replaces the model's
             correlation between points, so that averages and other functionals get honest bands.
-        white: The share of the noise that shows as white in that spectrum.
+        noise_share, white: The noise's share of the errors' variance; and the share of that which
+            shows as white in their spectrum.
     """
 
     scale: np.ndarray
@@ -56,6 +59,7 @@ class Calibration(eqx.Module):
     position: Any = None
     noise_position: Any = None
     spectrum: Any = None
+    noise_share: Any = None
     white: Any = None
 
     def variance(self, mean: Array, latent: Array, noise_variance: Array, domain: Domain) -> Array:
@@ -91,6 +95,13 @@ class Calibration(eqx.Module):
         )
         return replace(self, **places)
 
+    def for_the_operator(self, has_residual: bool) -> "Calibration":
+        """The calibration without noise. `spectrum` stays only if the errors had next to none."""
+        quiet = (
+            not has_residual and self.noise_share is not None and self.noise_share.max() < _QUIET
+        )
+        return self if quiet else replace(self, spectrum=None)
+
     def with_given_noise(self) -> "Calibration":
         """The calibration for a noise that the user vouches for, and that is not to be rescaled."""
         return replace(self, noise_scale=np.ones(1), noise_position=None, white=np.ones(1))
@@ -99,7 +110,7 @@ class Calibration(eqx.Module):
         entries = (
             f"{name}={np.array2string(np.squeeze(value), precision=3, threshold=6)}"
             for name, value in vars(self).items()
-            if np.ndim(value) == 1 and name != "white"
+            if np.ndim(value) == 1 and name not in ("noise_share", "white")
         )
         return f"Calibration({', '.join(entries)})"
 
@@ -159,7 +170,7 @@ def fit_calibration(
     axes = tuple(range(scores.ndim - 1))
     noise_share = shares.sum(axes) / np.maximum(np.isfinite(scores).sum(axes), 1)
     spectrum, white = error_spectrum(scores, noise_share, as_grid(domain))
-    return replace(marginal, spectrum=spectrum, white=white)
+    return replace(marginal, spectrum=spectrum, noise_share=noise_share, white=white)
 
 
 def _scores(errors: np.ndarray, variance: np.ndarray) -> np.ndarray:

@@ -215,6 +215,7 @@ SCHEMA: dict[str, Row] = {
             "position": "position",
             "noise_position": "noise_position",
             "spectrum": "spectrum",
+            "noise_share": "noise_share",
             "white": "white",
         },
         defaults={
@@ -222,6 +223,7 @@ SCHEMA: dict[str, Row] = {
             "position": None,
             "noise_position": None,
             "spectrum": None,
+            "noise_share": None,
             "white": None,
         },
     ),

@@ -380,8 +380,8 @@ class Posterior:
         if calibrate and self.calibration:
             calibration = self.calibration.on(self.grid, domain)
             calibration = calibration if noise is None else calibration.with_given_noise()
-            if process.residual and not include_noise:  # the held-out errors had it in them
-                calibration = replace(calibration, spectrum=None)
+            if not include_noise:
+                calibration = calibration.for_the_operator(process.residual is not None)
         if noise is not None:
             query = replace(query, noise=query.noise / outputs.scale)
         return replace(query, to_user=ToUser(outputs, calibration), single=single)

@@ -56,9 +56,11 @@ FUNCTIONS_FOR_POWER = 200
 # The inducing solver is first scored with fewer points, and with all only where that could matter:
 # they have cut the error by up to this factor.
 SCREENING_POINTS, SCREENING_GAIN = 800, 1.4
-# Candidates are averaged with the best if their errors are within this many standard errors of its,
-# and within this factor; but no more of them than this, as each costs a prediction.
-CLOSE_ERRORS, CLOSE_FACTOR, MOST_AVERAGED = 2, 1.15, 3
+# No more candidates than this are averaged, as each costs a prediction.
+MOST_AVERAGED = 3
+# Held-out errors within this factor are as good as each other, and the larger average is then the
+# safer one: it rests less on the luck of a few functions.
+AS_GOOD = 1.01
 # Errors below this come from a simulator, where the functions tell candidates apart.
 AVERAGING_NEEDLESS_BELOW = 0.05
 # Candidates whose errors correlate more than this are one and the same for an average.
@@ -102,8 +104,9 @@ LIMITS = {
     "deep": Limits(most_work=2e10, needless_below=0.1),
     # The rest are for outputs that their inputs do not determine. A smaller error than this leaves
     # a residual nothing to explain. Work that fewer functions cannot cut must be small.
-    # These two need no margin: where much is unexplained, no prior can cut the error by much.
+    # These three need no margin: where much is unexplained, no prior can cut the error by much.
     "residual": Limits(most_work=3e11, needless_below=0.05, margin=1),
+    "filter": Limits(most_work=3e11, needless_below=0.05, margin=1),
     "linear": Limits(starts=2, most_work=2e10, needless_below=0.05, margin=1),
     "pooled": Limits(starts=2, most_work=2e10, needless_below=0.05),
     "integral": Limits(starts=2),

@@ -207,6 +207,15 @@ class WithResidual(Stationary):
         return as_anomalies(data)._replace(output_scale=[False] * data.grid.ndim)
 
 
+class LinearFilter(WithResidual):
+    """One linear convolution, with the residual and the slope. It has little to overfit with."""
+
+    name = "filter"
+
+    def kernel(self, setting: Setting) -> Kernel:
+        return with_weights_and_bias(global_layer(setting), setting)
+
+
 class PlainlyLinear(Candidate):
     """Ridge regression between functions, with smooth coefficients and a residual.
 
@@ -292,7 +301,7 @@ class Custom(Candidate):
 
 
 _FOR_SIMULATIONS = Stationary(), Position(), Local(), Layered(), Deep()
-_FOR_MEASUREMENTS = WithResidual(), PlainlyLinear(), Pooled()
+_FOR_MEASUREMENTS = WithResidual(), LinearFilter(), PlainlyLinear(), Pooled()
 CANDIDATES = {each.name: each for each in (*_FOR_SIMULATIONS, *_FOR_MEASUREMENTS, Integral())}
 
 

@@ -59,11 +59,11 @@ def fit(
             the coordinates of a DataArray, with open boundaries.
         method: `"nuts"`, `"laplace"` (a Gaussian at the mode, checked by importance sampling) or
             `"map"` (the mode alone). Where NUTS would be too slow, Laplace replaces it.
-        prior: By default the one that predicts held-out functions best, averaged with any that the
-            data cannot tell from it. For simulations there are `"stationary"`, `"position"`,
-            `"local"`, `"layered"` and `"deep"`; for measurements `"residual"`, `"linear"`,
-            `"pooled"` and `"integral"`. Or a function of no arguments that samples hyperparameters
-            and returns a kernel, for standardised data in the grid's units.
+        prior: By default the one that predicts held-out functions best, averaged with others where
+            that does as well. For simulations there are `"stationary"`, `"position"`,
+            `"local"`, `"layered"` and `"deep"`; for measurements `"residual"`, `"filter"`,
+            `"linear"`, `"pooled"` and `"integral"`. Or a function of no arguments that samples
+            hyperparameters and returns a kernel, for standardised data in the grid's units.
         parameters: `(n, p)` scalars on which the outputs also depend.
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
         groups: `(n,)` labels. Functions that share one, such as the steps of a trajectory, are
@@ -94,7 +94,7 @@ def fit(
     candidates = candidates_for(prior, data, seed)
 
     # 2. Come near each one's mode, within the budget, and keep those that predict best.
-    best, close, scores = select_candidates(candidates, data, solver, seed, log)
+    best, averaged, scores = select_candidates(candidates, data, solver, seed, log)
 
     # 3. Converge on the best one's mode, and draw its hyperparameters. The others stay at theirs.
     method = sampler.affordable_method(best.trial.plan, log)
@@ -102,7 +102,7 @@ def fit(
     for note in shortcuts(optimum):
         log.say(note)
     samples = [(optimum.trial, draw(optimum, method, sampler, log))]
-    samples += [(x.trial, draw(converge(x, "map", log), "map", sampler, log)) for x in close]
+    samples += [(x.trial, draw(converge(x, "map", log), "map", sampler, log)) for x in averaged]
 
     # 4. Condition on all the functions, and calibrate the bands by holding out each.
     with log.status("Conditioning on all the functions, and holding out each"):

@@ -1,4 +1,6 @@
-"""Scoring held-out errors, and telling which candidates the data cannot tell apart."""
+"""Scoring held-out errors, and choosing the candidates to average."""
+
+import itertools
 
 import numpy as np
 
@@ -28,24 +30,22 @@ def errors_of_the_mean(data: Dataset) -> np.ndarray:
     return np.where(data.observed & data.grid.free[..., None], data.outputs - means, np.nan)
 
 
-def close_to(best: str, errors: dict[str, np.ndarray], data: Dataset) -> list[str]:
+def to_average(best: str, errors: dict[str, np.ndarray], data: Dataset) -> tuple[str, ...]:
     """The candidates to average with the `best`, given each one's held-out `errors`.
 
-    They are those whose difference from it could be chance, and that err in another way.
+    It is the largest set that errs in different ways, and whose average is about as good as any.
     """
-    scores, chosen = {name: score(x, data) for name, x in errors.items()}, [best]
-    if scores[best] < budget.AVERAGING_NEEDLESS_BELOW:
-        return []
-    for name in sorted(scores.keys() - {best}, key=lambda name: (scores[name], name)):
-        if len(chosen) == budget.MOST_AVERAGED or scores[name] > budget.CLOSE_FACTOR * scores[best]:
-            break
-        gap = error_by_function(errors[name], data) - error_by_function(errors[best], data)
-        by_chance = gap.mean() <= budget.CLOSE_ERRORS * gap.std() / np.sqrt(len(gap))
-        if by_chance and all(
-            _correlation(errors[name], errors[x]) < budget.SAME_ERRORS for x in chosen
-        ):
-            chosen.append(name)
-    return chosen[1:]
+    if score(errors[best], data) < budget.AVERAGING_NEEDLESS_BELOW:
+        return ()
+    others, scores = [name for name in errors if name != best], {}
+    for size in range(budget.MOST_AVERAGED):
+        for names in itertools.combinations(others, size):
+            members = [errors[name] for name in (best, *names)]
+            pairs = itertools.combinations(members, 2)
+            if all(_correlation(*pair) < budget.SAME_ERRORS for pair in pairs):
+                scores[names] = score(np.mean(members, axis=0), data)
+    good = [names for names in scores if scores[names] <= budget.AS_GOOD * min(scores.values())]
+    return min(good, key=lambda names: (-len(names), scores[names]))
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

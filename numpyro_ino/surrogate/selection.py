@@ -14,7 +14,7 @@ from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.hyperpriors import ANGLE_SUFFIX
 from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.scores import close_to, errors_of_the_mean, score
+from numpyro_ino.surrogate.scores import errors_of_the_mean, score, to_average
 from numpyro_ino.surrogate.search import Search, search_for_mode
 from numpyro_ino.surrogate.trial import Trial
 
@@ -60,13 +60,13 @@ def select_candidates(
     }
     listed = ", ".join(f"{name} {value:.3g}" for name, value in scores.items())
     progress.say(f"Kept the {leader} prior. Held-out error over the outputs' spread: {listed}.")
-    if close := close_to(leader, errors, data):
-        together = score(np.mean([errors[name] for name in (leader, *close)], axis=0), data)
+    if averaged := to_average(leader, errors, data):
+        together = score(np.mean([errors[name] for name in (leader, *averaged)], axis=0), data)
         progress.say(
-            f"Predictions average it with the {' and the '.join(close)} prior, which the data "
-            f"cannot tell from it. Together they score {together:.3g}."
+            f"Predictions average it with the {' and the '.join(averaged)} prior. "
+            f"Together they score {together:.3g}."
         )
-    return Selection(searches[leader], [searches[name] for name in close], scores)
+    return Selection(searches[leader], [searches[name] for name in averaged], scores)
 
 
 def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial | str:
