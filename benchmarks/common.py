@@ -80,12 +80,14 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
-def in_child(arguments: argparse.Namespace, job: object) -> dict:
-    """Run this script again with `--child`, so that the job has a cold process of its own."""
+def in_child(arguments: argparse.Namespace, job: object, checkout: str | None = None) -> dict:
+    """Run this script again with `--child`, in a cold process; with `checkout`, on that code."""
     command = [sys.executable, sys.argv[0], "--child", json.dumps(job), "--out", str(arguments.out)]
     command += ["--quick"] * arguments.quick
     command += ["--data", str(arguments.data)] * bool(arguments.data)
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    environment = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
+    options = {"check": True, "stdout": subprocess.PIPE, "text": True, "env": environment}
+    output = subprocess.run(command, **options).stdout
     return json.loads(output.splitlines()[-1])
 
 

@@ -208,7 +208,8 @@ def plot_growth(by_points, by_functions, path):
 
 
 def main():
-    arguments = command_line(__doc__, CASES)
+    beside = {"metavar": "DIR", "help": "another checkout, to time in turn with this one"}
+    arguments = command_line(__doc__, CASES, {"--beside": beside})
     if arguments.child:
         name, job = json.loads(arguments.child)
         if arguments.quick:
@@ -236,6 +237,16 @@ def main():
             assert max(numbers["density_error"], numbers["gradient_error"]) < 1e-6, "peers disagree"
         return numbers | {"answer": answer}
 
+    if arguments.beside:
+        for size, job in SIZES.items():
+            turns = [
+                [in_child(arguments, ["ours", job], at) for at in (None, arguments.beside)]
+                for _ in range(3)
+            ]
+            here, other = (min(run["seconds"] for run in runs) for runs in zip(*turns, strict=True))
+            numbers = {"seconds": here, "other_seconds": other, "ratio": here / other}
+            report(arguments, "speed", f"{size}, beside {arguments.beside}", numbers)
+        return
     for activation in ("Erf", "ReLU"):
         options = {"activation": activation}
         if {"spectral", "depth", "peers"} & set(arguments.cases):

@@ -95,6 +95,7 @@ def assert_twins_match(kernel, grid, *, outputs, width=1, batch=1, each=True):
         (FourierConv((2, 3), 0.3), Grid((4, 6), (1.0, 2.5)), 128),
         (MaternConv(0.4, 0.4, 0.6), Grid(66, 3.0), 128),
         (MaternIntegral(0.5, 0.4, 0.6, input_lengthscale=0.3, input_nu=0.3), Grid(4, 3.0), 3072),
+        (ino.MaternPool(0.3, 0.3, 0.6), Grid(4, 3.0), 3072),
         (LocalConv(0.7, 0.6, 0.4, 1.3), Grid(6, 3.0), 1024),
         (LocalConv(0.7, 0.6, 0.4, 1.3), Grid(4, 2.0, boundary="padded"), 1024),
         (

@@ -1,5 +1,6 @@
 """The forms in which a covariance c_ij(x, y) passes from layer to layer, for a tile of pairs."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -61,6 +62,12 @@ class Lags(Form):
     def spectrum(self) -> Array:
         return self.torus.analyse(self.at_every_lag())
 
+    def pooled(self, gains: Array) -> Array:
+        if self.values.size > math.prod(self.values.shape[-2:]):
+            return super().pooled(gains)
+        level, correlation = Lags.factors(self)  # a constant, whose one spectrum serves every pair
+        return level * Form.pooled(Lags(self.torus, self.pairs, correlation), gains)
+
     def full(self) -> "Full":
         ndim = self.torus.ndim
         if self.values.shape[:ndim] == (1,) * ndim:
@@ -92,6 +99,9 @@ class Separable(Lags):
 
     def scaled(self, factor: Array | float) -> "Separable":
         return replace(self, values=factor * self.values, level=factor * self.level)
+
+    def pooled(self, gains: Array) -> Array:
+        return self.level * Lags(self.torus, self.pairs, self.correlation).pooled(gains)
 
     def factors(self) -> tuple[Array, Array]:
         return self.level, self.correlation

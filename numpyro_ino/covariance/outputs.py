@@ -1,5 +1,6 @@
 """From a covariance on the torus to the covariance between output points."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -62,17 +63,28 @@ def _fold_lags(
 
 def _at_lags(values: Array, waves: Harmonics, k: int, lags: np.ndarray) -> Array:
     """Interpolate axis `k` of `values` at `lags`, a vector or matrix that is evenly spaced."""
-    if np.all((snapped := snap(lags)) % 1 == 0):
-        return jnp.take(values, waves.lag_index[snapped.astype(int) % waves.size], k)
-    circle = jnp.take(values, waves.lag_index, k)
-    if lags.ndim == 2:
+    whole = np.all((snapped := snap(lags)) % 1 == 0)
+    # For one pair of functions, a gather of single values and its derivative would be slow.
+    if lags.ndim == 2 and min(lags.shape) > 1 and (not whole or values.shape[-2:] == (1, 1)):
         # Between the points of one grid, the lags are constant along diagonals or antidiagonals.
         for order in (slice(None), slice(None, None, -1)):
             edge = np.concatenate([lags[0, order], lags[1:, order][:, -1]])
             index = np.add.outer(*map(np.arange, lags.shape))[:, order]
-            if min(lags.shape) > 1 and np.allclose(edge[index], lags, rtol=0, atol=1e-9):
-                return jnp.take(interpolate(circle, k, edge), index, k)
-    return interpolate(circle, k, lags)
+            if np.allclose(edge[index], lags, rtol=0, atol=1e-9):
+                hankel = _hankel(_at_lags(values, waves, k, edge), k, *lags.shape)
+                return hankel[(slice(None),) * (k + 1) + (order,)]
+    if whole:
+        return jnp.take(values, waves.lag_index[snapped.astype(int) % waves.size], k)
+    return interpolate(jnp.take(values, waves.lag_index, k), k, lags)
+
+
+def _hankel(edge: Array, k: int, rows: int, columns: int) -> Array:
+    """Replace axis `k` by two, at whose (i, j) is its entry i + j: repeats of it, read askew."""
+    before, (size, *after) = edge.shape[:k], edge.shape[k:]
+    repeats = jnp.broadcast_to(jnp.expand_dims(edge, k), (*before, rows + 1, size, *after))
+    flat = jax.lax.slice_in_dim(repeats.reshape(*before, -1, *after), 0, rows * (size + 1), axis=k)
+    skewed = flat.reshape(*before, rows, size + 1, *after)
+    return jax.lax.slice_in_dim(skewed, 0, columns, axis=k + 1)
 
 
 def _evaluation(form: Form, k: int, axis: Axis) -> np.ndarray:
