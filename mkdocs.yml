@@ -53,8 +53,10 @@ nav:
       - tutorials/06_inverse_problem.md
       - tutorials/07_rollout.md
       - tutorials/08_active_learning.md
+      - tutorials/09_measured_data.md
   - Guide:
       - surrogates.md
+      - measured.md
       - models.md
       - kernels.md
       - grids.md

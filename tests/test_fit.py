@@ -172,7 +172,7 @@ def test_walls_hold_their_shared_value_and_known_noise_is_kept():
 def test_scalars_alone_give_a_field(rng):
     scalars, x = rng.uniform(1, 2, (40, 2)), GRID.coordinates[0]
     u = scalars[:, :1] * np.sin(2 * np.pi * x + scalars[:, 1:])
-    posterior = fit(None, u[:30], parameters=scalars[:30], prior=None)
+    posterior = fit(None, u[:30], parameters=scalars[:30], prior="position")
     assert error(posterior.predict(parameters=scalars[30:]), u[30:]) < 0.02
     assert posterior.predict(parameters=scalars[0]).mean.shape == (12,)
     assert posterior.idata.posterior["weights"].dims == ("chain", "draw", "input_channel")
@@ -192,12 +192,14 @@ def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
     monkeypatch.setattr(budget, "INDUCING_POINTS", 100)
     monkeypatch.setattr(budget, "INDUCING_SUBSET", 150)
     monkeypatch.setitem(budget.LIMITS, "layered", budget.Limits(most_work=0))
+    for name in ("position", "residual", "filter", "linear", "pooled"):
+        monkeypatch.setitem(budget.LIMITS, name, budget.Limits(needless_below=9))
     grid = ino.Grid(12, boundary="dirichlet", points="both")
     f = rng.normal(size=(24, 12))
     u = np.sin(2 * f) * grid.free
     posterior = fit(f[:16], u[:16], grid, prior=None, groups=np.arange(16) // 2)
     assert (posterior.prior, posterior.solver.exact) == ("local", False)
-    assert set(posterior.scores) == {"stationary", "position", "local"}
+    assert set(posterior.scores) == {"stationary", "local", "mean"}
     assert "Skipped the layered prior, as the job is too large" in repr(posterior)
     prediction = posterior.predict(f[16:])
     assert error(prediction, u[16:]) < 0.5

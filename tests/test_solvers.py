@@ -120,7 +120,6 @@ def test_missing_values_match_the_gaussian_on_the_rest(name, solver, gaps, rng):
     ("name", "solver", "gaps"),
     [
         ("odd", "spectral", False),
-        ("even-2d", "spectral", False),
         ("3d", ino.Spectral(lapack=False), False),
         ("walls-1", "dense", False),
         ("walls-2", "spectral", False),

@@ -100,9 +100,6 @@ class Separable(Lags):
     def scaled(self, factor: Array | float) -> "Separable":
         return replace(self, values=factor * self.values, level=factor * self.level)
 
-    def pooled(self, gains: Array) -> Array:
-        return self.level * Lags(self.torus, self.pairs, self.correlation).pooled(gains)
-
     def factors(self) -> tuple[Array, Array]:
         return self.level, self.correlation
 
