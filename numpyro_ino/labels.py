@@ -31,23 +31,28 @@ class Labels:
     name: str | None = None
 
     @classmethod
-    def of(cls, name: str, functions: Any, grid: Grid, partner: Any = None) -> "Labels":
+    def of(
+        cls, name: str, functions: Any, grid: Grid, partner: Any = None, in_order: bool = False
+    ) -> "Labels":
         """Tell which dimensions of `functions` are the grid's axes.
 
         Args:
             partner: The other functions of each pair, whose dimensions break a tie.
+            in_order: Whether the dimensions are known to be the runs, the axes and the channels.
         """
         dims, shared = _names(functions), _names(partner)
         if len(dims) - grid.ndim not in (1, 2):
             return cls()
-        if not (space := _spatial_dims(name, functions, grid, shared)) and grid.ndim:
-            return cls()
-        run, *channel = sorted(
-            set(dims) - set(space), key=lambda d: (d not in shared, dims.index(d))
-        )
-        own = (*space, *channel)
+        if not in_order:
+            if not (space := _spatial_dims(name, functions, grid, shared)) and grid.ndim:
+                return cls()
+            others = set(dims) - set(space)
+            first, *channel = sorted(others, key=lambda d: (d not in shared, dims.index(d)))
+            dims = (first, *space, *channel)
+        run, own = dims[0], dims[1:]
         coordinates = tuple(_coordinate(functions, dim) for dim in own)
-        dtypes = tuple(functions[dim].values.dtype.str for dim in own)
+        kinds = (functions[dim].values.dtype for dim in own)
+        dtypes = tuple(kind.str if kind.kind in "iufMm" else "O" for kind in kinds)
         return cls(run, own, coordinates, dtypes, functions.name and str(functions.name))
 
     def on(self, trained: Domain, domain: Domain, channels: int | None) -> dict[str, Any]:
@@ -164,11 +169,12 @@ def _as_table(parameters: Any, names: tuple[str, ...] = ()) -> pandas.DataFrame 
 
 
 def _names(values: Any) -> tuple[str, ...]:
-    """A DataArray's dimensions, unless they are the ones that xarray makes up."""
+    """A DataArray's dimensions, unless xarray made them up and they have no coordinates."""
     if not isinstance(values, xarray.DataArray):
         return ()
     dims = tuple(map(str, values.dims))
-    return () if dims == tuple(f"dim_{k}" for k in range(len(dims))) else dims
+    made_up = dims == tuple(f"dim_{k}" for k in range(len(dims)))
+    return () if made_up and not values.indexes else dims
 
 
 def _coordinate(values: xarray.DataArray, dim: Any) -> tuple:
@@ -176,7 +182,7 @@ def _coordinate(values: xarray.DataArray, dim: Any) -> tuple:
         return ()
     labels = values[dim].values
     labels = labels.astype(int) if labels.dtype.kind == "m" else labels
-    return tuple((labels if labels.dtype.kind in "iuf" else labels.astype(str)).tolist())
+    return tuple(labels.tolist() if labels.dtype.kind in "iuf" else map(str, labels))
 
 
 def _spatial_dims(

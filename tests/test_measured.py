@@ -73,13 +73,14 @@ def test_it_finds_the_slope_and_covers_values_and_averages(posterior):
 
 def test_land_is_nan_and_is_skipped(posterior):
     prediction, truth = posterior.predict(BEFORE[N:]), AFTER[N:].values
-    samples = prediction.sample(KEY, (300,))
+    samples = np.asarray(prediction.sample(KEY, (300,)))
     for values in (prediction.mean, prediction.std, *prediction.interval(), samples[0]):
         assert (np.isnan(values) == LAND).all()
     close(np.nanmean(samples.std(0)), np.nanmean(prediction.std), 0.03)
     at_sea = prediction.project(np.eye(12)[~LAND.ravel()].reshape(-1, 3, 4))
     close(prediction.log_prob(truth), at_sea.log_prob(truth[:, ~LAND]), 1e-6)
-    close(*(prediction.relative_error(x) for x in (truth, np.nan_to_num(truth, nan=1e3))))
+    reversed_runs = AFTER[N:][::-1].fillna(1e3)
+    close(*(prediction.relative_error(x) for x in (truth, reversed_runs)))
 
 
 def test_names_and_a_descending_axis_go_in_and_come_out(posterior):
@@ -140,6 +141,34 @@ def test_grids_are_read_from_coordinates_or_the_ambiguity_is_named():
         dataset(BEFORE, AFTER.values)
     with pytest.raises(ValueError, match="no MaternIntegral"):
         ino.fit(BEFORE, curves, prior="stationary", progress=False)
+
+
+def test_labelled_data_as_people_have_them(rng):
+    both = xarray.concat([AFTER, -AFTER], pandas.Index(["a", "b"], name="variable"))
+    data = dataset(BEFORE.transpose("month", "longitude", ...), both.transpose(..., "variable"))
+    assert (data.input_gaps.inside == ~LAND).all()
+    assert data.names.outputs.on(data.grid, data.grid, 2)["variable"].tolist() == ["a", "b"]
+    assert dataset(BEFORE, AFTER[:, 2]).names.inputs.dims == ("latitude", "longitude")
+    assert not dataset(BEFORE[:-1], AFTER[1:]).names.same_runs
+
+    def daily(start, frequency="D"):
+        days = pandas.date_range(start, periods=8, freq=frequency)
+        return xarray.DataArray(rng.normal(size=(8, 8)), {"run": np.arange(8), "day": days})
+
+    data = dataset(daily("2000-01-01"), daily("2000-06-01", "MS"))
+    assert data.source.crosses
+    assert data.names.outputs.run == "run"
+    table = xarray.DataArray(pandas.DataFrame(rng.normal(size=(9, 3)), columns=[3.0, 2.0, 1.0]))
+    assert dataset(table, table**2).names.outputs.coordinates == ((3, 2, 1),)
+
+
+def test_gaps_leave_a_sharp_mean_and_the_spread_as_they_are(rng):
+    u = 10.0 * (np.arange(12) == 5) + 0.1 * rng.normal(size=(40, 12))
+    u[:4, 5] = np.nan
+    noise = np.where(np.isnan(u), np.nan, 0.1)
+    data = Dataset.of(rng.normal(size=u.shape), u, ino.Grid(12), None, None, noise, None, print)
+    assert data.outputs[:, 5].std() < 0.15
+    assert (data.noise == 0.1).all()
 
 
 def test_consecutive_steps_are_held_out_in_stretches(rng):

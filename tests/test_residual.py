@@ -185,6 +185,28 @@ def test_scalar_outputs_are_an_ordinary_gaussian_process(rng, tmp_path):
         posterior.rollout(f[0], 2, key=jax.random.key(0), count=1)
 
 
+def test_imputed_gaps_follow_their_conditional_distribution(rng):
+    (f, u), observed = rng.normal(size=(2, 3, 6)), np.arange(18).reshape(3, 6) % 7 > 0
+    options = {"noise": 0.2, "residual": RESIDUAL, "observed": observed, "solver": "kronecker"}
+    ensemble = ino.InfiniteNO(separable(), f, LINE, **options).condition(u).ensemble
+    factor = jax.tree.map(lambda x: np.asarray(x)[0], ensemble.factors)
+    draws = jax.jit(jax.vmap(factor.impute))(rng.normal(size=(1000, 3, 6, 1))).reshape(-1, 18)
+    whole, kept = whole_covariance(separable(), f, LINE, 0.2)[1], observed.ravel()
+    weights = np.linalg.solve(whole[np.ix_(kept, kept)], whole[kept])
+    assert matches_normal(
+        draws, weights.T @ u.ravel()[kept], whole - weights.T @ whole[kept] + 1e-14 * np.eye(18)
+    )
+
+
+def test_an_update_keeps_the_kronecker_solver_only_while_the_noise_is_shared(rng):
+    (f, u), noise = rng.normal(size=(2, 3, 6)), np.linspace(0.1, 0.2, 6)
+    posterior = ino.Posterior.from_samples(
+        lambda: numpyro.sample("u", ino.InfiniteNO(separable(), f, LINE, noise=noise), obs=u), {}
+    )
+    solvers = [posterior.update(2 * f, u, noise=x).solver.name for x in (noise, 2 * noise)]
+    assert solvers == ["kronecker", "dense"]
+
+
 def test_another_grid_moves_only_the_outputs_of_a_crossing_kernel(rng):
     f, u = rng.normal(size=(3, 3, 2)), rng.normal(size=(3, 6))
     options = {"noise": 0.2, "residual": RESIDUAL, "input_grid": FIELD, "solver": "kronecker"}
@@ -204,7 +226,7 @@ def test_another_grid_of_the_same_domain_is_interpolated():
     [
         (ino.MaternConv(1.0, 1.5), {"input_grid": ino.Grid(6)}, "never crosses.*MaternIntegral"),
         (ino.MaternPool(1.0, 1.5) + ino.Linear(), {"input_grid": ino.Grid(6)}, r"Linear\(\) never"),
-        (ino.MaternPool(1.0, 1.5) >> ino.Linear(), {"grid": WALLS}, "Dirichlet.*MaternIntegral"),
+        (ino.MaternPool(1.0, 1.5) + ino.Linear(), {"grid": WALLS}, "Dirichlet.*MaternIntegral"),
         (ino.MaternPool(1.0, 1.5), {"grid": None}, "input_grid="),
         (ino.MaternConv(1.0, 1.5), {"solver": "kronecker"}, "one last MaternIntegral"),
         (separable(), {"solver": "kronecker", "noise": np.ones((2, 1))}, "differs between"),

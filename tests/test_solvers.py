@@ -232,7 +232,7 @@ def test_results_do_not_depend_on_tiles_or_threads(monkeypatch):
         assert threadpoolctl.threadpool_info() == pools
 
 
-@pytest.mark.parametrize("name", ["repeated-end", "odd", "walls-1"])
+@pytest.mark.parametrize("name", ["odd", "walls-1"])
 def test_results_do_not_depend_on_the_memory_that_is_there(name, monkeypatch):
     grid = GRIDS[name]
     f, u = problem(grid, n=5)

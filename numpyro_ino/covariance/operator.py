@@ -16,7 +16,7 @@ from numpyro_ino.covariance.forms import Features, Form, Lags
 from numpyro_ino.covariance.outputs import at_points, between
 from numpyro_ino.covariance.pairs import Diagonal, Matched, Pairs, Rectangle, Triangle
 from numpyro_ino.covariance.patches import Locations, Patches
-from numpyro_ino.covariance.structure import Deviation, Layers, Separability, Structure
+from numpyro_ino.covariance.structure import Deviation, Layers, Structure
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.spectral.modes import FourierModes
@@ -371,11 +371,10 @@ class CrossCovariance:
 def checked_structure(kernel: Layers, channels: int, torus: Torus, grid: Grid) -> Structure:
     """The structure of `kernel` from inputs on `torus` to outputs on `grid`, if it is valid."""
     structure = kernel.output_structure(channels, torus)
-    constant = structure.separability is Separability.CONSTANT
-    if constant and kernel.integrates and "dirichlet" in grid.boundary:
+    if "dirichlet" in grid.boundary and kernel.ends_in_pool:
         raise ValueError(
-            f"{kernel} is constant in space after its MaternPool, and between Dirichlet walls a "
-            "constant is zero. End the kernel with MaternIntegral."
+            f"{kernel} has a last branch that MaternPool makes constant in space, and between "
+            "Dirichlet walls a constant is zero. End that branch with MaternIntegral."
         )
     return structure
 

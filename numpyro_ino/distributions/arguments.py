@@ -40,8 +40,13 @@ def as_deviation(noise: Any) -> Array:
     return noise
 
 
-def as_noise(noise: Any, shape: tuple[int, ...], domain: Domain) -> Array:
-    return with_all_axes("noise", as_deviation(noise), shape, domain)
+def as_noise(noise: Any, shape: tuple[int, ...], domain: Domain, unused: Any = False) -> Array:
+    """A standard deviation with the outputs' axes. It may be NaN where it is `unused`."""
+    values: Any = with_all_axes("noise", as_floats("noise", noise), shape, domain)
+    if is_concrete((values, unused)) and 0 < np.mean(blank := np.isnan(values)) < 1:
+        harmless = not (blank & ~np.asarray(unused)).any()
+        values = np.where(blank & harmless, np.nanmax(values), values)
+    return as_deviation(values)
 
 
 def as_observed(observed: Any, shape: tuple[int, ...], domain: Domain) -> dict[str, Any]:

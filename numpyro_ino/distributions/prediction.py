@@ -181,11 +181,10 @@ class Prediction(FunctionDistribution):
                 f"matrix must have shape (k, {', '.join(map(str, self.event_shape))}), with one "
                 f"noise or k, but they have shapes {rows.shape} and {noise.shape}."
             )
-        mean, root = self.map_stack(lambda each: each._projections(rows, noise))
+        mean, root, weights = self.map_stack(lambda each: each._projections(rows, noise))
         if mean.shape[-2] == 1:
             return dist.MultivariateNormal(mean[..., 0, :], scale_tril=root[..., 0, :, :])
         normals = dist.MultivariateNormal(mean, scale_tril=root)
-        weights = np.broadcast_to(self._mixture.weights, normals.batch_shape)
         return dist.MixtureSameFamily(dist.Categorical(logits=jnp.log(weights)), normals)
 
     def to_xarray(self, prob: float = 0.9) -> xarray.Dataset:
@@ -209,13 +208,17 @@ class Prediction(FunctionDistribution):
     @_in_own_precision
     def as_outputs(self, name: str, values: Any) -> Any:
         """`values` as an array, with any named dimensions in the order of the training outputs."""
+        if (runs := getattr(self, "_runs", None)) is not None and self._labels.run:
+            values = self._labels.in_run_order(
+                values, xarray.DataArray(runs, {self._labels.run: runs})
+            )
         return as_floats(name, self._labels.align(name, values))
 
     def __getstate__(self) -> dict[str, Any]:
         return to_numpy(vars(self))  # JAX's own arrays may be unpickled in float32
 
-    def _projections(self, rows: Array, noise: Array) -> tuple[Array, Array]:
-        """The means `(*batch, draws, k)` of the measurements, and their Cholesky factors."""
+    def _projections(self, rows: Array, noise: Array) -> tuple[Array, ...]:
+        """The measurements' means `(*batch, draws, k)`, their Cholesky factors, and the weights."""
         rows = self._outside_as(0, rows)
         check_finite("matrix", rows)
         parts = self._mixture.chunks(
@@ -227,7 +230,8 @@ class Prediction(FunctionDistribution):
         mean, root = (
             array_module(x).concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True)
         )
-        return (mean[0], root[0]) if self._query.single else (mean, root)
+        results = mean, root, np.broadcast_to(self._mixture.weights, mean.shape[:2])
+        return tuple(x[0] if self._query.single else x for x in results)
 
     @_in_own_precision
     def _moments(self) -> tuple[Array, Array, Array]:

@@ -66,8 +66,12 @@ class Query(eqx.Module):
         loc: Any,
         noise: Any,
         include_noise: bool,
+        inside: Any = None,
     ) -> "Query":
-        """Check the arguments of `predict`, for `inputs` that have all their axes."""
+        """Check the arguments of `predict`, for `inputs` that have all their axes.
+
+        `noise` may be NaN at the nodes that are not `inside`.
+        """
         process = ensemble.abstract_process
         domain = process.domain if domain is None else domain
         process.domain.check_same_domain(domain)
@@ -77,12 +81,13 @@ class Query(eqx.Module):
         noise = noise if include_noise else 0
         require_own("loc", loc, process.loc, "predict")
         require_own("noise", noise, process.noise, "predict")
+        outside = False if inside is None else ~inside[..., None]
         finer = [domain] if process.source.crosses else [input_domain, domain]
         return cls(
             ensemble.refined(process.solver.refinement(process.domain, *finer)),
             inputs,
             None if loc is None else as_loc(loc, shape, domain),
-            None if noise is None else as_noise(noise, shape, domain),
+            None if noise is None else as_noise(noise, shape, domain, outside),
             domain,
             input_domain,
             include_noise,

@@ -191,7 +191,15 @@ SCHEMA: dict[str, Row] = {
         defaults={"crosses": False, "names": Names(), "gaps": None},
     ),
     "InputGaps": Row(InputGaps, {"typical": "typical", "inside": "inside"}),
-    "Names": Row(Names, {"inputs": "inputs", "outputs": "outputs", "parameters": "parameters"}),
+    "Names": Row(
+        Names,
+        {
+            "inputs": "inputs",
+            "outputs": "outputs",
+            "parameters": "parameters",
+            "same_runs": "same_runs",
+        },
+    ),
     "Labels": Row(
         Labels,
         {

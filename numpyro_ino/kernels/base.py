@@ -86,6 +86,12 @@ class Kernel(eqx.Module):
         """How its output's covariance depends on position, given its input's."""
         return Separability.GENERAL
 
+    @property
+    def ends_in_pool(self) -> bool:
+        """Whether it, or one of its last branches, is constant in space after an integral."""
+        constant = self.separability(Separability.GENERAL) is Separability.CONSTANT
+        return self.integrates and constant
+
     def torus_after(self, torus: Torus) -> Torus:
         """Where its output lives, if its input lives on `torus`."""
         return torus.target if self.integrates and torus.target else torus
@@ -208,6 +214,10 @@ class Chain(Composite):
     def reads_input(self) -> bool:
         return all(part.reads_input for part in self.parts)
 
+    @property
+    def ends_in_pool(self) -> bool:
+        return super().ends_in_pool or self.parts[-1].ends_in_pool
+
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         for part in self.parts:
             incoming, torus = part.describe(incoming, torus), part.torus_after(torus)
@@ -247,6 +257,10 @@ class Sum(Composite):
     @property
     def reads_input(self) -> bool:
         return any(part.reads_input for part in self.parts)
+
+    @property
+    def ends_in_pool(self) -> bool:
+        return any(part.ends_in_pool for part in self.parts)
 
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
         branches = [

@@ -199,11 +199,15 @@ class Posterior:
         units.check_arguments(parameters, loc)
         grid = self.grid if grid is not None and self.grid.same_points(grid) else grid
         self.grid.check_same_domain(domain := grid or self.grid)
-        noise = units.names.outputs.broadcast("noise", noise)
+        noise = units.names.outputs.broadcast(
+            "noise", units.names.inputs.in_run_order(noise, inputs)
+        )
         arguments = inputs, parameters, grid, loc, noise, include_noise, calibrate
         queries = tuple(each._query(*arguments) for each in (self, *self._others))
         self._warn_if_far(queries[0].inputs, queries[0].input_domain)
-        runs = units.names.inputs.run_coordinate(inputs, parameters)
+        runs = (
+            units.names.inputs.run_coordinate(inputs, parameters) if units.names.same_runs else None
+        )
         return Prediction(Mixture(queries, units.inside(domain)), units.names.outputs, runs)
 
     @in_float64
@@ -375,7 +379,16 @@ class Posterior:
         process, domain = self._ensemble.processes, grid or self.grid
         standard, read_on, single = self._units.inputs_to_predict(inputs, parameters, grid, process)
         predictor = self._predictor_on(domain)
-        query = Query.of(predictor, standard, read_on, domain, loc, noise, include_noise)
+        query = Query.of(
+            predictor,
+            standard,
+            read_on,
+            domain,
+            loc,
+            noise,
+            include_noise,
+            self._units.inside(domain),
+        )
         outputs, calibration = self._units.outputs.on(self.grid, domain), None
         if calibrate and self.calibration:
             calibration = self.calibration.on(self.grid, domain)

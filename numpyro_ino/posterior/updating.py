@@ -10,6 +10,8 @@ from numpyro_ino.distributions.arguments import as_loc, as_noise, require_own
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
 from numpyro_ino.preprocessing.units import Units
+from numpyro_ino.solvers import choose_solver
+from numpyro_ino.solvers.kronecker.solver import Kronecker
 
 
 def with_more_data(
@@ -39,10 +41,14 @@ def with_more_data(
     require_own("noise", noise, own.noise, "update")
     shape = values.shape if own.out_channels else values.shape[:-1]
     loc = None if loc is None else as_loc(loc, shape, domain)
-    noise = None if noise is None else units.training_noise(as_noise(noise, shape, domain))
+    noise = (
+        None if noise is None else units.training_noise(as_noise(noise, shape, domain, ~observed))
+    )
     if screen:
         _screen(ensemble, units, np.asarray(inputs), np.where(observed, values, np.nan))
     values = np.where(observed, units.outputs.standardise(values), 0)
+    if noise is not None and own.noise.shape[0] == 1 and np.all(old.noise == noise):
+        noise = None  # so that all functions still share it
 
     def join(before: Any, added: Any) -> Any:
         """Arrays `(draws, functions, ...)` and `(functions, ...)`, which broadcast."""
@@ -61,8 +67,12 @@ def with_more_data(
     )
     updated = Ensemble(processes, join(ensemble.outputs, values)).observing(seen)
     new = updated.abstract_process
-    new.solver.check(new.covariance, new.noise_structure)
-    return updated
+    # Noise that now differs between functions rules the Kronecker solver out.
+    outgrown = isinstance(new.solver, Kronecker) and new.solver.obstacle(
+        new.covariance, new.noise_structure
+    )
+    solver = choose_solver("auto" if outgrown else new.solver, new.covariance, new.noise_structure)
+    return replace(updated, processes=replace(updated.processes, solver=solver))
 
 
 def _screen(ensemble: Ensemble, units: Units, inputs: np.ndarray, outputs: np.ndarray) -> None:

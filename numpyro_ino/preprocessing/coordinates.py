@@ -6,14 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas
 import xarray
 
 from numpyro_ino.checks import output_domain
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.pairing import InputDomain
 
-# A dimension with such a name counts the functions, or is an axis of space, wherever it stands.
+# A dimension with such a name holds the functions, the channels or an axis, wherever it stands.
 _RUN_NAMES = "(function|run|sample|member|reali[sz]ation|case|station|subject|site|pair)s?"
+_CHANNEL_NAMES = "(channel|component|variable)s?"
 _SPACE_NAMES = "[xyz]|lat(itude)?|lon(gitude)?|depth|height|level|wavelength|frequency"
 
 
@@ -22,35 +24,42 @@ def read_domains(inputs: Any, outputs: Any, grid: Any, input_grid: Any) -> tuple
 
     Returns:
         The inputs and the outputs, with the functions along their first dimension; the outputs'
-        domain; and the `InputDomain`.
+        domain; the `InputDomain`; and which of `"inputs"` and `"outputs"` had their grid read.
     """
-    named_apart, from_coordinates = False, grid is ... or grid is None
+    named_apart, from_coordinates, read = False, grid is ... or grid is None, set()
     if grid is ...:
         if not isinstance(outputs, xarray.DataArray):
             raise TypeError(
                 "fit needs the outputs' grid: pass grid=Grid(...), or grid=None if they are "
                 "scalars, or give the outputs as an xarray DataArray with coordinates."
             )
-        outputs, grid = _with_grid("outputs", outputs, inputs)
+        outputs, grid = _with_grid("outputs", outputs, inputs, ())
+        read.add("outputs")
     if from_coordinates and input_grid is None and isinstance(inputs, xarray.DataArray):
-        if set(inputs.dims) >= set(dims := getattr(outputs, "dims", ())):
-            inputs = inputs.transpose(*dims, ...)
-        inputs, input_grid = _with_grid("inputs", inputs, outputs)
+        space = outputs.dims[1 : grid.ndim + 1] if grid else ()
+        inputs, input_grid = _with_grid("inputs", inputs, outputs, space)
+        read.add("inputs")
         if input_grid is None:
             raise ValueError("inputs holds one scalar for each run. Pass it as parameters=.")
-        axes = slice(1, input_grid.ndim + 1)
-        named_apart = inputs.dims[axes] != dims[axes]
+        named_apart = inputs.dims[1 : input_grid.ndim + 1] != space
     domain = output_domain(grid, input_grid, inputs is not None)
     source = InputDomain.of(None if inputs is None else input_grid, domain)
-    return inputs, outputs, domain, replace(source, crosses=source.crosses or named_apart)
+    return inputs, outputs, domain, replace(source, crosses=source.crosses or named_apart), read
 
 
-def _with_grid(name: str, functions: xarray.DataArray, partner: Any) -> tuple[Any, Grid | None]:
-    """The functions with their runs first, and their grid; None if they are scalars."""
+def _with_grid(
+    name: str, functions: xarray.DataArray, partner: Any, order: tuple
+) -> tuple[Any, Grid | None]:
+    """The functions with their runs first, and their grid; None if they are scalars.
+
+    If their axes are those in `order`, they take that order.
+    """
     run = _run_dimension(name, functions, partner)
     rest = [dim for dim in functions.dims if dim != run]
     space = [dim for dim in rest if _is_axis(functions, dim)]
-    if rest and (not space or len(rest) > len(space) + 1):
+    space = list(order) if set(order) == set(space) else space
+    unclear = rest and not space and not re.fullmatch(_CHANNEL_NAMES, str(rest[0]))
+    if unclear or len(rest) > len(space) + 1:
         lacking = [dim for dim in rest if dim not in space]
         raise ValueError(
             f"The grid of {name} cannot be read: {run!r} seems to count the functions, and "
@@ -80,11 +89,14 @@ def _run_dimension(name: str, functions: xarray.DataArray, partner: Any) -> Hash
 
 def _is_axis(functions: xarray.DataArray, dim: Hashable) -> bool:
     numeric = dim in functions.indexes and functions[dim].dtype.kind in "iufMm"
-    return numeric and not re.fullmatch("(channel|component|variable)s?", str(dim))
+    return numeric and not re.fullmatch(_CHANNEL_NAMES, str(dim))
 
 
 def _ascending(labels: np.ndarray) -> np.ndarray:
     """A descending axis is its own mirror image, to which open boundaries are blind."""
     if labels.dtype.kind in "Mm":
-        labels = (labels - labels.min()) / np.timedelta64(1, "D")
+        dates = labels.dtype.kind == "M"
+        regular = dates and len(labels) > 2 and pandas.infer_freq(np.sort(labels))  # as months are
+        labels = (labels - np.datetime64(0, "D") if dates else labels) / np.timedelta64(1, "D")
+        labels = np.linspace(labels[0], labels[-1], len(labels)) if regular else labels
     return labels[::-1] if labels[-1] < labels[0] else labels

@@ -4,6 +4,7 @@ from functools import reduce
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
@@ -11,6 +12,9 @@ from scipy.sparse.linalg import spsolve
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
+
+# The mean function has a shape of its own if it varies this many times more than chance would.
+_PLAIN_SHAPE = 4
 
 
 class InputGaps(eqx.Module):
@@ -27,27 +31,27 @@ class InputGaps(eqx.Module):
     @classmethod
     def of(cls, inputs: np.ndarray, inside: np.ndarray | None, grid: Grid) -> "InputGaps":
         """From the training inputs, `(n, *grid.shape, channels)` with NaN for each gap."""
-        counts = np.isfinite(inputs).sum(0, keepdims=True)
-        _check_some_values(counts > 0)
-        means = np.nansum(inputs, 0, keepdims=True) / np.maximum(counts, 1)
-        return cls(interpolate_gaps(means, counts > 0, grid), inside)
+        _check_some_values(np.isfinite(inputs).any(0, keepdims=True))
+        return cls(_observed_mean(inputs, np.isfinite(inputs), grid), inside)
 
     def fill(self, inputs: Any, trained: Domain, domain: Domain) -> tuple[Any, int]:
         """Complete `inputs` on `domain`, given that these arrays are on `trained`.
 
         Outside the domain an input is the typical one. In a gap, its deviation from that is
-        interpolated, unless it is traced.
+        interpolated; or if it is traced, taken to be 0.
 
         Returns:
             The inputs, and the number of gaps that were filled.
         """
-        if self.inside is None and not (is_concrete(inputs) and np.isnan(inputs).any()):
+        if self.inside is None and is_concrete(inputs) and not np.isnan(inputs).any():
             return inputs, 0
         typical, inside = to_numpy(trained.interpolate(self.typical, domain)), np.array(True)
         if self.inside is not None:
             inside = mask_on(self.inside, trained, domain)[..., None]
         inputs = array_module(inputs, typical, inside).where(inside, inputs, typical)
-        if not is_concrete(inputs) or not (gaps := np.isnan(inputs)).any():
+        if not is_concrete(inputs):
+            return jnp.where(jnp.isnan(inputs), typical, inputs), 0
+        if not (gaps := np.isnan(inputs)).any():
             return inputs, 0
         _check_some_values(known := ~gaps & inside)
         deviations = interpolate_gaps(np.where(known, inputs - typical, 0), known, as_grid(domain))
@@ -66,6 +70,34 @@ def _check_some_values(known: np.ndarray) -> None:
             f"Channel {channel} of input {function} is NaN throughout. Inputs must be complete "
             "enough to interpolate their gaps: drop that function."
         )
+
+
+def has_mean_shape(functions: np.ndarray | None) -> bool:
+    """Whether the mean of `functions`, `(n, ..., channels)`, plainly varies with position."""
+    if functions is None:
+        return False
+    flat = functions.reshape(len(functions), -1, functions.shape[-1])
+    shapes = flat - flat.mean(1, keepdims=True)
+    return bool(np.any(len(flat) * shapes.mean(0).var(0) > _PLAIN_SHAPE * shapes.var(0).mean(0)))
+
+
+def complete_outputs(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np.ndarray:
+    """As `interpolate_gaps`; but where the mean has a shape, of the deviations from it."""
+    filled = interpolate_gaps(values, observed, grid)
+    if observed.all() or not has_mean_shape(filled):
+        return filled
+    mean = _observed_mean(values, observed, grid)
+    for _ in range(3):  # a mean over different functions at each point is rough, and this mends it
+        deviations = interpolate_gaps((values - mean) * observed, observed, grid)
+        filled = np.where(observed, values, mean + deviations)
+        mean = filled.mean(0, keepdims=True)
+    return filled
+
+
+def _observed_mean(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np.ndarray:
+    counts = observed.sum(0, keepdims=True)
+    totals = np.where(observed, values, 0).sum(0, keepdims=True)
+    return interpolate_gaps(totals / np.maximum(counts, 1), counts > 0, grid)
 
 
 def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np.ndarray:

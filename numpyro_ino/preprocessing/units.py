@@ -47,11 +47,16 @@ class Affine(eqx.Module):
 
 @dataclass(frozen=True)
 class Names:
-    """What the training data called their dimensions, and the parameters' columns."""
+    """What the training data called their dimensions, and the parameters' columns.
+
+    Attributes:
+        same_runs: False if an output had another label than its input, such as the next date.
+    """
 
     inputs: Labels = field(default_factory=Labels)
     outputs: Labels = field(default_factory=Labels)
     parameters: tuple[str, ...] = ()
+    same_runs: bool = True
 
 
 class Units(eqx.Module):
@@ -220,7 +225,8 @@ class StandardUnits(Units):
         return np.maximum(noise / self.outputs.scale, noise_floor(self.domain))
 
     def inside(self, domain: Domain) -> Any:
-        if self.gaps is None or self.gaps.inside is None:
+        shared = not self.crosses and self.domain.same_points(self.input_domain)
+        if not shared or self.gaps is None or self.gaps.inside is None:
             return None
         return mask_on(self.gaps.inside, self.input_domain, domain)
 

@@ -76,6 +76,7 @@ class Limits:
     Attributes:
         starts: Of the search for its mode.
         most_work: Of conditioning on all the data.
+        most_points: Of the outputs' domain.
         most_pair_size, most_entries: Of its covariance, for one pair of functions and for all.
         needless_below: A held-out error of the leading candidate, below which it cannot pay off.
         margin: The share of that error to which it must cut it, to take the lead.
@@ -83,6 +84,7 @@ class Limits:
 
     starts: int = 1
     most_work: float = math.inf
+    most_points: float = math.inf
     most_pair_size: float = math.inf
     most_entries: float = math.inf
     needless_below: float = 0.0
@@ -103,11 +105,11 @@ LIMITS = {
     # A second layer gains a few percent, and only where the first leaves much.
     "deep": Limits(most_work=2e10, needless_below=0.1),
     # The rest are for outputs that their inputs do not determine. A smaller error than this leaves
-    # a residual nothing to explain. Work that fewer functions cannot cut must be small.
+    # a residual nothing to explain. A Kronecker gradient on 1,100 points takes 0.3 s.
     # These three need no margin: where much is unexplained, no prior can cut the error by much.
     "residual": Limits(most_work=3e11, needless_below=0.05, margin=1),
     "filter": Limits(most_work=3e11, needless_below=0.05, margin=1),
-    "linear": Limits(starts=2, most_work=2e10, needless_below=0.05, margin=1),
-    "pooled": Limits(starts=2, most_work=2e10, needless_below=0.05),
+    "linear": Limits(starts=2, most_work=3e11, most_points=1100, needless_below=0.05, margin=1),
+    "pooled": Limits(starts=2, most_work=3e11, most_points=1100, needless_below=0.05),
     "integral": Limits(starts=2),
 }

@@ -23,6 +23,7 @@ from numpyro_ino.kernels import (
     LocalConv,
 )
 from numpyro_ino.kernels.base import check_kernel
+from numpyro_ino.preprocessing.gaps import has_mean_shape
 from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.dataset import Dataset
@@ -45,7 +46,6 @@ from numpyro_ino.surrogate.plan import Job, Plan, layered_plan, make_plan
 from numpyro_ino.surrogate.standardising import (
     PerPoint,
     as_anomalies,
-    has_mean_shape,
     keeping_shifts,
     shrinking_at_walls,
 )

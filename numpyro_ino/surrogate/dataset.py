@@ -19,7 +19,7 @@ from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.labels import Labels, align_parameters, parameter_names
 from numpyro_ino.preprocessing.coordinates import read_domains
 from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
-from numpyro_ino.preprocessing.gaps import InputGaps, interpolate_gaps
+from numpyro_ino.preprocessing.gaps import InputGaps, complete_outputs
 from numpyro_ino.preprocessing.screening import warn_of_contradictions, with_seams
 from numpyro_ino.preprocessing.similarity import (
     find_trajectories,
@@ -73,8 +73,8 @@ class Dataset:
         """
         if inputs is None and parameters is None:
             raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
-        inputs, outputs, grid, source = read_domains(inputs, outputs, grid, input_grid)
-        names = _names(inputs, outputs, parameters, grid, as_grid(source.given))
+        inputs, outputs, grid, source, read = read_domains(inputs, outputs, grid, input_grid)
+        names = _names(inputs, outputs, parameters, grid, as_grid(source.given), read)
         inputs, parameters, noise, groups = (
             names.outputs.in_run_order(x, outputs) for x in (inputs, parameters, noise, groups)
         )
@@ -90,7 +90,9 @@ class Dataset:
             parameters = align_parameters(parameters, names.parameters)
             parameters = np.asarray(as_parameters(parameters, count, None)[0])
         if noise is not None:
-            noise = np.asarray(as_noise(names.outputs.broadcast("noise", noise), shape, grid))
+            noise = np.asarray(
+                as_noise(names.outputs.broadcast("noise", noise), shape, grid, ~observed)
+            )
         if groups is not None and np.shape(groups) != (count,):
             raise ValueError(
                 f"groups has shape {np.shape(groups)}, not ({count},): give one label per function."
@@ -110,7 +112,7 @@ class Dataset:
             x if x is None or len(x) < count else np.asarray(x)[kept]
             for x in (inputs, parameters, values, observed, noise, groups)
         )
-        values = interpolate_gaps(values, observed, grid)
+        values = complete_outputs(values, observed, grid)
         warn_of_contradictions(values, grid)
         if groups is None and not source.crosses and np.shape(inputs) == values.shape:
             groups = _consecutive(inputs, np.where(observed, values, np.nan), say)
@@ -141,16 +143,24 @@ class Dataset:
         return varying_channels(self.outputs[:, self.grid.free])
 
 
-def _names(inputs: Any, outputs: Any, parameters: Any, grid: Grid, input_grid: Grid) -> Names:
+def _names(
+    inputs: Any, outputs: Any, parameters: Any, grid: Grid, input_grid: Grid, read: set[str]
+) -> Names:
     """The data's own names. Where inputs and outputs share axes, they take the outputs' order."""
-    of_outputs = Labels.of("outputs", outputs, grid, inputs)
+    of_outputs = Labels.of("outputs", outputs, grid, inputs, "outputs" in read)
     if isinstance(parameters, xarray.DataArray) and of_outputs.run in parameters.dims:
         parameters = parameters.transpose(of_outputs.run, ...)
     axes = Labels(of_outputs.run, of_outputs.dims[: grid.ndim], of_outputs.coordinates[: grid.ndim])
-    if axes.dims and {axes.run, *axes.dims} <= set(getattr(inputs, "dims", ())):
+    if (
+        axes.dims
+        and input_grid.ndim == grid.ndim
+        and {axes.run, *axes.dims} <= set(getattr(inputs, "dims", ()))
+    ):
         inputs = axes.align("inputs", inputs).transpose(axes.run, *axes.dims, ...)
-    of_inputs = Labels.of("inputs", inputs, input_grid, outputs)
-    return Names(of_inputs, of_outputs, parameter_names(parameters))
+    of_inputs = Labels.of("inputs", inputs, input_grid, outputs, "inputs" in read)
+    runs = set(of_inputs.runs(inputs)), set(of_outputs.runs(outputs))
+    same_runs = not all(runs) or runs[0] == runs[1]
+    return Names(of_inputs, of_outputs, parameter_names(parameters), same_runs)
 
 
 def _completed(
@@ -162,12 +172,13 @@ def _completed(
     say: Callable[[str], None],
 ) -> tuple[np.ndarray, InputGaps]:
     """The inputs with their gaps filled, where the layers read them; and how to do that again."""
-    given, inside = as_grid(source.given), None
-    if not source.crosses and grid.same_points(given):
-        inside = (np.isfinite(inputs).any((0, -1))) | observed.any((0, -1))
-        if outside := np.sum(~inside):
-            say(f"{outside} points are NaN in every input and output, and lie outside the domain.")
-    gaps = InputGaps.of(inputs[kept], None if inside is None or inside.all() else inside, given)
+    given, inside = as_grid(source.given), np.isfinite(inputs).any((0, -1))
+    shared = not source.crosses and grid.same_points(given)
+    inside = inside | observed.any((0, -1)) if shared else inside
+    if outside := np.sum(~inside):
+        where = "input and output" if shared else "input"
+        say(f"{outside} points are NaN in every {where}, and lie outside the domain.")
+    gaps = InputGaps.of(inputs[kept], inside if outside else None, given)
     dropped = ~kept.reshape(-1, *[1] * (inputs.ndim - 1)) & np.isnan(inputs)
     inputs, filled = gaps.fill(np.where(dropped, gaps.typical, inputs), given, given)
     if filled:

@@ -40,10 +40,9 @@ class Job:
     seed: int
 
     def work(self, solver: Solver, functions: int) -> float:
-        """That of one log density of so many functions. The spectral solver's gaps are imputed."""
+        """That of one log density of so many complete functions."""
         covariance = self.covariance.with_inputs(self.covariance.inputs[:functions])
-        gaps = (self.noise_structure.scattered or 0) * functions // self.covariance.count
-        return solver.cost(covariance, NoiseStructure(scattered=gaps)).work
+        return solver.cost(covariance, NoiseStructure()).work
 
 
 @dataclass(frozen=True)
@@ -86,6 +85,9 @@ def make_plan(job: Job, preferred: Solver | None = None) -> Plan:
     cheaper, imputed = (
         _cheaper_spectral(job, solver) if isinstance(solver, Spectral) else (solver, False)
     )
+    if isinstance(solver, Kronecker) and (gaps := job.noise_structure.scattered):
+        work = solver.cost(job.covariance, job.noise_structure).work - job.work(solver, count)
+        imputed = gaps > budget.MOST_EXACT_GAPS or 4 * work > budget.SAMPLING_WORK
     dense = isinstance(solver, Dense)
     fewest = min(count, budget.FEWEST_FUNCTIONS_IF_DENSE if dense else budget.FEWEST_FUNCTIONS)
     least = job.work(cheaper, fewest) if isinstance(solver, Kronecker) else 0

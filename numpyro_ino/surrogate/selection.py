@@ -1,6 +1,5 @@
 """Choosing among the candidates by their errors on held-out functions."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -84,13 +83,14 @@ def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial 
         return f"the {getattr(job.requested, 'name', job.requested)} solver cannot evaluate it"
     except TooLargeError:
         return "it would not fit in memory"
-    covariance, most_work = trial.job.covariance, math.inf if crosses else limits.most_work
+    covariance = trial.job.covariance
     too_large = (
-        trial.plan.solver.cost(covariance, trial.job.noise_structure).work > most_work
+        trial.plan.solver.cost(covariance, trial.job.noise_structure).work > limits.most_work
+        or covariance.domain.size > limits.most_points
         or covariance.pair_size > limits.most_pair_size
         or covariance.count**2 * covariance.pair_size > limits.most_entries
     )
-    return f"the job is too large{way_in}" if too_large else trial
+    return f"the job is too large{way_in}" if too_large and not crosses else trial
 
 
 def _first_trial(

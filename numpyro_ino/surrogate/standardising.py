@@ -10,8 +10,6 @@ from numpyro_ino.surrogate.dataset import Dataset
 
 # A constant output is given this share of its size as its spread, and so bands of next to nothing.
 _CONSTANT_SPREAD = 1e-9
-# The mean function has a shape of its own if it varies this many times more than chance would.
-_PLAIN_SHAPE = 4
 
 
 class PerPoint(NamedTuple):
@@ -42,15 +40,6 @@ def as_anomalies(data: Dataset) -> PerPoint:
     """Deviations from the mean function, with the outputs' over their spread at each point."""
     everywhere = [True] * data.grid.ndim
     return PerPoint([True] * data.read_on.ndim, everywhere, everywhere)
-
-
-def has_mean_shape(functions: np.ndarray | None) -> bool:
-    """Whether the mean of `functions`, `(n, ..., channels)`, plainly varies with position."""
-    if functions is None:
-        return False
-    flat = functions.reshape(len(functions), -1, functions.shape[-1])
-    shapes = flat - flat.mean(1, keepdims=True)
-    return bool(np.any(len(flat) * shapes.mean(0).var(0) > _PLAIN_SHAPE * shapes.var(0).mean(0)))
 
 
 def standard_units(data: Dataset, per_point: PerPoint) -> StandardUnits:

@@ -20,6 +20,7 @@ from numpyro_ino.linalg.matrices import squared
 from numpyro_ino.preprocessing.units import StandardUnits
 from numpyro_ino.solvers.base import Solver
 from numpyro_ino.solvers.dense import Dense
+from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.dataset import Dataset
@@ -93,8 +94,10 @@ class Trial:
 
         outputs = counted(self.model.outputs if outputs is None else outputs)
         observed = counted(self.data.observed & self.data.grid.free[..., None])
-        observed = np.ones_like(observed) if likelihood.imputed else observed.copy()
-        observed &= rng.random((*outputs.shape[:-1], 1)) < likelihood.share
+        if likelihood.imputed:  # the Kronecker solver drops the nodes that no function has
+            nodes = self.data.observed.any(0)[..., self.data.varying]
+            observed = observed | (nodes if isinstance(likelihood.solver, Kronecker) else True)
+        observed = observed & (rng.random((*outputs.shape[:-1], 1)) < likelihood.share)
         process = replace(
             process,
             inputs=process.inputs[rows],

@@ -72,8 +72,13 @@ class Eigenbasis(eqx.Module):
         basis = cls(backend, pattern, *eigh(g), spectrum, analysis, pivots, no_gaps)
         if not basis.has_gaps:
             return basis
-        units = basis._gap_vectors()
-        precision = keep_only(units @ units.T, pattern.real)
+        function, node = pattern.gaps
+
+        def add_columns(i: Array, precision: Array) -> Array:
+            return jnp.where(function == i, basis.gaps_against(i)[:, node], precision)
+
+        precision = jax.lax.fori_loop(0, len(g), add_columns, jnp.zeros((len(node), len(node))))
+        precision = keep_only(precision, pattern.real)
         return replace(basis, gap_factor=backend.cholesky(precision[None]))
 
     @property
@@ -85,20 +90,54 @@ class Eigenbasis(eqx.Module):
         """Those of the coordinates, `(n, m)`."""
         return self.levels[:, None] * self.spectrum + 1
 
-    def gap_directions(self) -> Array:
-        """`(k, n, m)`: an orthonormal basis of the gaps' whitened coordinates."""
-        vectors = self._gap_vectors()
-        if self.has_gaps:
-            vectors = self.backend.solve(self.gap_factor, vectors[None])
-        return vectors.reshape(len(self.pattern.real), *self.variances.shape)
-
-    def whiten(self, values: Array, gap_directions: Array) -> Array:
+    def whiten(self, values: Array) -> Array:
         """The whitened coordinates of `values` `(channels, n, m)`, with the gaps integrated out."""
-        whitened = self.functions.T @ values @ self.analysis.T / jnp.sqrt(self.variances)
+
+        def coordinates(values: Array) -> Array:
+            return self.functions.T @ values @ self.analysis.T / jnp.sqrt(self.variances)
+
+        whitened = coordinates(values)
         for _ in range(2 * self.has_gaps):  # the second round repairs the first's rounding errors
-            overlaps = jnp.einsum("kas,cas->ck", gap_directions, whitened)
-            whitened -= jnp.einsum("ck,kas->cas", overlaps, gap_directions)
+            at_gaps = self.whiten_adjoint(whitened)[:, *self.pattern.gaps].T
+            whitened -= coordinates(self.fill_gaps(self.whiten_gaps(at_gaps)))
         return whitened
+
+    def gaps_against(self, function: Array) -> Array:
+        """The precision of complete data between the gaps and one function's values, `(k, m)`."""
+        return (
+            self.at_gaps(self.functions[function][:, None] / jnp.sqrt(self.variances))
+            @ self.analysis
+        )
+
+    def at_gaps(self, whitened: Array) -> Array:
+        """`whiten_adjoint` of `(..., n, m)` at the gaps, as its terms by eigenvector, `(..., k, m)`."""
+        function, node = self.pattern.gaps
+        by_function = self.functions @ (whitened / jnp.sqrt(self.variances))
+        return by_function[..., function, :] * self.analysis.T[node]
+
+    def whiten_gaps(self, columns: Array) -> Array:
+        """L⁻¹ times `columns` `(k, c)`, where L is `gap_factor`."""
+        return self.backend.solve(self.gap_factor, (columns * self.pattern.real[:, None])[None])[0]
+
+    def fill_gaps(self, columns: Array) -> Array:
+        """Values `(c, n, m)` that are L⁻ᵀ times `columns` `(k, c)` at the gaps, and otherwise 0."""
+        columns = columns * self.pattern.real[:, None]
+        steps = self.backend.solve(self.gap_factor, columns[None], transpose=True)[0]
+        return (
+            jnp.zeros((steps.shape[1], *self.variances.shape))
+            .at[:, *self.pattern.gaps]
+            .add(steps.T)
+        )
+
+    def gap_directions(self) -> Array:
+        """`(k, n, m)`: an orthonormal basis of the whitened coordinates of the gaps' unit vectors."""
+        (function, node), variances = self.pattern.gaps, self.variances
+        vectors = (
+            self.functions[function][..., None] * self.analysis.T[node, None] / jnp.sqrt(variances)
+        )
+        if not self.has_gaps:
+            return vectors
+        return self.whiten_gaps(vectors.reshape(len(node), -1)).reshape(vectors.shape)
 
     def whiten_adjoint(self, whitened: Array) -> Array:
         """The transpose of `whiten`, which turns whitened values into K⁻¹ times the values."""
@@ -121,14 +160,6 @@ class Eigenbasis(eqx.Module):
         value = -0.5 * (jnp.sum(whitened**2) + len(whitened) * constant)
         return jnp.where(self.is_positive_definite(), value, -jnp.inf)
 
-    def _gap_vectors(self) -> Array:
-        """The whitened coordinates of each gap's unit vector, `(k, n·m)`."""
-        (function, node), real = self.pattern.gaps, self.pattern.real
-        vectors = (self.functions[function] * real[:, None])[..., None] * self.analysis.T[
-            node, None
-        ]
-        return (vectors / jnp.sqrt(self.variances)).reshape(len(real), self.variances.size)
-
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def log_density(
@@ -136,7 +167,7 @@ def log_density(
 ) -> Array:
     """log N(values; 0, G ⊗ A + I ⊗ B), summed over the channels of `values` `(channels, n, m)`."""
     basis = Eigenbasis.of(backend, pattern, g, a, b)
-    return basis.log_density(basis.whiten(values, basis.gap_directions()))
+    return basis.log_density(basis.whiten(values))
 
 
 @log_density.defjvp
@@ -145,7 +176,7 @@ def _log_density_jvp(backend: Backend, primals: tuple, tangents: tuple) -> tuple
     pattern, *matrices, values = primals
     basis, channels = Eigenbasis.of(backend, pattern, *matrices), len(values)
     directions, variances = basis.gap_directions(), basis.variances
-    whitened = basis.whiten(values, directions)
+    whitened = basis.whiten(values)
     # The gaps take a low-rank term from K⁻¹, which counts like further channels of α.
     alpha = jnp.concatenate([whitened, channels**0.5 * directions]) / jnp.sqrt(variances)
 

@@ -36,6 +36,13 @@ class KroneckerFactor(Factor):
     def is_positive_definite(self) -> Array:
         return self.eigenbasis.is_positive_definite()
 
+    def impute(self, normals: Array) -> Array:
+        """The residuals with the gaps drawn given the rest, from normal values of their shape."""
+        basis, columns = self.eigenbasis, normals.reshape(*self.whitened.shape[1:], -1)
+        filled = basis.functions @ (self.whitened * jnp.sqrt(basis.variances)) @ self.synthesis.T
+        filled += basis.fill_gaps(columns[basis.pattern.gaps])
+        return jnp.moveaxis(filled, 0, -1).reshape(normals.shape)
+
     def predict(
         self,
         covariance: CovarianceOperator,
@@ -49,8 +56,11 @@ class KroneckerFactor(Factor):
         taken = jnp.sum(features**2, 1)  # from each coordinate, `(count, m)`
         prior, random = cross.prior_variance(), ~domain.fixed
         variance = prior.reshape(len(inputs), -1) - taken @ nodes**2
-        # The mean is linear in the values that fill the gaps, and inherits their uncertainty.
-        through_gaps = jnp.einsum("kas,jas->jks", basis.gap_directions(), features) @ nodes
+        through_gaps = jnp.zeros((len(inputs), 0, domain.size))
+        if basis.has_gaps:  # the mean is linear in their values, and inherits their uncertainty
+            weights = (basis.at_gaps(features) @ nodes).swapaxes(0, 1)
+            whitened = basis.whiten_gaps(weights.reshape(len(weights), -1))
+            through_gaps = whitened.reshape(weights.shape).swapaxes(0, 1)
         variance = jnp.maximum(variance + jnp.sum(through_gaps**2, 1), 0).reshape(prior.shape)
         moments = Moments(mean * random[..., None], variance * random)
         if not joint:
@@ -118,18 +128,18 @@ class KroneckerFactor(Factor):
     def _held_out_with_gaps(self) -> HeldOut:
         """Each function's block of K⁻¹ is that for complete data, less a term from the gaps."""
         basis, (nodes, gaps, real) = self.eigenbasis, self.eigenbasis.pattern
-        through_gaps = basis.whiten_adjoint(basis.gap_directions()).swapaxes(0, 1)
         alpha = jnp.moveaxis(basis.whiten_adjoint(self.whitened), 0, -1)
         kept = nodes & (jnp.zeros(basis.variances.shape).at[gaps].add(real) == 0)
 
         def one(item: tuple) -> HeldOut:
-            precisions, through_gaps, alpha, kept = item
+            precisions, function, alpha, kept = item
+            through_gaps = basis.whiten_gaps(basis.gaps_against(function))
             complete = basis.analysis.T @ (precisions[:, None] * basis.analysis)
             precision = complete - through_gaps.T @ through_gaps
             return held_out_from_precision(basis.backend, precision[None], alpha[None], kept[None])
 
         precisions = basis.functions**2 @ (1 / basis.variances)
-        result = jax.lax.map(one, (precisions, through_gaps, alpha, kept))
+        result = jax.lax.map(one, (precisions, jnp.arange(len(alpha)), alpha, kept))
         return HeldOut(*(x[:, 0] for x in result))
 
 

@@ -54,7 +54,7 @@ class Kronecker(Solver):
         layers = (
             count**2 * covariance.pair_size * (ENTRY_WORK if covariance.structure.costly else 20)
         )
-        work = layers + 12 * (count**3 + size**3) + 2 * gaps * count * size * (gaps + count + size)
+        work = layers + 12 * (count**3 + size**3) + 2 * gaps * count * size**2 + gaps**3 / 3
         peak = (
             14 * (count**2 + size**2) + 5 * gaps * count * size + 8 * count * covariance.pair_size
         )
@@ -90,7 +90,7 @@ class Kronecker(Solver):
         pattern, g, a, b, values = _problem(covariance, observations)
         basis = Eigenbasis.of(self.backend, pattern, g, a, b)
         synthesis = keep_only(b, pattern.nodes) @ basis.analysis.T
-        return KroneckerFactor(basis, basis.whiten(values, basis.gap_directions()), synthesis)
+        return KroneckerFactor(basis, basis.whiten(values), synthesis)
 
     def prediction_size(
         self, covariance: CovarianceOperator, domain: Domain, missing: int | None, joint: bool
