@@ -110,7 +110,7 @@ class Eigenbasis(eqx.Module):
         )
 
     def at_gaps(self, whitened: Array) -> Array:
-        """`whiten_adjoint` of `(..., n, m)` at the gaps, as its terms by eigenvector, `(..., k, m)`."""
+        """`whiten_adjoint` of `(..., n, m)` at the gaps, by eigenvector: `(..., k, m)`."""
         function, node = self.pattern.gaps
         by_function = self.functions @ (whitened / jnp.sqrt(self.variances))
         return by_function[..., function, :] * self.analysis.T[node]
@@ -130,7 +130,7 @@ class Eigenbasis(eqx.Module):
         )
 
     def gap_directions(self) -> Array:
-        """`(k, n, m)`: an orthonormal basis of the whitened coordinates of the gaps' unit vectors."""
+        """`(k, n, m)`: an orthonormal basis of the gaps' unit vectors, once whitened."""
         (function, node), variances = self.pattern.gaps, self.variances
         vectors = (
             self.functions[function][..., None] * self.analysis.T[node, None] / jnp.sqrt(variances)
