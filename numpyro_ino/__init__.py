@@ -6,6 +6,7 @@ from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sampl
 from numpyro_ino.domains import Grid
 from numpyro_ino.finite import FiniteNO
 from numpyro_ino.inference.nuts import warm_nuts
+from numpyro_ino.inference.positive import keep_positive
 from numpyro_ino.kernels import (
     ELU,
     GELU,
@@ -67,6 +68,7 @@ __all__ = [
     "Tanh",
     "datasets",
     "fit",
+    "keep_positive",
     "load",
     "plot",
     "read",

@@ -10,9 +10,9 @@ from scipy.stats import norm
 
 import numpyro_ino as ino
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.transforms import Affine
 from numpyro_ino.inference.calibration import fit_calibration
 from numpyro_ino.posterior.to_user import ToUser
-from numpyro_ino.preprocessing.units import Affine
 from numpyro_ino.solvers.predictive import PointCovariance
 from numpyro_ino.surrogate import candidates
 from numpyro_ino.surrogate.dataset import Dataset

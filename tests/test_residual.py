@@ -189,7 +189,7 @@ def test_imputed_gaps_follow_their_conditional_distribution(rng):
     (f, u), observed = rng.normal(size=(2, 3, 6)), np.arange(18).reshape(3, 6) % 7 > 0
     options = {"noise": 0.2, "residual": RESIDUAL, "observed": observed, "solver": "kronecker"}
     ensemble = ino.InfiniteNO(separable(), f, LINE, **options).condition(u).ensemble
-    factor = jax.tree.map(lambda x: np.asarray(x)[0], ensemble.factors)
+    factor = jax.tree.map(lambda x: np.asarray(x)[0, 0], ensemble.factors)
     draws = jax.jit(jax.vmap(factor.impute))(rng.normal(size=(1000, 3, 6, 1))).reshape(-1, 18)
     whole, kept = whole_covariance(separable(), f, LINE, 0.2)[1], observed.ravel()
     weights = np.linalg.solve(whole[np.ix_(kept, kept)], whole[kept])

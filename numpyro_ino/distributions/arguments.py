@@ -1,13 +1,31 @@
 """Checks on the arguments that broadcast against the outputs."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import as_floats, check_finite
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.precision import is_concrete
+from numpyro_ino.precision import array_module, is_concrete, to_numpy
+
+
+class ByDraw(NamedTuple):
+    """A `loc` or a `noise` that differs between draws, which lie along the first axis."""
+
+    values: Any
+
+
+def for_each_draw(check: Callable[[Any], Array], given: Any) -> Any:
+    """`check` of each draw's value, stacked. One value for all gives a stack of one."""
+    if not isinstance(given, ByDraw):
+        return None if given is None else to_numpy(check(given))[None]
+    if not is_concrete(given):
+        return jax.vmap(check)(given.values)
+    checked = to_numpy([check(value) for value in given.values])
+    return array_module(checked).stack(checked)
 
 
 def with_all_axes(name: str, values: Any, shape: tuple[int, ...], domain: Domain) -> Array:

@@ -13,6 +13,7 @@ from jax import Array
 
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.query import Query, Task
+from numpyro_ino.distributions.transforms import Transform
 from numpyro_ino.precision import array_module
 
 
@@ -21,10 +22,12 @@ class Mixture(eqx.Module):
 
     Attributes:
         inside: False at nodes that lie outside the domain, such as land; None if none does.
+        transform: What maps the draws' Gaussian values to the outputs.
     """
 
     queries: tuple[Query, ...]
     inside: Array | None = None
+    transform: Transform = Transform()
 
     @property
     def first(self) -> Query:
@@ -34,7 +37,7 @@ class Mixture(eqx.Module):
     @property
     def weights(self) -> np.ndarray:
         """That of each draw, one query after another."""
-        counts = np.array([len(query.ensemble) for query in self.queries])
+        counts = np.array([query.draws for query in self.queries])
         return np.repeat(1 / counts, counts) / len(counts)
 
     def chunks(self, task: Task, **options: Any) -> Iterator[Any]:
@@ -44,11 +47,11 @@ class Mixture(eqx.Module):
             yield jax.tree.map(lambda *x: array_module(x).concatenate(x), *parts)
 
     def marginals(self) -> Iterator[tuple[Array, Array]]:
-        """Means and variances, `(draws, functions, *domain.shape, channels)`, by chunk."""
+        """The Gaussians' means and variances by chunk, `(draws, functions, *shape, channels)`."""
         return self.chunks(_marginals, joint=False, width=2)
 
     def sample(self, key: Array, count: int) -> Array:
-        """`(count, functions, *domain.shape, channels)`. The draws take turns, shuffled."""
+        """Gaussian values, `(count, functions, *shape, channels)`. The draws take turns."""
         if len(self.queries) == 1:
             return _sample_query(self.first, key, count)
         *keys, shuffle = jax.random.split(key, len(self.queries) + 1)
@@ -62,7 +65,7 @@ def _marginals(gaussian: Gaussian, *_: Any) -> tuple[Array, Array]:
 
 
 def _sample_query(query: Query, key: Array, count: int) -> Array:
-    draws, order, keys = _plan_samples(key, count, len(query.ensemble), query.shape[0])
+    draws, order, keys = _plan_samples(key, count, query.draws, query.shape[0])
     each = max(math.ceil(count / len(draws)), 1)
     parts = query.chunks(
         _sample, joint=True, width=each, by_function=keys, shared=np.zeros(each), draws=draws

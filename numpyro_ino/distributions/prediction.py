@@ -21,6 +21,7 @@ from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.query import Query
+from numpyro_ino.distributions.transforms import Transform
 from numpyro_ino.labels import Labels
 from numpyro_ino.linalg import default_backend
 from numpyro_ino.linalg.matrices import plus_diagonal
@@ -42,9 +43,9 @@ def _in_own_precision(method: Callable[..., Any]) -> Callable[..., Any]:
 class Prediction(FunctionDistribution):
     """Predicted outputs: a NumPyro distribution of batch shape `(n_new,)`, a function an event.
 
-    From a `Posterior` it is a mixture of one Gaussian per draw. Each quantity is computed when it
-    is asked for, a few functions at a time. Points outside the domain, such as land, are NaN, and
-    densities, errors and `project` skip them.
+    From a `Posterior` it is a mixture of one Gaussian per draw, put through the model's transform
+    if it has one. Each quantity is computed when it is asked for, a few functions at a time. Points
+    outside the domain, such as land, are NaN, and densities, errors and `project` skip them.
 
     Examples:
         >>> from numpyro_ino import Grid, InfiniteNO, MaternConv
@@ -119,10 +120,9 @@ class Prediction(FunctionDistribution):
             raise ValueError(f"prob must be one number between 0 and 1, such as 0.9, not {prob}.")
         if self.stack_shape:
             return self.map_stack(lambda each: each.interval(prob))
-        return self._joined(
-            normal_mixtures.interval(self._mixture.weights, *part, prob)
-            for part in self._marginals()
-        )
+        weights, transform = self._mixture.weights, to_numpy(self._mixture.transform)
+        parts = (normal_mixtures.interval(weights, *part, prob) for part in self._marginals())
+        return self._joined(tuple(map(transform, to_numpy(ends))) for ends in parts)
 
     @_in_own_precision
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -134,7 +134,7 @@ class Prediction(FunctionDistribution):
             axes = np.arange(len(stack))
             return jnp.moveaxis(draws, axes.tolist(), (axes + len(sample_shape)).tolist())
         require_memory_for_draws(count := math.prod(sample_shape), self.shape())
-        samples = to_numpy(self._mixture.sample(key, count))
+        samples = to_numpy(self._mixture.transform)(to_numpy(self._mixture.sample(key, count)))
         return jax.device_put(
             self._outside_as(np.nan, samples.reshape(self.shape(tuple(sample_shape))))
         )
@@ -155,14 +155,14 @@ class Prediction(FunctionDistribution):
         values = array_module(values).broadcast_to(values, batch + self.event_shape)
         if not values.size:
             return jnp.zeros(batch)
-        columns = values.reshape(-1, *shape)
+        columns, log_slope = self._untransformed(values.reshape(-1, *shape))
         by_function = array_module(columns).moveaxis(columns, 0, -1)
         # Leaving nodes out takes whole matrices, of a column for each node.
         width = max(len(columns), 0 if inside is None else self.grid.size)
         parts = self._mixture.chunks(
             _log_prob, joint=True, width=width, by_function=by_function, shared=inside
         )
-        return _mixture_density(self._mixture.weights, list(parts), batch)
+        return _mixture_density(self._mixture.weights, list(parts), log_slope, batch)
 
     @_in_own_precision
     def project(self, matrix: ArrayLike, noise: ArrayLike = 0) -> dist.Distribution:
@@ -173,7 +173,8 @@ class Prediction(FunctionDistribution):
             noise: The standard deviation of the measurements' own noise: one, or one for each.
 
         Returns:
-            A multivariate normal with event shape `(k,)`, or a mixture of one per draw.
+            A multivariate normal with event shape `(k,)`, or a mixture of one per draw. Under a
+            transform, each has the mean and the covariance of that draw's measurements.
         """
         rows, noise = self.as_outputs("matrix", matrix), as_deviation(noise)
         if rows.shape[1:] != self.event_shape or noise.shape not in ((), (1,), rows.shape[:1]):
@@ -217,15 +218,29 @@ class Prediction(FunctionDistribution):
     def __getstate__(self) -> dict[str, Any]:
         return to_numpy(vars(self))  # JAX's own arrays may be unpickled in float32
 
+    def _untransformed(self, outputs: Any) -> tuple[Any, Any]:
+        """The Gaussians' values for `outputs` `(columns, count, ...)`, and each one's log Jacobian.
+
+        That is infinite for a function that the transform cannot produce.
+        """
+        transform, inside = to_numpy((self._mixture.transform, self._mixture.inside))
+        xp = array_module(transform, inside, outputs)
+        counted = (self.grid.free & (True if inside is None else inside))[..., None]
+        possible = xp.isfinite(transform.inverse(outputs))
+        values = transform.inverse(xp.where(possible, outputs, transform(xp.zeros(outputs.shape))))
+        slopes = xp.where(counted, xp.where(possible, transform.log_slope(values), np.inf), 0)
+        return values, slopes.reshape(*outputs.shape[:2], -1).sum(2)
+
     def _projections(self, rows: Array, noise: Array) -> tuple[Array, ...]:
         """The measurements' means `(*batch, draws, k)`, their Cholesky factors, and the weights."""
         rows = self._outside_as(0, rows)
         check_finite("matrix", rows)
+        transform, shape = self._mixture.transform, self._query.shape[1:]
         parts = self._mixture.chunks(
             _project,
             joint=True,
-            width=len(rows),
-            shared=(rows.reshape(len(rows), *self._query.shape[1:]), noise),
+            width=transform.projection_width(len(rows), math.prod(shape)),
+            shared=(rows.reshape(len(rows), *shape), noise, transform),
         )
         mean, root = (
             array_module(x).concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True)
@@ -239,9 +254,8 @@ class Prediction(FunctionDistribution):
             return self.map_stack(Prediction._moments)
         if "_kept_moments" in vars(self):
             return self._kept_moments
-        moments = self._joined(
-            normal_mixtures.moments(self._mixture.weights, *part) for part in self._marginals()
-        )
+        weights, transform = self._mixture.weights, self._mixture.transform
+        moments = self._joined(_moments(weights, transform, *part) for part in self._marginals())
         if is_concrete(moments):
             self._kept_moments: tuple[Array, Array, Array] = moments
         return moments
@@ -270,10 +284,15 @@ class Prediction(FunctionDistribution):
         return array_module(inside, values).where(inside, values, fill)
 
 
-@partial(jax.jit, static_argnums=2)
-def _mixture_density(weights: Array, parts: list[Array], batch: tuple[int, ...]) -> Array:
+@jax.jit
+def _moments(weights: Array, transform: Transform, *marginals: Array) -> tuple[Array, ...]:
+    return normal_mixtures.moments(weights, *transform.moments(*marginals))
+
+
+@partial(jax.jit, static_argnums=3)
+def _mixture_density(weights: Array, parts: list[Array], log_slope: Array, batch: tuple) -> Array:
     total = logsumexp(jnp.concatenate(parts, 1) + jnp.log(weights)[:, None, None], 0)
-    return total.T.reshape(batch)
+    return (total.T - log_slope).reshape(batch)
 
 
 def _log_prob(gaussian: Gaussian, _: Array, values: Array, inside: Array | None) -> Array:
@@ -281,5 +300,6 @@ def _log_prob(gaussian: Gaussian, _: Array, values: Array, inside: Array | None)
 
 
 def _project(gaussian: Gaussian, _: Array, __: None, shared: tuple) -> tuple[Array, Array]:
-    mean, covariance = gaussian.project(shared[0])
-    return mean, default_backend().root(plus_diagonal(covariance, shared[1] ** 2))
+    rows, noise, transform = shared
+    mean, covariance = transform.project(gaussian, rows)
+    return mean, default_backend().root(plus_diagonal(covariance, noise**2))

@@ -14,7 +14,7 @@ from jax import Array
 
 from numpyro_ino.checks import as_floats, as_inputs, check_channels
 from numpyro_ino.covariance.operator import tile_size
-from numpyro_ino.distributions.arguments import as_loc, as_noise, require_own
+from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.process import Process, singular_error
@@ -40,7 +40,8 @@ class Query(eqx.Module):
 
     Attributes:
         inputs: `(count, *input_domain.shape, channels)`.
-        loc, noise: With the axes of the new outputs, or None for each draw's own.
+        loc, noise: `(count, draws, *domain.shape, channels)`, in which any axis may have length 1;
+            or None for each draw's own from training.
         domain: That of the outputs; `input_domain` is that of the inputs.
         single: Whether users see one function, without a batch axis.
         to_user: A pytree that maps each `Gaussian` to the user's units.
@@ -82,12 +83,14 @@ class Query(eqx.Module):
         require_own("loc", loc, process.loc, "predict")
         require_own("noise", noise, process.noise, "predict")
         outside = False if inside is None else ~inside[..., None]
+        loc = for_each_draw(lambda x: as_loc(x, shape, domain), loc)
+        noise = for_each_draw(lambda x: as_noise(x, shape, domain, outside), noise)
         finer = [domain] if process.source.crosses else [input_domain, domain]
         return cls(
             ensemble.refined(process.solver.refinement(process.domain, *finer)),
             inputs,
-            None if loc is None else as_loc(loc, shape, domain),
-            None if noise is None else as_noise(noise, shape, domain, outside),
+            None if loc is None else loc.swapaxes(0, 1),
+            None if noise is None else noise.swapaxes(0, 1),
             domain,
             input_domain,
             include_noise,
@@ -97,6 +100,12 @@ class Query(eqx.Module):
     def shape(self) -> tuple[int, ...]:
         """That of the outputs, with every axis."""
         return (self.inputs.shape[0], *self.domain.shape, self.ensemble.outputs.shape[-1])
+
+    @property
+    def draws(self) -> int:
+        """Their number. They may share one process, and differ only in the new `loc` or `noise`."""
+        given = (x.shape[1] for x in (self.loc, self.noise) if x is not None)
+        return max([len(self.ensemble), *given])
 
     def chunks(
         self,
@@ -122,7 +131,7 @@ class Query(eqx.Module):
             joint: Whether the task needs covariances between points.
             width: How many arrays of the outputs' size the task takes.
         """
-        draws = np.arange(len(self.ensemble)) if draws is None else draws
+        draws = np.arange(self.draws) if draws is None else draws
         process, count, size = (
             self.ensemble.abstract_process,
             self.shape[0],
@@ -132,7 +141,7 @@ class Query(eqx.Module):
             process.covariance, self.domain, process.missing, joint
         )
         entries = max(process.channel_sets * entries, width * size)
-        if joint and self.noise is not None and varies_in_space(self.noise.shape[:-1]):
+        if joint and self.noise is not None and varies_in_space(self.noise.shape[1:-1]):
             entries = max(entries, size * self.domain.size)  # it takes each channel's whole matrix
         require_memory(
             _BYTES_PER_ENTRY * entries,
@@ -161,8 +170,7 @@ class Query(eqx.Module):
             yield jax.tree.map(lambda x, kept=kept: x[:, :kept], results)
 
     def gaussian(self, process: Process, factors: Factor, joint: bool) -> Gaussian:
-        """One draw's prediction for all of `inputs`."""
-
+        """One draw's prediction for all of `inputs`, once `loc` and `noise` are that draw's."""
         covariance = process.covariance
         covariance = covariance if self.include_residual else covariance.without_residual
 
@@ -225,6 +233,7 @@ def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, sh
             inputs, loc, noise, by_function = tile
             loc = query.loc if loc is None else loc
             noise = query.noise if noise is None else noise
+            loc, noise = jax.tree.map(lambda x: x[:, draw if x.shape[1] > 1 else 0], (loc, noise))
             batch = replace(query, inputs=inputs, loc=loc, noise=noise)
             return task(batch.gaussian(process, factors, joint), draw, by_function, shared)
 

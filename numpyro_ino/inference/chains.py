@@ -24,18 +24,12 @@ from numpyro.infer.hmc_util import (
 from numpyro_ino.inference.draws import with_tree_depth
 from numpyro_ino.inference.modes import Mode, safe_spread
 from numpyro_ino.inference.potential import BoundModel, Latents, Potential, energy_at
+from numpyro_ino.inference.skew import Skew, State
 
 # From the curvature at the mode NUTS needs about 7 steps. This limit of 31 bounds a bad run's time.
 _TREE_DEPTH = 5
-_FIRST_STEP_SIZE = 0.5
-
-
-class _State(NamedTuple):
-    """A chain's place, in the coordinates that the mode's root whitens."""
-
-    offset: Any
-    energy: Any
-    gradient: Any
+DEEPEST_TREE = 10
+FIRST_STEP_SIZE = 0.5
 
 
 def run_chains(
@@ -58,20 +52,19 @@ def run_chains(
     """
     devices = jax.local_devices()
     parallel = len(devices) >= num_chains > 1
-    spread, states = safe_spread(potential, mode, rng), []
-    for offset in spread * rng.normal(size=(num_chains, potential.size)):
-        energy, gradient = potential(mode.position + mode.root @ offset)
-        states.append(_State(offset, np.array(energy), gradient @ mode.root))
+    offsets = safe_spread(potential, mode, rng) * rng.normal(size=(num_chains, potential.size))
+    states = [state_at(potential, mode.position + mode.root @ offset) for offset in offsets]
+    metric = Metric.of(mode.root, Skew.none(potential.size))
 
     def advance(chain: int, step_size: float, momentum: np.ndarray, seed: np.ndarray) -> dict:
         device = jax.default_device(devices[chain]) if parallel else contextlib.nullcontext()
         with jax.enable_x64(True), device:  # each thread has its own settings
             states[chain], statistics = potential.run(
-                _transition, states[chain], momentum, step_size, seed, mode.position, mode.root
+                transition, states[chain], momentum, step_size, seed, metric, _TREE_DEPTH
             )
-        return statistics
+        return statistics | {"position": states[chain].position}
 
-    adaptation, history = _DualAveraging(target_accept_prob), []
+    adaptation, history = DualAveraging(target_accept_prob), []
     with ThreadPoolExecutor(num_chains) as pool:
         for iteration in track(range(num_warmup + num_samples)):
             warming = iteration < num_warmup
@@ -88,45 +81,65 @@ def run_chains(
     return statistics.pop("position"), with_tree_depth(statistics)
 
 
-class _DualAveraging:
+def state_at(potential: Potential, position: np.ndarray) -> State:
+    energy, gradient = potential(position)
+    return State(position, np.array(energy), gradient)
+
+
+class Metric(NamedTuple):
+    """The coordinates z in which NUTS moves with unit mass: position = skew(root · z)."""
+
+    root: Any
+    inverse: Any
+    skew: Skew
+
+    @classmethod
+    def of(cls, root: np.ndarray, skew: Skew) -> "Metric":
+        return cls(root, np.linalg.inv(root), skew)
+
+
+class DualAveraging:
     """The step size's adaptation, with the constants of Hoffman and Gelman (2014)."""
 
     def __init__(self, target: float) -> None:
-        self.current = self.average = _FIRST_STEP_SIZE
+        self.current = self.average = FIRST_STEP_SIZE
         self._target, self._count, self._shortfall = target, 0, 0.0
 
     def update(self, accept_prob: float) -> None:
         self._count += 1
         self._shortfall += (self._target - accept_prob - self._shortfall) / (self._count + 10)
-        self.current = 10 * _FIRST_STEP_SIZE * math.exp(-20 * self._count**0.5 * self._shortfall)
+        self.current = 10 * FIRST_STEP_SIZE * math.exp(-20 * self._count**0.5 * self._shortfall)
         weight = self._count**-0.75
         self.average = self.average ** (1 - weight) * self.current**weight
 
 
-def _transition(
-    state: _State,
+def transition(
+    state: State,
     momentum: Array,
     step_size: Array,
     seed: Array,
-    centre: Array,
-    root: Array,
+    metric: Metric,
+    depth: Array,
     model: BoundModel,
     latents: Latents,
-) -> tuple[_State, dict[str, Array]]:
-    _, leapfrog = velocity_verlet(
-        lambda offset: energy_at(centre + root @ offset, model, latents), euclidean_kinetic_energy
-    )
+) -> tuple[State, dict[str, Array]]:
+    """One draw of NUTS, with a standard normal `momentum` and a tree of at most this `depth`."""
+    start = metric.skew.inverse.carry(state)
+
+    def energy(offset: Array) -> Array:
+        position, slope, _ = metric.skew(start.position + metric.root @ offset)
+        return energy_at(position, model, latents) - jnp.log(slope).sum()
+
     tree = build_tree(
-        leapfrog,
+        velocity_verlet(energy, euclidean_kinetic_energy)[1],
         euclidean_kinetic_energy,
-        IntegratorState(state.offset, momentum, state.energy, state.gradient),
+        IntegratorState(0 * momentum, momentum, start.energy, start.gradient @ metric.root),
         jnp.ones(latents.size),
         step_size,
         jax.random.key(seed),
-        max_tree_depth=_TREE_DEPTH,
+        max_tree_depth=(depth, DEEPEST_TREE),
     )
     statistics = {
-        "position": centre + root @ tree.z_proposal,
         "acceptance_rate": tree.sum_accept_probs / tree.num_proposals,
         "step_size": step_size,
         "diverging": tree.diverging,
@@ -134,4 +147,6 @@ def _transition(
         "n_steps": tree.num_proposals,
         "lp": -tree.z_proposal_pe,
     }
-    return _State(tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad), statistics
+    position = start.position + metric.root @ tree.z_proposal
+    end = State(position, tree.z_proposal_pe, tree.z_proposal_grad @ metric.inverse)
+    return metric.skew.carry(end), statistics

@@ -1,6 +1,8 @@
 """Draws of the hyperparameters, with the sampler's statistics."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import xarray
@@ -21,12 +23,14 @@ class Draws:
 
     Attributes:
         dims: The names of a site's further axes, where they have any.
+        coords: For an axis that has labels, their type and their values.
     """
 
     shape: tuple[int, int]
     samples: dict[str, np.ndarray]
     stats: dict[str, np.ndarray] = field(default_factory=dict)
     dims: dict[str, list[str]] = field(default_factory=dict)
+    coords: dict[str, tuple] = field(default_factory=dict)
 
     @classmethod
     def from_mcmc(cls, mcmc: MCMC) -> "Draws":
@@ -39,6 +43,18 @@ class Draws:
             stats["lp"] = -np.asarray(fields["potential_energy"])
         chains, draws = next(iter(samples.values())).shape[:2]
         return cls((chains, draws), samples, with_tree_depth(stats))
+
+    @classmethod
+    def from_samples(cls, samples: Mapping[str, Any]) -> "Draws":
+        arrays = {name: np.asarray(values) for name, values in samples.items()}
+        counts = {values.shape[:1] for values in arrays.values()}
+        if len(counts) > 1 or counts & {(), (0,)}:
+            raise ValueError(
+                "Every entry of samples needs a first axis of draws, of one length, but their "
+                f"shapes are { {name: x.shape for name, x in arrays.items()} }. For a single "
+                "draw, pass value[None]."
+            )
+        return cls.single_chain(arrays, {})
 
     @classmethod
     def single_chain(cls, samples: dict[str, np.ndarray], stats: dict[str, np.ndarray]) -> "Draws":
@@ -60,7 +76,47 @@ class Draws:
         samples, stats = (
             {k: x[at][None] for k, x in group.items()} for group in (self.samples, self.stats)
         )
-        return Draws((1, len(index)), samples, stats, self.dims)
+        return replace(self, shape=(1, len(index)), samples=samples, stats=stats)
+
+    def named(
+        self,
+        dims: Mapping[str, Sequence[str]],
+        coords: Mapping[str, Any],
+        observed: Mapping[str, tuple[int, ...]],
+    ) -> "Draws":
+        """With these names of axes, and labels. `observed` gives the shapes of further sites."""
+        shapes = {name: x.shape[2:] for name, x in self.samples.items()} | dict(observed)
+        labels = {dim: _as_labels(values) for dim, values in coords.items()}
+        sizes = {dim: len(values) for dim, (_, values) in labels.items()}
+        for name, axes in dims.items():
+            if name not in shapes:
+                raise ValueError(f"dims names the site {name!r}, but the sites are {list(shapes)}.")
+            if isinstance(axes, str) or len(set(axes)) != len(shapes[name]):
+                raise ValueError(
+                    f"Site {name!r} has shape {shapes[name]}, so its dims must be a list of "
+                    f"{len(shapes[name])} different names, not {axes!r}."
+                )
+            for dim, size in zip(axes, shapes[name], strict=True):
+                if sizes.setdefault(dim, size) != size:
+                    raise ValueError(
+                        f"The dimension {dim!r} has length {size} in site {name!r}, but "
+                        f"{sizes[dim]} in coords or in another site. Rename it, or correct coords."
+                    )
+        return replace(self, dims={name: list(axes) for name, axes in dims.items()}, coords=labels)
+
+    def labels(self, dim: Any, size: int) -> np.ndarray:
+        """Those along an axis of this length; by default 0, 1, 2…"""
+        dtype, values = self.coords.get(dim, ("", ()))
+        return np.array(values, dtype) if len(values) == size else np.arange(size)
+
+
+def _as_labels(values: Any) -> tuple[str, tuple]:
+    """The type of some labels, and their values as numbers or text, which a file can hold."""
+    values = np.asarray(values)
+    if values.dtype.kind in "iufMm":
+        numbers = values.astype(np.int64) if values.dtype.kind in "Mm" else values
+        return values.dtype.str, tuple(numbers.tolist())
+    return "O", tuple(map(str, values))
 
 
 def with_tree_depth(stats: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -80,7 +136,7 @@ def datasets(draws: Draws) -> dict[str, xarray.Dataset]:
             variables[name] = ["chain", "draw", *draws.dims.get(name, default)], values
         result = xarray.Dataset(variables)
         sizes = {"chain": draws.shape[0], "draw": draws.shape[1]} | dict(result.sizes)
-        return result.assign_coords({name: np.arange(size) for name, size in sizes.items()})
+        return result.assign_coords({dim: draws.labels(dim, size) for dim, size in sizes.items()})
 
     groups = {"posterior": dataset(draws.samples)}
     return groups | ({"sample_stats": dataset(draws.stats)} if draws.stats else {})

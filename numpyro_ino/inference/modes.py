@@ -1,12 +1,15 @@
-"""Finding a posterior's modes by L-BFGS, and the curvature there."""
+"""Finding a posterior's modes, and the curvature there."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.optimize import minimize
 
+from numpyro_ino.inference.adam import MANY_PARAMETERS, descend_with_adam
 from numpyro_ino.inference.potential import Potential
 from numpyro_ino.linalg.lapack.threads import single_threaded_blas
 
@@ -15,13 +18,16 @@ from numpyro_ino.linalg.lapack.threads import single_threaded_blas
 _NEGLIGIBLE_GAIN, _PATIENCE = 2e-3, 4
 # A slope, for each standard deviation of a mode nearby, that leaves a negligible gain.
 _NEGLIGIBLE_SLOPE = 0.05
+# A point on the way down replaces the mode if it holds this much more log mass.
+_CLEARLY_MORE_MASS = 2
 
 
 class Point(NamedTuple):
-    """Where a descent ended."""
+    """Where a descent ended, and the `path` of points that led there."""
 
     position: np.ndarray
     energy: float
+    path: tuple["Point", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,11 @@ class Mode:
     def distance(self, position: np.ndarray) -> float:
         """How far `position` is from the mode, in standard deviations."""
         return float(np.linalg.norm(np.linalg.solve(self.root, position - self.position)))
+
+    @property
+    def log_mass(self) -> float:
+        """Laplace's estimate of the posterior's mass round it, up to a constant."""
+        return np.linalg.slogdet(self.root)[1] - self.energy
 
 
 def starting_points(potential: Potential, count: int) -> list[np.ndarray]:
@@ -56,14 +67,19 @@ def starting_points(potential: Potential, count: int) -> list[np.ndarray]:
 def descend_from_each(
     potential: Potential, starts: Iterable[np.ndarray], steps: int = 300
 ) -> list[Point]:
-    """Where the descent from each start ends, the lowest first."""
+    """Where the descent from each start ends, the lowest first.
+
+    With many parameters Adam goes first, as L-BFGS's line search wastes gradients far from a mode.
+    """
+    if potential.size > MANY_PARAMETERS:
+        starts = (descend_with_adam(itertools.repeat(potential), x, steps) for x in starts)
     return sorted((descend(potential, x, steps=steps) for x in starts), key=lambda x: x.energy)
 
 
 def best_mode(potential: Potential, ends: list[Point]) -> tuple[Mode, Mode | None]:
     """The best mode near `ends`, and a rival that holds comparable mass, if there is one."""
     best = find_mode(potential, ends[0].position)
-    for position, energy in ends[1:]:
+    for position, energy, _ in ends[1:]:
         if energy < best.energy + 20 and best.distance(position) > 4:
             best, other = sorted((best, find_mode(potential, position)), key=lambda x: x.energy)
             path = np.linspace(best.position, other.position, 7)[1:-1]
@@ -73,18 +89,39 @@ def best_mode(potential: Potential, ends: list[Point]) -> tuple[Mode, Mode | Non
     return best, None
 
 
+def heavier_point(potential: Potential, mode: Mode, ends: list[Point]) -> Mode | None:
+    """A point on the way to `ends` that has clearly more mass round it than `mode`, if any has.
+
+    A hierarchical model is densest in the neck of a funnel, where a group-level scale is near zero
+    and there is hardly any mass.
+    """
+    widest, best, least = np.log(potential.width).sum(), None, mode.log_mass + _CLEARLY_MORE_MASS
+    for end in ends:
+        gap = 0.0
+        for position, energy, _ in reversed((*end.path, end)):
+            if energy - end.energy < gap or widest - energy < least:
+                continue
+            gap = 1.5 * (energy - end.energy) + 1
+            if mode.distance(position) ** 2 / 2 < 2 * (energy - mode.energy) + 8:
+                continue  # it is on the mode's own slope
+            other = Mode(position, energy, _inverse_hessian_root(potential, position))
+            if other.log_mass > least:
+                best, least = other, other.log_mass
+    return best
+
+
 def find_mode(potential: Potential, position: np.ndarray) -> Mode:
     """Converge on the mode near `position`, and take the curvature at the posterior's scale."""
     if not potential.size:
         return Mode(position, potential(position)[0], np.eye(0))
     root = _inverse_hessian_root(potential, position)
-    position, energy = descend(potential, position, root)
+    position, energy, _ = descend(potential, position, root)
     return Mode(position, energy, _inverse_hessian_root(potential, position, root / 4))
 
 
 def follow_mode(potential: Potential, similar: Mode, curvature: bool) -> Mode:
     """The mode near that of a `similar` potential, whose root it keeps unless `curvature`."""
-    position, energy = descend(potential, similar.position, similar.root, flat=_NEGLIGIBLE_SLOPE)
+    position, energy, _ = descend(potential, similar.position, similar.root, flat=_NEGLIGIBLE_SLOPE)
     if not (curvature and potential.size):
         return Mode(position, energy, similar.root)
     return Mode(position, energy, _inverse_hessian_root(potential, position, similar.root / 4))
@@ -114,8 +151,9 @@ def descend(
     """
     if not potential.size:
         return Point(start, potential(start)[0])
-    basis = np.eye(potential.size) if root is None else root
+    basis = sparse.eye_array(potential.size) if root is None else root
     best, (lowest, slope), history = start, potential(start), [np.inf] * _PATIENCE
+    path = [Point(best, lowest)]
 
     def objective(step: np.ndarray, origin: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best, lowest, slope
@@ -129,6 +167,7 @@ def descend(
 
     def stop_if_flat(_: np.ndarray) -> None:
         history.append(lowest)
+        path.append(Point(best, lowest))
         if history[-1 - _PATIENCE] - lowest < _NEGLIGIBLE_GAIN or len(history) > steps:
             raise StopIteration
 
@@ -145,15 +184,14 @@ def descend(
             callback=stop_if_flat,
             options={"maxcor": 30, "ftol": 0, "gtol": flat, "maxls": 12},
         )
-    return Point(best, lowest)
+    return Point(best, lowest, tuple(path))
 
 
 def _inverse_hessian_root(
     potential: Potential, position: np.ndarray, probe: np.ndarray | None = None
 ) -> np.ndarray:
     """By differences of gradients along `probe`'s columns. It is nowhere wider than the prior."""
-    low, high = np.quantile(potential.prior_draws, [0.16, 0.84], axis=0)
-    width = np.where(high > low, (high - low) / 2, 1)
+    width = potential.width
     probe = np.diag(1e-3 * width) if probe is None else probe
     changes = [(potential(position + x)[1] - potential(position - x)[1]) / 2 for x in probe.T]
     inner, inverse = np.array(changes) @ probe, np.linalg.inv(probe) * width

@@ -36,7 +36,8 @@ class ParamsAsLatents(Messenger):
             transform = biject_to(msg["kwargs"].get("constraint", constraints.real))
             initial = jax.tree.map(lambda x: jnp.asarray(x, float), initial)
             start, unravel = ravel_pytree(transform.inv(initial))
-            near = dist.Normal(start).to_event(1).mask(False)
+            spread = start.std()  # which for a network's weights is their natural unit
+            near = dist.Normal(start, jnp.where(spread > 0, spread, 1)).to_event(1).mask(False)
             value = self._values[name] = transform(
                 unravel(numpyro.sample(name + FREE_SUFFIX, near))
             )

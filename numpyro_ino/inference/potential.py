@@ -102,6 +102,12 @@ class Potential:
         """The length of a position."""
         return self.latents.size
 
+    @property
+    def width(self) -> np.ndarray:
+        """The prior's half-width in each coordinate: its standard deviation, if it is normal."""
+        low, high = np.quantile(self.prior_draws, [0.16, 0.84], axis=0)
+        return np.where(high > low, (high - low) / 2, 1)
+
     def run(self, fn: Callable, *args: Any) -> Any:
         """`fn(*args, model, latents)`, compiled. Its results come back as NumPy arrays."""
         return to_numpy(self.programs[fn](*args, self.model, latents=self.latents))

@@ -9,92 +9,115 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from numpyro_ino.distributions import InfiniteNO
-from numpyro_ino.distributions.batching import without_true_mask
 from numpyro_ino.distributions.ensemble import Ensemble
-from numpyro_ino.distributions.latent import LATENT_SITE
-from numpyro_ino.distributions.process import Process
+from numpyro_ino.distributions.transforms import Transform
+from numpyro_ino.inference.prior import PriorDraws
+from numpyro_ino.inference.sites import operator_site, plate_dimensions
 from numpyro_ino.kernels import Kernel
+from numpyro_ino.precision import to_numpy
 
 # Draws are replayed in batches that hold about this many values.
 _BATCH_ENTRIES = 2**22
+# This many are drawn from the prior, unless they would hold more values than that.
+_PRIOR_DRAWS, _FEWEST_PRIOR_DRAWS = 200, 20
 
 
-def replay(
-    model: Callable,
-    samples: Mapping[str, np.ndarray],
-    args: tuple,
-    kwargs: Mapping[str, Any],
-    site: str | None,
-) -> tuple[str, Ensemble]:
-    """The site's name, and its process at each of the `samples`, which are `(draws, ...)`."""
+class Replay:
+    """A model with its arguments, run at the draws `samples`, which are `(draws, ...)` by site.
 
-    def run(draw: Mapping[str, Array]) -> dict[str, Any]:
-        def given(message: dict[str, Any]) -> Array | None:
-            latent = message["type"] == "sample" and not message["is_observed"]
-            return draw.get(message["name"]) if latent or message["type"] == "param" else None
+    Attributes:
+        site: The name of the operator's site.
+        ensemble: Its process and its outputs, at each draw.
+        transform: What maps those outputs to the ones that were observed.
+        dims: The names that plates give to each site's axes.
+    """
 
-        replayed = handlers.substitute(handlers.seed(model, 0), substitute_fn=given)
-        return handlers.trace(replayed).get_trace(*args, **kwargs)
+    def __init__(
+        self,
+        model: Callable,
+        samples: Mapping[str, np.ndarray],
+        args: tuple,
+        kwargs: Mapping[str, Any],
+        site: str | None,
+    ) -> None:
+        self._model, self._args, self._kwargs = model, args, kwargs
+        self._first_draw = {name: values[0] for name, values in samples.items()}
+        self._sites = sites = self._run(self._first_draw)
+        self.site, self._first = operator_site(sites, site)
+        for other, entry in sites.items():
+            if _is_latent(entry) and other not in samples:
+                own = other == self.site
+                hint = "Pass the observations, as to MCMC.run." if own else "Give them all."
+                raise ValueError(
+                    f"Site {other!r} is neither observed nor among the samples. {hint}"
+                )
+        self.dims = plate_dimensions(sites)
 
-    sites = run({name: values[0] for name, values in samples.items()})
-    name = _choose(_operators(sites), site)
-    for other, entry in sites.items():
-        if entry["type"] == "sample" and not entry["is_observed"] and other not in samples:
-            hint = "Pass the observations, as to MCMC.run." if other == name else "Give them all."
-            raise ValueError(f"Site {other!r} is neither observed nor among the samples. {hint}")
-    first = _collect(*_operators(sites)[name])
-    structure = jax.tree.structure(first)
+        self._entries = sum(map(np.size, jax.tree.leaves(self._first)))
+        count = max(map(len, samples.values()), default=1)
+        self._batch_size = max(1, min(count, _BATCH_ENTRIES // self._entries))
+        self._batch = jax.jit(jax.vmap(self._leaves, axis_size=self._batch_size))
+        self.ensemble, transforms = self._at(samples)
+        if len(self.ensemble.processes.inputs) > 1:
+            raise ValueError(
+                f"The inputs of site {self.site!r} differ between draws, so new inputs could not "
+                "be treated alike. To infer a weight for each input channel, start the kernel with "
+                "Scale(weights)."
+            )
+        if any(len(x) > 1 for x in jax.tree.leaves(transforms)):
+            raise ValueError(
+                f"The transform of site {self.site!r} differs between draws. Keep it fixed, and "
+                "infer a shift as InfiniteNO's loc=, and a scale as the last layer's variance."
+            )
+        self.transform: Transform = jax.tree.map(lambda x: x[0], transforms)
 
-    def leaves(draw: Mapping[str, Array]) -> list[Array]:
-        process, outputs = _collect(*_operators(run(draw))[name])
+    def prior_draws(self) -> PriorDraws | None:
+        """None if the model has no latent site, or one whose prior cannot be sampled."""
+        latent = [name for name, site in self._sites.items() if _is_latent(site)]
+        if not latent:
+            return None
+        held = {name: x for name, x in self._first_draw.items() if name not in latent}
+        count = np.clip(_BATCH_ENTRIES // self._entries, _FEWEST_PRIOR_DRAWS, _PRIOR_DRAWS)
+
+        def draw(seed: Array) -> dict[str, Array]:
+            sites = self._run(held, jax.random.key(seed))
+            return {name: sites[name]["value"] for name in self._first_draw if name in sites}
+
+        try:
+            samples = to_numpy(jax.jit(jax.vmap(draw))(np.arange(count)))
+        except NotImplementedError:  # as from ImproperUniform
+            return None
+        return PriorDraws.of(samples, self._at(samples)[0])
+
+    def _run(self, draw: Mapping[str, Any], key: Any = 0) -> dict[str, Any]:
+        def given(message: dict[str, Any]) -> Any:
+            replaced = _is_latent(message) or message["type"] == "param"
+            return draw.get(message["name"]) if replaced else None
+
+        replayed = handlers.substitute(handlers.seed(self._model, key), substitute_fn=given)
+        return handlers.trace(replayed).get_trace(*self._args, **self._kwargs)
+
+    def _leaves(self, draw: Mapping[str, Array]) -> list[Array]:
+        _, (process, *rest) = operator_site(self._run(draw), self.site)
         for layer in process.kernel.layers():
             check_no_closure(layer, process.domain.ndim)
-        return jax.tree.leaves((replace(process, observed=first[0].observed), outputs))
+        return jax.tree.leaves((replace(process, observed=self._first.process.observed), *rest))
 
-    count = len(next(iter(samples.values()))) if samples else 1
-    size = max(1, min(count, _BATCH_ENTRIES // sum(map(np.size, jax.tree.leaves(first)))))
-    batch = jax.jit(jax.vmap(leaves, axis_size=size))
-    parts = []
-    for start in range(0, count, size):
-        index = np.minimum(start + np.arange(size), count - 1)
-        stacked = batch({key: values[index] for key, values in samples.items()})
-        parts.append([(without_repeats(np.asarray(x)), min(size, count - start)) for x in stacked])
-    processes, outputs = jax.tree.unflatten(structure, map(_join, zip(*parts, strict=True)))
-    if len(processes.inputs) > 1:
-        raise ValueError(
-            f"The inputs of site {name!r} differ between draws, so new inputs could not be treated "
-            "alike. To infer a weight for each input channel, start the kernel with Scale(weights)."
-        )
-    return name, Ensemble(processes, outputs)
+    def _at(self, samples: Mapping[str, np.ndarray]) -> tuple[Ensemble, Transform]:
+        """Both have a first axis of draws, of length 1 where all draws agree."""
+        count, size, parts = max(map(len, samples.values()), default=1), self._batch_size, []
+        for start in range(0, count, size):
+            index, kept = np.minimum(start + np.arange(size), count - 1), min(size, count - start)
+            stacked = self._batch({name: values[index] for name, values in samples.items()})
+            parts.append([(without_repeats(np.asarray(x)), kept) for x in stacked])
+        leaves = map(_join, zip(*parts, strict=True))
+        floats = [x if x.dtype == bool else np.array(x, float) for x in leaves]
+        processes, outputs, transforms = jax.tree.unflatten(jax.tree.structure(self._first), floats)
+        return Ensemble(processes, outputs), transforms
 
 
-def _operators(sites: Mapping[str, Any]) -> dict[str, tuple[InfiniteNO, Array]]:
-    found = {}
-    for name, site in sites.items():
-        if site["type"] != "sample":
-            continue
-        if isinstance(operator := without_true_mask(site["fn"]), InfiniteNO):
-            found[name] = operator, site["value"]
-        elif LATENT_SITE in site["infer"]:
-            name, operator = site["infer"][LATENT_SITE]
-            found[name] = operator, sites[name]["value"]
-    return found
-
-
-def _choose(operators: Mapping[str, Any], site: str | None) -> str:
-    if site in operators or (site is None and len(operators) == 1):
-        return site or next(iter(operators))
-    if not operators:
-        raise ValueError(
-            "The model has no InfiniteNO site outside a plate, a scan or a false mask, and does "
-            "not call sample_operator, so there is no operator to predict with."
-        )
-    raise ValueError(f"The model's operators are {list(operators)}: pass one of them as site=.")
-
-
-def _collect(operator: InfiniteNO, value: Array) -> tuple[Process, Array]:
-    return operator.process, operator.checked_outputs(value)
+def _is_latent(site: Mapping[str, Any]) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
 
 
 def check_no_closure(layer: Kernel, ndim: int) -> None:

@@ -72,9 +72,13 @@ def _by_fold(member: Ensemble, groups: np.ndarray) -> tuple[np.ndarray, np.ndarr
         rest = Ensemble(
             replace(process, observed=visible, missing=None, scattered=None), member.outputs
         )
-        noise = np.broadcast_to(process.noise[0], (len(outputs), *process.noise.shape[2:]))[out]
+        loc, noise = (
+            np.broadcast_to(x[0], (len(outputs), *x.shape[2:]))[out, None]
+            for x in (process.loc, process.noise)
+        )
+        loc = loc if process.loc.shape[1] > 1 else None  # which also applies any slope
         read_on = process.source.read_on(process.domain)
-        query = Query(rest, process.inputs[0][out], None, noise, process.domain, read_on)
+        query = Query(rest, process.inputs[0][out], loc, noise, process.domain, read_on)
         chunks = list(Mixture((query,)).marginals())
         mean, variance[out] = (np.concatenate(x, 1)[0] for x in zip(*chunks, strict=True))
         errors[out] = outputs[out] - mean

@@ -19,15 +19,17 @@ import numpy as np
 from numpyro_ino import kernels, solvers
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
+from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.axis import Axis
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
+from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.kernels.base import Chain, Sum
 from numpyro_ino.labels import Labels
 from numpyro_ino.preprocessing.gaps import InputGaps
-from numpyro_ino.preprocessing.units import Affine, ModelUnits, Names, StandardUnits
+from numpyro_ino.preprocessing.units import ModelUnits, Names, StandardUnits
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,17 @@ POSTERIOR = Row(
         "pareto_k": "pareto_k",
         "notes": "notes",
         "partners": "_partners",
+        "prior_draws": "_prior_draws",
     },
-    defaults={"partners": ()},
+    defaults={"partners": (), "prior_draws": None},
 )
 
 # The root's "draws". It has no tag either: its samples and statistics are ArviZ's groups.
-DRAWS = Row(Draws, {"shape": "shape", "samples": "samples", "stats": "stats", "dims": "dims"})
+DRAWS = Row(
+    Draws,
+    {"shape": "shape", "samples": "samples", "stats": "stats", "dims": "dims", "coords": "coords"},
+    defaults={"coords": {}},
+)
 
 SCHEMA: dict[str, Row] = {
     # Layers
@@ -164,7 +171,10 @@ SCHEMA: dict[str, Row] = {
         Partner,
         {"name": "name", "ensemble": "ensemble", "units": "units", "calibration": "calibration"},
     ),
+    "PriorDraws": Row(PriorDraws, {"names": "names", "values": "values", "fields": "fields"}),
     # Units and calibration
+    "Transform": Row(Transform),
+    "Warp": Row(Warp, {"inner": "inner", "curve": "curve", "outer": "outer"}),
     "Affine": Row(Affine, {"offset": "offset", "scale": "scale"}),
     "ModelUnits": Row(
         ModelUnits,
@@ -174,7 +184,9 @@ SCHEMA: dict[str, Row] = {
             "input_grid": "input_domain",
             "crosses": "crosses",
             "names": "names",
+            "transform": "transform",
         },
+        defaults={"transform": Transform()},
     ),
     "Units": Row(
         StandardUnits,
@@ -187,8 +199,9 @@ SCHEMA: dict[str, Row] = {
             "crosses": "crosses",
             "names": "names",
             "gaps": "gaps",
+            "transform": "transform",
         },
-        defaults={"crosses": False, "names": Names(), "gaps": None},
+        defaults={"crosses": False, "names": Names(), "gaps": None, "transform": Transform()},
     ),
     "InputGaps": Row(InputGaps, {"typical": "typical", "inside": "inside"}),
     "Names": Row(

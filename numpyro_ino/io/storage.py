@@ -1,7 +1,8 @@
 """A posterior in one netCDF-4 file.
 
-The root has the attributes `format` and `format_version`. The groups `posterior` and `sample_stats`
-are ArviZ's. The group `model` has the other arrays, and `description`: the JSON that joins them.
+The root has the attributes `format` and `format_version`. The groups `posterior`, `sample_stats`,
+`observed_data` and `log_likelihood` are ArviZ's. The group `model` has the other arrays, and
+`description`: the JSON that joins them.
 
 A SHA-256 checksum of the bytes follows the netCDF data, where other readers ignore it. HDF5 can
 crash or hang on damaged metadata, so damage must be caught before it reads any. Format 1 also has
@@ -13,6 +14,7 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
@@ -38,11 +40,16 @@ _GROUPS = {"samples": "posterior", "stats": "sample_stats"}
 Root = TypeVar("Root")
 
 
-def write(path: str | os.PathLike, posterior: Any) -> None:
-    """Save the fields of `posterior` that the schema names. If that fails, `path` is as it was."""
-    buffer = BytesIO()
+def write(path: str | os.PathLike, posterior: Any, further: Callable[[], dict]) -> None:
+    """Save the fields of `posterior` that the schema names. If that fails, `path` is as it was.
+
+    `further()` gives more of ArviZ's groups, which `read` ignores.
+    """
+    buffer, tree = BytesIO(), _tree(posterior)
+    for name, group in further().items():
+        tree[name] = _without_slashes(group)
     # HDF5 crashes the process if one of its own writes fails, so it only ever writes to memory.
-    _tree(posterior).to_netcdf(buffer, engine="h5netcdf")
+    tree.to_netcdf(buffer, engine="h5netcdf")
     buffer.seek(0, os.SEEK_END)
     buffer.write(_trailer(buffer.getvalue()))
     _replace(Path(path).expanduser().resolve(), buffer.getvalue())
@@ -73,10 +80,8 @@ def _tree(posterior: Any) -> xarray.DataTree:
     arrays: dict[str, np.ndarray] = {}
     fields = stored_fields(POSTERIOR, posterior)
     draws = stored_fields(DRAWS, fields.pop("draws"))
-    # netCDF keeps slashes for groups, and sites may have them in their names.
     names = {key: {name.replace("/", "|"): name for name in draws[key]} for key in _GROUPS}
-    renamed = {key: {new: draws[key][old] for new, old in names[key].items()} for key in _GROUPS}
-    groups = datasets(build(DRAWS, draws | renamed))
+    groups = {name: _without_slashes(x) for name, x in datasets(build(DRAWS, draws)).items()}
     layout = {
         key: encode(x, f"draws.{key}", arrays) for key, x in draws.items() if key not in names
     }
@@ -88,6 +93,12 @@ def _tree(posterior: Any) -> xarray.DataTree:
     )
     header = xarray.Dataset(attrs={"format": FORMAT, "format_version": FORMAT_VERSION})
     return xarray.DataTree.from_dict({"/": header, **groups})
+
+
+def _without_slashes(group: xarray.Dataset) -> xarray.Dataset:
+    """netCDF keeps slashes for groups, and sites and plates may have them in their names."""
+    names = map(str, group.variables)
+    return group.rename({name: name.replace("/", "|") for name in names if "/" in name})
 
 
 def _fields(file: h5netcdf.File, version: int, size: int) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def parameter(name: str, value: Any, allowed: str, *, vector_over: str | None = 
             f"{name} must be {allowed}, not {show(array)}. If it is inferred, give it a prior on "
             "that range, such as LogNormal."
         )
-    return array if array.ndim else float(array)
+    return array[()]  # a scalar stays NumPy's, which Equinox counts as an array
 
 
 def check_variance(value: Scalar) -> Any:

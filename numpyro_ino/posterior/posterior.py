@@ -1,16 +1,17 @@
 """Draws of the hyperparameters, each conditioned on the data."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+import xarray
 from jax import Array
 from jax.typing import ArrayLike
-from numpyro.infer import MCMC
+from numpyro.infer import MCMC, SVI
 
 from numpyro_ino.checks import check_channels, check_count
 from numpyro_ino.distributions import Prediction
@@ -22,20 +23,29 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
-from numpyro_ino.inference.replay import replay
-from numpyro_ino.inference.thinning import affordable, evenly
+from numpyro_ino.inference.prior import PriorDraws
+from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.inference.validation import Validation, validate
 from numpyro_ino.io import storage
 from numpyro_ino.kernels import Kernel
-from numpyro_ino.labels import align_parameters
+from numpyro_ino.labels import Labels, align_parameters
 from numpyro_ino.posterior import report
+from numpyro_ino.posterior.by_draw import at_draws, averaged
+from numpyro_ino.posterior.from_model import calibration_of, replayed_fields, svi_samples
+from numpyro_ino.posterior.groups import Groups
+from numpyro_ino.posterior.predictive_checks import PredictiveChecks
 from numpyro_ino.posterior.rollout import roll_out
 from numpyro_ino.posterior.to_user import ToUser
 from numpyro_ino.posterior.trajectories import LONGEST_HORIZON, path_scale
 from numpyro_ino.posterior.updating import with_more_data
 from numpyro_ino.precision import array_module, in_float64, is_concrete, to_numpy
-from numpyro_ino.preprocessing.similarity import InputRange, first_copies, held_out_groups
-from numpyro_ino.preprocessing.units import ModelUnits, Units
+from numpyro_ino.preprocessing.similarity import (
+    InputRange,
+    as_groups,
+    first_copies,
+    held_out_groups,
+)
+from numpyro_ino.preprocessing.units import Units
 from numpyro_ino.solvers import Solver
 
 if TYPE_CHECKING:
@@ -44,14 +54,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
-    """A fitted operator. It comes from `fit`, `load`, `from_mcmc` or `from_samples`.
+    """A fitted operator. It comes from `fit`, `load`, `from_mcmc`, `from_svi` or `from_samples`.
 
     It holds the data and each draw's kernel, noise and loc, and computes in float64. Predictions
     mix over evenly spaced draws: as many as the job's size allows, and from `fit` at most 32.
     `thin` sets the number.
 
     Attributes:
-        method: `"nuts"`, `"laplace"` or `"map"` from `fit`; else `"mcmc"` or `"samples"`.
+        method: `"nuts"`, `"laplace"` or `"map"` from `fit`; else `"mcmc"`, `"svi"` or `"samples"`.
         calibration: How the bands are rescaled, or None if they are the model's own.
         prior: The name of the prior that `fit` kept. If it averages several, `kernel`, `samples`,
             `idata` and `summary` describe this one.
@@ -86,6 +96,7 @@ class Posterior:
     pareto_k: float | None = None
     notes: tuple[str, ...] = ()
     _partners: tuple[Partner, ...] = ()
+    _prior_draws: PriorDraws | None = None
 
     @classmethod
     def from_mcmc(
@@ -94,12 +105,20 @@ class Posterior:
         *args: Any,
         model_kwargs: Mapping[str, Any] | None = None,
         site: str | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        calibrate: bool = False,
+        groups: ArrayLike | None = None,
     ) -> "Posterior":
         """Replay the model of a finished run at each of its draws.
 
         Args:
             args, model_kwargs: The model's arguments, as they were given to `mcmc.run`.
             site: Which operator to predict with, if the model has several.
+            dims, coords: As in ArviZ: the names of each site's axes, and the labels along them.
+                Plates name their own axes.
+            calibrate: Whether to rescale the bands by the errors on held-out functions.
+            groups: `(n,)` labels. Functions that share one are held out together.
         """
         model = getattr(getattr(mcmc, "sampler", None), "model", None)
         if model is None:
@@ -107,7 +126,9 @@ class Posterior:
                 "from_mcmc takes a numpyro.infer.MCMC whose sampler has a model. For draws from "
                 "elsewhere, use Posterior.from_samples(model, samples, *args)."
             )
-        return cls._replayed(model, Draws.from_mcmc(mcmc), "mcmc", args, model_kwargs, site)
+        options = model_kwargs, site, dims, coords
+        parts = replayed_fields(model, Draws.from_mcmc(mcmc), args, *options)
+        return cls(method="mcmc", **parts)._holding_out(groups, calibrate)
 
     @classmethod
     def from_samples(
@@ -117,27 +138,37 @@ class Posterior:
         *args: Any,
         model_kwargs: Mapping[str, Any] | None = None,
         site: str | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        calibrate: bool = False,
+        groups: ArrayLike | None = None,
     ) -> "Posterior":
-        """As `from_mcmc`, for `samples` of shape `(draws, ...)` by site, such as those of SVI."""
-        arrays = {name: np.asarray(values) for name, values in samples.items()}
-        counts = {values.shape[:1] for values in arrays.values()}
-        if len(counts) > 1 or counts & {(), (0,)}:
-            raise ValueError(
-                "Every entry of samples needs a first axis of draws, of one length, but their "
-                f"shapes are { {name: x.shape for name, x in arrays.items()} }. For a single "
-                "draw, pass value[None]."
-            )
-        draws = Draws.single_chain(arrays, {})
-        return cls._replayed(model, draws, "samples", args, model_kwargs, site)
+        """As `from_mcmc`, for `samples` of shape `(draws, ...)` by site."""
+        options = model_kwargs, site, dims, coords
+        parts = replayed_fields(model, Draws.from_samples(samples), args, *options)
+        return cls(method="samples", **parts)._holding_out(groups, calibrate)
 
     @classmethod
-    def _replayed(
-        cls, model: Callable, draws: Draws, method: str, args: tuple, kwargs: Any, site: str | None
+    def from_svi(
+        cls,
+        svi: SVI,
+        result: Any,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        num_samples: int = 200,
+        seed: int = 0,
+        **options: Any,
     ) -> "Posterior":
-        site, ensemble = replay(model, draws.flat(), args, kwargs or {}, site)
-        ensemble = jax.tree.map(lambda x: x if x.dtype == bool else np.array(x, float), ensemble)
-        used = evenly(len(draws), in_float64(affordable)(ensemble))
-        return cls(ensemble, draws, used, site, method, ModelUnits.of(ensemble.processes))
+        """As `from_mcmc`, for draws from a trained guide. A point estimate gives one draw.
+
+        Args:
+            result: What `svi.run` or `svi.get_params` returned. It also sets the model's own
+                `numpyro.param` sites.
+            options: `site`, `dims`, `coords`, `calibrate` and `groups`, as in `from_mcmc`.
+        """
+        model, samples = svi_samples(svi, result, args, model_kwargs or {}, num_samples, seed)
+        posterior = cls.from_samples(model, samples, *args, model_kwargs=model_kwargs, **options)
+        return replace(posterior, method="svi")
 
     @property
     def grid(self) -> Domain:
@@ -175,8 +206,8 @@ class Posterior:
         *,
         parameters: ArrayLike | None = None,
         grid: Domain | None = None,
-        loc: ArrayLike | None = None,
-        noise: ArrayLike | None = None,
+        loc: ArrayLike | Callable | None = None,
+        noise: ArrayLike | Callable | None = None,
         include_noise: bool = True,
         calibrate: bool = True,
     ) -> Prediction:
@@ -190,8 +221,9 @@ class Posterior:
             grid: That of the new inputs and outputs, if it is not the training grid. A surrogate
                 from `fit` interpolates the inputs to the training grid. Where the inputs have a
                 domain of their own, it moves only the outputs.
-            loc, noise: Those of the new outputs. They are required where they varied by function
-                in training. A surrogate from `fit` has no `loc`.
+            loc, noise: Those of the new outputs, before any transform. They are required where they
+                varied by function in training. Each may be a function of one draw's samples, as in
+                `loc=lambda s: s["slope"] * inputs`. A surrogate from `fit` has no `loc`.
             include_noise: False for the operator's own outputs, without noise or residual.
             calibrate: False for the model's own bands.
         """
@@ -199,16 +231,20 @@ class Posterior:
         units.check_arguments(parameters, loc)
         grid = self.grid if grid is not None and self.grid.same_points(grid) else grid
         self.grid.check_same_domain(domain := grid or self.grid)
-        noise = units.names.outputs.broadcast(
-            "noise", units.names.inputs.in_run_order(noise, inputs)
+        loc, noise = self._at_draws(self._used, loc, noise, units.names.inputs, inputs)
+        query = partial(
+            Posterior._query, grid=grid, include_noise=include_noise, calibrate=calibrate
         )
-        arguments = inputs, parameters, grid, loc, noise, include_noise, calibrate
-        queries = tuple(each._query(*arguments) for each in (self, *self._others))
+        queries = (
+            query(self, inputs, parameters, loc, noise),
+            *(query(each, inputs, parameters, loc, averaged(noise)) for each in self._others),
+        )
         self._warn_if_far(queries[0].inputs, queries[0].input_domain)
         runs = (
             units.names.inputs.run_coordinate(inputs, parameters) if units.names.same_runs else None
         )
-        return Prediction(Mixture(queries, units.inside(domain)), units.names.outputs, runs)
+        mixture = Mixture(queries, units.inside(domain), units.transform.on(self.grid, domain))
+        return Prediction(mixture, units.names.outputs, runs)
 
     @in_float64
     def input_distance(
@@ -299,8 +335,8 @@ class Posterior:
         outputs: ArrayLike,
         *,
         parameters: ArrayLike | None = None,
-        loc: ArrayLike | None = None,
-        noise: ArrayLike | None = None,
+        loc: ArrayLike | Callable | None = None,
+        noise: ArrayLike | Callable | None = None,
     ) -> "Posterior":
         """A posterior that is also conditioned on more runs. NaN marks a missing output.
 
@@ -308,8 +344,12 @@ class Posterior:
         `loc` and `noise` are those of the new runs, as in `predict`.
         """
         self._units.check_arguments(parameters, loc)
-        runs = inputs, outputs, parameters, loc, noise
-        ensemble = with_more_data(self._ensemble, self._units, *runs)
+        every, labels = np.arange(len(self)), self._units.names.outputs
+        loc, noise = self._at_draws(every, loc, noise, labels, outputs)
+        ensemble = with_more_data(
+            self._ensemble, self._units, inputs, outputs, parameters, loc, noise
+        )
+        runs = inputs, outputs, parameters, loc, averaged(noise)
         partners = tuple(
             replace(x, ensemble=to_numpy(with_more_data(x.ensemble, x.units, *runs, screen=False)))
             for x in self._partners
@@ -318,7 +358,8 @@ class Posterior:
         if groups is not None:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
-        return replace(self, _ensemble=to_numpy(ensemble), _groups=groups, _partners=partners)
+        changes = {"_groups": groups, "_partners": partners, "_prior_draws": None}
+        return replace(self, _ensemble=to_numpy(ensemble), **changes)
 
     def thin(self, count: int) -> "Posterior":
         """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""
@@ -331,10 +372,23 @@ class Posterior:
     def idata(self) -> Any:
         """The draws for ArviZ: an `InferenceData`, or from ArviZ 1 on a `DataTree`.
 
-        Its `log_likelihood` is each function's leave-one-out log density, in the user's units and
-        uncalibrated. That is computed when first read, and costs a factorisation for each draw.
+        Its `log_likelihood` and `posterior_predictive` are for each function given the others, in
+        the user's units and uncalibrated. They and `prior_predictive` are computed when first read,
+        at a factorisation or two for each draw.
         """
-        return report.inference_data(self._draws, self._ensemble, self._units, self._site)
+        return in_float64(self._arviz.inference_data)()
+
+    def loo_pit(self) -> xarray.DataArray:
+        """The probability below each training output, with its whole function left out.
+
+        It is exact at each draw. The draws are weighted as they would be without that function.
+
+        Returns:
+            The outputs' shape, with NaN at gaps and fixed points. If the model is right, the values
+            are uniform between 0 and 1, though those of one function are not independent.
+        """
+        self._require_observed("loo_pit")
+        return self._arviz.pit()
 
     @in_float64
     def summary(self) -> "pandas.DataFrame":
@@ -348,9 +402,15 @@ class Posterior:
             extra["pareto_k"] = self.pareto_k
         return report.summary(self.idata, self.method in ("nuts", "mcmc"), extra)
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write one netCDF file, which `load` reads. If that fails, an older file stays whole."""
-        storage.write(path, self)
+    @in_float64
+    def save(self, path: str | os.PathLike, *, log_likelihood: bool | None = None) -> None:
+        """Write one netCDF file, which `load` reads. If that fails, an older file stays whole.
+
+        Args:
+            log_likelihood: Whether to store that group, for those who open the file with ArviZ
+                alone. By default it is stored if it is known, or takes only seconds.
+        """
+        storage.write(path, self, partial(self._arviz.to_save, log_likelihood))
 
     def __repr__(self) -> str:
         functions = self._ensemble.outputs.shape[1]
@@ -369,9 +429,10 @@ class Posterior:
         self,
         inputs: Any,
         parameters: Any,
-        grid: Domain | None,
         loc: Any,
         noise: Any,
+        *,
+        grid: Domain | None,
         include_noise: bool,
         calibrate: bool,
     ) -> Query:
@@ -398,6 +459,41 @@ class Posterior:
         if noise is not None:
             query = replace(query, noise=query.noise / outputs.scale)
         return replace(query, to_user=ToUser(outputs, calibration), single=single)
+
+    def _at_draws(
+        self, draws: np.ndarray, loc: Any, noise: Any, labels: Labels, runs: Any
+    ) -> list[Any]:
+        """`loc` and `noise` for these `draws`, aligned with `runs`, which have these `labels`."""
+        samples = {k: x[draws] for k, x in self.samples.items() if callable(loc) or callable(noise)}
+
+        def align(name: str, values: Any) -> Any:
+            return self._units.names.outputs.broadcast(name, labels.in_run_order(values, runs))
+
+        given = {"loc": loc, "noise": noise}
+        return [at_draws(name, x, samples, partial(align, name)) for name, x in given.items()]
+
+    @in_float64
+    def _holding_out(self, groups: Any, calibrate: bool) -> "Posterior":
+        """With these groups of functions, and if `calibrate` a calibration by holding each out."""
+        posterior = replace(self, _groups=as_groups(groups, self._ensemble.outputs.shape[1]))
+        if not calibrate:
+            return posterior
+        self._require_observed("calibrate=True")
+        predictor, validation = posterior._predictor, posterior._validation
+        calibration = calibration_of(self._ensemble, validation)
+        return with_results(replace(posterior, calibration=calibration), predictor, validation)
+
+    def _require_observed(self, feature: str) -> None:
+        if len(self._ensemble.outputs) > 1:
+            raise ValueError(
+                f"{feature} needs observed outputs, but those of {self._site!r} are latent. Check "
+                "the model's observed sites with numpyro.infer.Predictive."
+            )
+
+    @cached_property
+    def _arviz(self) -> Groups:
+        checks = PredictiveChecks(self._ensemble, self._units, len(self))
+        return Groups(self._draws, checks, self._site, self._prior_draws)
 
     @cached_property
     def _others(self) -> tuple["Posterior", ...]:

@@ -140,7 +140,7 @@ def _paths(
             variance = jnp.moveaxis(variance, 0, -1)
             gaussian = to_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
             deviation = gaussian.output_scale * merge_channel_sets(deviation) * moving
-            states = gaussian.mean + scale * deviation
+            states = units.transform(gaussian.mean + scale * deviation)
             return (paths, states), states
 
         def one_tile(tile: tuple) -> Array:

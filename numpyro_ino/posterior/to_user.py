@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.transforms import Affine
 from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.spectral.modes import fourier_modes
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.error_patterns import spectrum_by_mode
 from numpyro_ino.linalg.matrices import safe_sqrt
-from numpyro_ino.preprocessing.units import Affine
 from numpyro_ino.solvers.spectral.predictive import ModalCovariance
 
 

@@ -41,7 +41,7 @@ def path_scale(ensemble: Ensemble, units: Units, horizon: int, roll: Roll) -> np
         `(channels,)`; ones if the pairs form no trajectories.
     """
     inputs = units.restore_inputs(np.asarray(ensemble.processes.inputs[0]))
-    outputs = units.outputs.restore(np.asarray(ensemble.outputs[0]))
+    outputs = units.restore_outputs(np.asarray(ensemble.outputs[0]))
     outputs = np.where(ensemble.observed, outputs, np.nan)
     channels = outputs.shape[-1]
     whole = find_trajectories(inputs, np.concatenate([outputs, inputs[..., channels:]], -1))

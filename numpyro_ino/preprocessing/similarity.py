@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -95,6 +96,20 @@ def stretches(trajectories: list[np.ndarray]) -> np.ndarray:
     for each in trajectories:
         for stretch in np.array_split(each, math.ceil(len(each) / longest)):
             labels[stretch] = stretch[0]
+    return labels
+
+
+def as_groups(groups: Any, count: int) -> np.ndarray | None:
+    """The user's labels of `count` functions, as numbers from 0."""
+    if groups is None:
+        return None
+    if np.shape(groups) != (count,):
+        raise ValueError(
+            f"groups has shape {np.shape(groups)}, not ({count},): give one label per function."
+        )
+    labels = np.unique(groups, return_inverse=True)[1]
+    if not labels.any():
+        raise ValueError("groups needs at least two labels, so that one can be held out.")
     return labels
 
 

@@ -12,37 +12,12 @@ from jax import Array
 from numpyro_ino.checks import as_floats, check_channels, check_finite, warn
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.query import as_batch, read_new_inputs
+from numpyro_ino.distributions.transforms import Affine, Transform
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.labels import Labels, align_parameters
 from numpyro_ino.precision import array_module, to_numpy
 from numpyro_ino.preprocessing.gaps import InputGaps, mask_on
-
-
-class Affine(eqx.Module):
-    """value = offset + scale · standard. Both have the values' axes, with a first of length 1."""
-
-    offset: Any
-    scale: Any
-
-    def standardise(self, values: Any) -> Any:
-        return (values - self.offset) / self.scale
-
-    def restore(self, standard: Any) -> Any:
-        return self.offset + self.scale * standard
-
-    def normalise_by_channel(self, values: Any) -> Any:
-        """`values` shifted and scaled by one number per channel, which keeps their profiles."""
-        space = tuple(range(self.scale.ndim - 1))
-        return (values - self.offset.mean(space)) / self.scale.max(space)
-
-    def on(self, domain: Domain, target: Domain) -> "Affine":
-        """The map for functions on `target`, if this one is for those on `domain`."""
-        if domain == target:
-            return self
-        offset, scale = to_numpy([domain.interpolate(x, target) for x in (self.offset, self.scale)])
-        least = self.scale.min(tuple(range(self.scale.ndim - 1)))
-        return Affine(offset, array_module(scale).maximum(scale, least))
 
 
 @dataclass(frozen=True)
@@ -65,6 +40,7 @@ class Units(eqx.Module):
     Attributes:
         outputs: The map of the outputs, on `domain`, which is that of the training outputs.
         input_domain, crosses: The fields of `source`.
+        transform: What follows `outputs` on the way to the user.
     """
 
     outputs: Affine
@@ -72,11 +48,30 @@ class Units(eqx.Module):
     input_domain: Domain = eqx.field(static=True)
     crosses: bool = eqx.field(static=True)
     names: Names = eqx.field(static=True)
+    transform: Transform = eqx.field(default=Transform(), kw_only=True)
 
     @property
     def source(self) -> InputDomain:
         """Where the user's inputs lie."""
         return InputDomain(self.input_domain, self.crosses)
+
+    def restore_outputs(self, standard: Any) -> Any:
+        """The process's outputs in the user's units."""
+        return self.transform(self.outputs.restore(standard))
+
+    def log_slope(self, standard: Any) -> Any:
+        """The logarithm of the derivative of `restore_outputs`."""
+        return np.log(self.outputs.scale) + self.transform.log_slope(self.outputs.restore(standard))
+
+    def standard_outputs(self, outputs: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        """The user's outputs as the process sees them; 0 where they are not `counted`."""
+        standard = np.where(counted, self.outputs.standardise(self.transform.inverse(outputs)), 0)
+        if not (finite := np.isfinite(standard)).all():
+            raise ValueError(
+                f"outputs holds {outputs[~finite][0]}, which the model's transform cannot produce. "
+                "Correct that value, or mark it missing with NaN."
+            )
+        return standard
 
     @property
     def has_input_functions(self) -> bool:
@@ -125,9 +120,10 @@ class ModelUnits(Units):
     """Those of a user's own model, whose process sees the data as they are."""
 
     @classmethod
-    def of(cls, process: Process) -> "ModelUnits":
+    def of(cls, process: Process, labels: Labels, transform: Transform) -> "ModelUnits":
         ones, source = np.ones((1,) * (process.domain.ndim + 2)), process.source
-        return cls(Affine(0 * ones, ones), process.domain, source.given, source.crosses, Names())
+        domains = process.domain, source.given, source.crosses
+        return cls(Affine(0 * ones, ones), *domains, Names(outputs=labels), transform=transform)
 
     def check_arguments(self, parameters: Any, loc: Any) -> None:
         if parameters is not None:

@@ -48,6 +48,8 @@ INDUCING_SUBSET, INDUCING_MODE_SUBSET = 700, 1500
 
 # A few steps of L-BFGS tell the starts apart, and this many more rank the candidates.
 FIRST_STEPS, SEARCH_STEPS = 20, 60
+# Adam trains a prior's many `numpyro.param` values. This costs about a quarter of what NUTS does.
+ADAM_STEPS = 500
 # This many functions give the inputs' spectrum, which only sets a hyperparameter's unit.
 FUNCTIONS_FOR_POWER = 200
 

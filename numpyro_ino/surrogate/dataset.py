@@ -22,6 +22,7 @@ from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
 from numpyro_ino.preprocessing.gaps import InputGaps, complete_outputs
 from numpyro_ino.preprocessing.screening import warn_of_contradictions, with_seams
 from numpyro_ino.preprocessing.similarity import (
+    as_groups,
     find_trajectories,
     first_copies,
     held_out_groups,
@@ -93,10 +94,7 @@ class Dataset:
             noise = np.asarray(
                 as_noise(names.outputs.broadcast("noise", noise), shape, grid, ~observed)
             )
-        if groups is not None and np.shape(groups) != (count,):
-            raise ValueError(
-                f"groups has shape {np.shape(groups)}, not ({count},): give one label per function."
-            )
+        groups = as_groups(groups, count)
         declared, grid = grid, with_seams(grid, values, observed)
         source = InputDomain(grid) if source.given == declared and not source.crosses else source
 
@@ -234,8 +232,7 @@ def _groups(groups: Any, say: Callable[[str], None], *inputs: Any) -> np.ndarray
             "Every function has the same inputs, so nothing can be learnt of other ones. If "
             "the runs differ in scalars, pass those as parameters=."
         )
-    if groups is not None and len(np.unique(groups)) == 1:
-        raise ValueError("groups needs at least two labels, so that one can be held out.")
+    groups = as_groups(groups, len(copies))  # of which some may have been left out
     if repeats := np.sum(copies != np.arange(len(copies))):
         say(f"{repeats} of the {len(copies)} inputs repeat others, and are held out with them.")
     return held_out_groups(groups, copies)

@@ -18,7 +18,7 @@ from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.model import SITE
 from numpyro_ino.surrogate.notes import shortcuts, warn_of_trouble
 from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.sampling import Sampler, draw
+from numpyro_ino.surrogate.sampling import Sampler, draw, prior_draws
 from numpyro_ino.surrogate.scores import score
 from numpyro_ino.surrogate.search import converge
 from numpyro_ino.surrogate.selection import select_candidates
@@ -130,5 +130,6 @@ def fit(
         pareto_k=main.sample.pareto_k,
         notes=tuple(log.notes),
         _partners=partners,
+        _prior_draws=prior_draws(optimum),
     )
     return with_results(posterior, main.ensemble, main.validation)

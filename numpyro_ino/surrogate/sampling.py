@@ -11,6 +11,7 @@ from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference.chains import run_chains
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.laplace import laplace_draws
+from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.surrogate.plan import Plan
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.search import Optimum
@@ -89,6 +90,14 @@ def draw(
         )
     sample = _sample(method, optimum, positions[None], {"lp": -energies[None]})
     return sample._replace(pareto_k=pareto_k)
+
+
+def prior_draws(optimum: Optimum) -> PriorDraws | None:
+    """The draws that started the search, as the user sees them; None if nothing is inferred."""
+    if not optimum.potential.size:
+        return None
+    sample = _sample("prior", optimum, optimum.potential.prior_draws[None], {})
+    return PriorDraws.of(sample.draws.flat(), sample.ensemble)
 
 
 def _sample(

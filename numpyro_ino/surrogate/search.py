@@ -9,6 +9,7 @@ from jax import Array
 
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
+from numpyro_ino.inference.adam import MANY_PARAMETERS, descend_with_adam
 from numpyro_ino.inference.modes import (
     Mode,
     Point,
@@ -75,6 +76,12 @@ def search_for_mode(trial: Trial, progress: Progress) -> Search:
     candidate, likelihood = trial.candidate, trial.plan.cheap
     potential = trial.potential(likelihood)
     starts = starting_points(potential, candidate.limits.starts)
+    if potential.size > MANY_PARAMETERS and _params(potential, starts[0]):
+        steps = progress.tracker(f"{candidate.name} prior, Adam")(range(budget.ADAM_STEPS))
+        batches = (batch for _, batch in zip(steps, trial.minibatches(likelihood), strict=False))
+        end = descend_with_adam(batches, starts[0], budget.ADAM_STEPS)
+        trial, rest = _hold_params(trial, potential, end, progress)
+        potential, starts = trial.potential(likelihood), [rest]
     tracked = progress.tracker(f"{candidate.name} prior, starts")
     if len(starts) > 1 and not candidate.seeks_rivals:
         starts = [descend_from_each(potential, tracked(starts), budget.FIRST_STEPS)[0].position]
@@ -103,15 +110,28 @@ def converge(search: Search, method: str, progress: Progress) -> Optimum:
             potential = replace(potential, on_gradient=status.update)
             mode = follow_mode(potential, mode, curvature=method != "map")
 
-        sites = potential.latents.unravel(mode.position)
-        if params := {name: x for name, x in sites.items() if name.endswith(FREE_SUFFIX)}:
-            trial = trial.holding(params)
+        if _params(potential, mode.position):
+            trial, rest = _hold_params(trial, potential, mode.position, progress)
             potential = trial.potential(likelihood, search.outputs)
-            rest = [x.ravel() for name, x in sites.items() if name not in params]
-            mode = find_mode(potential, np.concatenate([np.zeros(0), *rest]))
-            names = ", ".join(name.removesuffix(FREE_SUFFIX) for name in params)
-            progress.say(f"Optimised {names}, from numpyro.param: all draws share the optimum.")
+            mode = find_mode(potential, rest)
     return Optimum(trial, likelihood, replace(potential, on_gradient=lambda: None), mode, rival)
+
+
+def _params(potential: Potential, position: np.ndarray) -> dict[str, np.ndarray]:
+    """The sites that stand for a `numpyro.param`."""
+    sites = potential.latents.unravel(position)
+    return {name: x for name, x in sites.items() if name.endswith(FREE_SUFFIX)}
+
+
+def _hold_params(
+    trial: Trial, potential: Potential, position: np.ndarray, progress: Progress
+) -> tuple[Trial, np.ndarray]:
+    """The trial with each `numpyro.param` held at `position`, and the rest of that position."""
+    params, sites = _params(potential, position), potential.latents.unravel(position)
+    names = ", ".join(name.removesuffix(FREE_SUFFIX) for name in params)
+    progress.say(f"Optimised {names}, from numpyro.param: all draws share the optimum.")
+    rest = [x.ravel() for name, x in sites.items() if name not in params]
+    return trial.holding(params), np.concatenate([np.zeros(0), *rest])
 
 
 @jax.jit

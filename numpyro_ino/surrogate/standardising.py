@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_ino.distributions.transforms import Affine
 from numpyro_ino.preprocessing.similarity import varying_channels
-from numpyro_ino.preprocessing.units import Affine, StandardUnits
+from numpyro_ino.preprocessing.units import StandardUnits
 from numpyro_ino.surrogate.dataset import Dataset
 
 # A constant output is given this share of its size as its spread, and so bands of next to nothing.

@@ -1,5 +1,6 @@
 """One candidate on one data set: its units, its model and its plan."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -84,7 +85,24 @@ class Trial:
 
         It counts a random subset of the functions and of their values, and no constant channel.
         """
-        rng, process = np.random.default_rng(self.job.seed), self.model.process
+        seed, candidate = self.job.seed, self.candidate
+        model = self._subset(likelihood, outputs, np.random.default_rng(seed))
+        return Potential.of(model, seed, candidate.programs, candidate.prior_scale)
+
+    def minibatches(self, likelihood: MarginalLikelihood) -> Iterator[Potential]:
+        """`potential` without end, each time of a new subset where one program can serve both."""
+        potential, rng = self.potential(likelihood), np.random.default_rng(self.job.seed + 1)
+        structure = jax.tree.structure(potential.model)
+        while True:
+            yield potential
+            model = self._subset(likelihood, None, rng)
+            if jax.tree.structure(model) == structure:  # which holds the number of gaps
+                potential = replace(potential, model=model)
+
+    def _subset(
+        self, likelihood: MarginalLikelihood, outputs: np.ndarray | None, rng: np.random.Generator
+    ) -> Model:
+        process = self.model.process
         rows = np.sort(rng.permutation(len(process.inputs))[: likelihood.functions])
 
         def counted(values: Any) -> Any:
@@ -108,10 +126,7 @@ class Trial:
         likelihood.solver.check(
             self.job.covariance.with_inputs(process.inputs), process.noise_structure
         )
-        model = jax.device_put(Model(self.model.hyperprior, process, outputs))
-        return Potential.of(
-            model, self.job.seed, self.candidate.programs, self.candidate.prior_scale
-        )
+        return jax.device_put(Model(self.model.hyperprior, process, outputs))
 
     def holding(self, held: dict[str, np.ndarray]) -> "Trial":
         """The same trial with some more latent sites held at these values."""

@@ -1,0 +1,176 @@
+"""Maps from the values that a process models to the user's outputs, point by point.
+
+Each takes arrays that end in the axes `(count, *domain.shape, channels)`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.matrices import diagonals, safe_sqrt
+from numpyro_ino.precision import array_module, to_numpy
+
+# Expectations under a standard normal use the trapezoidal rule, which converges geometrically.
+_NODES = np.linspace(-8, 8, 129)
+_WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
+# The terms of Mehler's series for a covariance, each with its normalised Hermite polynomial.
+_TERMS = 24
+_HERMITE = np.polynomial.hermite_e.hermevander(_NODES, _TERMS)[:, 1:] / np.sqrt(
+    [float(math.factorial(k + 1)) for k in range(_TERMS)]
+)
+
+
+class Affine(eqx.Module):
+    """value = offset + scale · standard. Both have the values' axes, with a first of length 1."""
+
+    offset: Any
+    scale: Any
+
+    def standardise(self, values: Any) -> Any:
+        return (values - self.offset) / self.scale
+
+    def restore(self, standard: Any) -> Any:
+        return self.offset + self.scale * standard
+
+    def normalise_by_channel(self, values: Any) -> Any:
+        """`values` shifted and scaled by one number per channel, which keeps their profiles."""
+        space = tuple(range(self.scale.ndim - 1))
+        return (values - self.offset.mean(space)) / self.scale.max(space)
+
+    def on(self, domain: Domain, target: Domain) -> "Affine":
+        """The map for functions on `target`, if this one is for those on `domain`."""
+        if domain == target:
+            return self
+        offset, scale = to_numpy([domain.interpolate(x, target) for x in (self.offset, self.scale)])
+        least = self.scale.min(tuple(range(self.scale.ndim - 1)))
+        return Affine(offset, array_module(scale).maximum(scale, least))
+
+
+class Transform(eqx.Module):
+    """The identity. A subclass is any increasing map."""
+
+    def __call__(self, values: Any) -> Any:
+        return values
+
+    def inverse(self, outputs: Any) -> Any:
+        """The process's values; not finite where `outputs` lie outside the map's range."""
+        return outputs
+
+    def log_slope(self, values: Any) -> Any:
+        """The logarithm of the map's derivative."""
+        return array_module(values).zeros_like(values)
+
+    def moments(self, mean: Array, variance: Array) -> tuple[Array, Array]:
+        """The outputs' mean and variance, if the values are normal with these."""
+        return mean, variance
+
+    def project(self, gaussian: Gaussian, matrix: Array) -> tuple[Array, Array]:
+        """As `Gaussian.project`, of the outputs."""
+        return gaussian.project(matrix)
+
+    def projection_width(self, rows: int, size: int) -> int:
+        """How many arrays of an output's `size` it takes to project on this many `rows`."""
+        return rows
+
+    def on(self, domain: Domain, target: Domain) -> "Transform":
+        """The map for functions on `target`, if this one is for those on `domain`."""
+        return self
+
+
+class Curve(NamedTuple):
+    """An increasing function. Each part is called as `part(numpy or jax.numpy, values)`."""
+
+    forward: Callable
+    inverse: Callable
+    log_slope: Callable
+
+
+CURVES = {
+    "linear": Curve(lambda xp, x: x, lambda xp, y: y, lambda xp, x: xp.zeros_like(x)),
+    "exp": Curve(lambda xp, x: xp.exp(x), lambda xp, y: xp.log(y), lambda xp, x: x),
+    "softplus": Curve(
+        lambda xp, x: xp.logaddexp(0, x),
+        lambda xp, y: y + xp.log(-xp.expm1(-y)),
+        lambda xp, x: -xp.logaddexp(0, -x),
+    ),
+    "sigmoid": Curve(
+        lambda xp, x: xp.exp(-xp.logaddexp(0, -x)),
+        lambda xp, y: xp.log(y) - xp.log1p(-y),
+        lambda xp, x: -xp.logaddexp(0, x) - xp.logaddexp(0, -x),
+    ),
+}
+
+
+class Warp(Transform):
+    """outer(curve(inner(values))), where `curve` names one of `CURVES`."""
+
+    inner: Affine
+    curve: str = eqx.field(static=True)
+    outer: Affine
+
+    def __call__(self, values: Any) -> Any:
+        xp = array_module(self, values)
+        return self.outer.restore(CURVES[self.curve].forward(xp, self.inner.restore(values)))
+
+    def inverse(self, outputs: Any) -> Any:
+        xp, curved = array_module(self, outputs), self.outer.standardise(outputs)
+        with np.errstate(all="ignore"):
+            return self.inner.standardise(CURVES[self.curve].inverse(xp, curved))
+
+    def log_slope(self, values: Any) -> Any:
+        xp = array_module(self, values)
+        own = CURVES[self.curve].log_slope(xp, self.inner.restore(values))
+        return own + xp.log(self.inner.scale * self.outer.scale)
+
+    def moments(self, mean: Array, variance: Array) -> tuple[Array, Array]:
+        if self.curve == "exp":  # whose tail is too heavy for the quadrature
+            spread = self.inner.scale**2 * variance
+            average = jnp.exp(self.inner.restore(mean) + spread / 2)
+            return self.outer.restore(average), (self.outer.scale * average) ** 2 * jnp.expm1(
+                spread
+            )
+        median, std = self(mean), safe_sqrt(variance)
+
+        def add(sums: tuple, node: tuple) -> tuple:
+            change = self(mean + std * node[0]) - median
+            return (sums[0] + node[1] * change, sums[1] + node[1] * change**2), None
+
+        (shift, square), _ = jax.lax.scan(add, (0 * median, 0 * median), (_NODES, _WEIGHTS))
+        return median + shift, square - shift**2
+
+    def project(self, gaussian: Gaussian, matrix: Array) -> tuple[Array, Array]:
+        shape, count = gaussian.mean.shape, len(gaussian.mean)
+        rows = matrix.reshape(len(matrix), -1)
+        _, covariance = gaussian.project(jnp.eye(rows.shape[1]).reshape(-1, *shape[1:]))
+        std = safe_sqrt(diagonals(covariance))
+        mean, variance = self.moments(gaussian.mean, std.reshape(shape) ** 2)
+        unit = jnp.where(std > 0, std, 1)
+        correlation = covariance / unit[:, :, None] / unit[:, None]
+        nodes = _NODES.reshape(-1, *[1] * len(shape))
+        values = self(gaussian.mean + std.reshape(shape) * nodes) - mean
+        terms = jnp.tensordot(_HERMITE.T * _WEIGHTS, values, 1).reshape(_TERMS, count, -1)
+        # What the series leaves of each variance goes into one more term.
+        rest = safe_sqrt(jnp.maximum(variance.reshape(count, -1) - jnp.sum(terms**2, 0), 0))
+
+        def horner(total: Array, term: Array) -> tuple[Array, None]:
+            return correlation * (total + term[:, :, None] * term[:, None]), None
+
+        terms = jnp.concatenate([terms, rest[None]])
+        total, _ = jax.lax.scan(horner, jnp.zeros_like(covariance), terms, reverse=True)
+        return mean.reshape(count, -1) @ rows.T, rows @ total @ rows.T
+
+    def projection_width(self, rows: int, size: int) -> int:
+        return max(rows, size, len(_NODES))
+
+    def on(self, domain: Domain, target: Domain) -> "Warp":
+        inner, outer = (x.on(domain, target) for x in (self.inner, self.outer))
+        return replace(self, inner=inner, outer=outer)
