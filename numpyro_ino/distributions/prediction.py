@@ -245,7 +245,7 @@ class Prediction(FunctionDistribution):
         mean, root = (
             array_module(x).concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True)
         )
-        results = mean, root, np.broadcast_to(self._mixture.weights, mean.shape[:2])
+        results: tuple[Any, ...] = mean, root, np.broadcast_to(self._mixture.weights, mean.shape[:2])
         return tuple(x[0] if self._query.single else x for x in results)
 
     @_in_own_precision

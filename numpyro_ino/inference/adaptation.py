@@ -7,7 +7,7 @@ minimizing Fisher divergence").
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -57,7 +57,8 @@ def tune(
     """Run NUTS from `mode` in growing windows, until a new metric would gain little."""
     offset = safe_spread(potential, mode, rng) * rng.normal(size=potential.size)
     state = state_at(potential, mode.position + mode.root @ offset)
-    metric, gradients, earlier = Metric.of(mode.root, Skew.none(potential.size)), 0, []
+    metric, gradients = Metric.of(mode.root, Skew.none(potential.size)), 0
+    earlier: list[Any] = []
     for number, (length, depth) in enumerate(_WINDOWS):
         adaptation, states = DualAveraging(target_accept_prob), []
         for _ in range(length):
@@ -116,7 +117,7 @@ def _fit_skew(draws: State, skew: Skew) -> Skew:
         y, _, gradients = skew.inverse.carry(draws)
         y, gradients = y - y.mean(0), gradients - gradients.mean(0)
         if count > size:  # a smaller matrix with the same singular values
-            cross = np.linalg.qr(y, "r") @ np.linalg.qr(gradients, "r").T
+            cross = np.linalg.qr(y).R @ np.linalg.qr(gradients).R.T
         else:
             cross = y @ gradients.T
         return 2 * (np.linalg.norm(cross, "nuc") - np.sum(y * gradients)) / count

@@ -72,14 +72,17 @@ def _by_fold(member: Ensemble, groups: np.ndarray) -> tuple[np.ndarray, np.ndarr
         rest = Ensemble(
             replace(process, observed=visible, missing=None, scattered=None), member.outputs
         )
-        loc, noise = (
-            np.broadcast_to(x[0], (len(outputs), *x.shape[2:]))[out, None]
-            for x in (process.loc, process.noise)
-        )
-        loc = loc if process.loc.shape[1] > 1 else None  # which also applies any slope
+        # Without a `loc` of its own, a query applies the trained one, and any slope.
+        loc = _of_functions(process.loc, out) if process.loc.shape[1] > 1 else None
+        noise = _of_functions(process.noise, out)
         read_on = process.source.read_on(process.domain)
         query = Query(rest, process.inputs[0][out], loc, noise, process.domain, read_on)
         chunks = list(Mixture((query,)).marginals())
         mean, variance[out] = (np.concatenate(x, 1)[0] for x in zip(*chunks, strict=True))
         errors[out] = outputs[out] - mean
     return errors, variance
+
+
+def _of_functions(values: Any, chosen: np.ndarray) -> Any:
+    """The `chosen` functions' rows of one draw's `values`, laid out as a `Query` takes them."""
+    return np.broadcast_to(values[0], (len(chosen), *values.shape[2:]))[chosen, None]

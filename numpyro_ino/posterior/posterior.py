@@ -358,8 +358,8 @@ class Posterior:
         if groups is not None:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
-        changes = {"_groups": groups, "_partners": partners, "_prior_draws": None}
-        return replace(self, _ensemble=to_numpy(ensemble), **changes)
+        updated = replace(self, _ensemble=to_numpy(ensemble), _partners=partners, _groups=groups)
+        return replace(updated, _prior_draws=None)
 
     def thin(self, count: int) -> "Posterior":
         """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""

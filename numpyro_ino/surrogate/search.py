@@ -79,8 +79,8 @@ def search_for_mode(trial: Trial, progress: Progress) -> Search:
     if potential.size > MANY_PARAMETERS and _params(potential, starts[0]):
         steps = progress.tracker(f"{candidate.name} prior, Adam")(range(budget.ADAM_STEPS))
         batches = (batch for _, batch in zip(steps, trial.minibatches(likelihood), strict=False))
-        end = descend_with_adam(batches, starts[0], budget.ADAM_STEPS)
-        trial, rest = _hold_params(trial, potential, end, progress)
+        trained = descend_with_adam(batches, starts[0], budget.ADAM_STEPS)
+        trial, rest = _hold_params(trial, potential, trained, progress)
         potential, starts = trial.potential(likelihood), [rest]
     tracked = progress.tracker(f"{candidate.name} prior, starts")
     if len(starts) > 1 and not candidate.seeks_rivals:

@@ -92,11 +92,11 @@ class Trial:
     def minibatches(self, likelihood: MarginalLikelihood) -> Iterator[Potential]:
         """`potential` without end, each time of a new subset where one program can serve both."""
         potential, rng = self.potential(likelihood), np.random.default_rng(self.job.seed + 1)
-        structure = jax.tree.structure(potential.model)
+        structure: Any = jax.tree.structure(potential.model)
         while True:
             yield potential
             model = self._subset(likelihood, None, rng)
-            if jax.tree.structure(model) == structure:  # which holds the number of gaps
+            if structure == jax.tree.structure(model):  # which holds the number of gaps
                 potential = replace(potential, model=model)
 
     def _subset(
@@ -113,7 +113,7 @@ class Trial:
         outputs = counted(self.model.outputs if outputs is None else outputs)
         observed = counted(self.data.observed & self.data.grid.free[..., None])
         if likelihood.imputed:  # the Kronecker solver drops the nodes that no function has
-            nodes = self.data.observed.any(0)[..., self.data.varying]
+            nodes = self.data.observed[..., self.data.varying].any(0)
             observed = observed | (nodes if isinstance(likelihood.solver, Kronecker) else True)
         observed = observed & (rng.random((*outputs.shape[:-1], 1)) < likelihood.share)
         process = replace(
