@@ -245,8 +245,8 @@ class Prediction(FunctionDistribution):
         mean, root = (
             array_module(x).concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True)
         )
-        results: tuple[Any, ...] = mean, root, np.broadcast_to(self._mixture.weights, mean.shape[:2])
-        return tuple(x[0] if self._query.single else x for x in results)
+        weights: Any = np.broadcast_to(self._mixture.weights, mean.shape[:2])
+        return tuple(x[0] if self._query.single else x for x in (mean, root, weights))
 
     @_in_own_precision
     def _moments(self) -> tuple[Array, Array, Array]:
@@ -274,7 +274,8 @@ class Prediction(FunctionDistribution):
         """Join each result over the chunks of functions."""
         results = zip(*to_numpy(list(parts)), strict=True)
         joined = (array_module(x).concatenate(x).reshape(self.shape()) for x in results)
-        return jax.device_put(tuple(self._outside_as(np.nan, x) for x in joined))
+        # Put together, the unused ones would stay in a gradient, which then fails on JAX 0.10.
+        return tuple(jax.device_put(self._outside_as(np.nan, x)) for x in joined)
 
     def _outside_as(self, fill: float, values: Any) -> Any:
         """`values`, which end in the event's shape, with `fill` at the nodes outside the domain."""

@@ -116,10 +116,8 @@ def _fit_skew(draws: State, skew: Skew) -> Skew:
         """Under the best root."""
         y, _, gradients = skew.inverse.carry(draws)
         y, gradients = y - y.mean(0), gradients - gradients.mean(0)
-        if count > size:  # a smaller matrix with the same singular values
-            cross = np.linalg.qr(y).R @ np.linalg.qr(gradients).R.T
-        else:
-            cross = y @ gradients.T
+        # This has the singular values of y @ gradients.T, and is smaller if there are many draws.
+        cross = np.linalg.qr(y).R @ np.linalg.qr(gradients).R.T
         return 2 * (np.linalg.norm(cross, "nuc") - np.sum(y * gradients)) / count
 
     count, size = draws.position.shape
