@@ -54,10 +54,12 @@ nav:
       - tutorials/07_rollout.md
       - tutorials/08_active_learning.md
       - tutorials/09_measured_data.md
+      - tutorials/10_hierarchical_model.md
   - Guide:
       - surrogates.md
       - measured.md
       - models.md
+      - checks.md
       - kernels.md
       - grids.md
       - data.md
