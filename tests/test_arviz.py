@@ -79,13 +79,11 @@ def test_arvizs_own_checks_run_with_a_gap_and_agree(solver):
     if OLD:
         az.plot_ppc(idata, num_pp_samples=3)
         az.plot_ppc(idata, group="prior", num_pp_samples=3)
-        assert az.loo_pit(idata, y="u_average").shape == (6,)
-        weights = np.full((*U.shape, 300), -np.log(300))
-        sampled = az.loo_pit(idata, y="u", log_weights=weights)
+        sampled = az.loo_pit(posterior.pit_idata, y="u")
     else:
         az.plot_ppc_dist(idata, num_samples=3)
         az.plot_ppc_dist(idata, group="prior_predictive", num_samples=3)
-        sampled = az.loo_pit(idata)["u"]
+        sampled = az.loo_pit(posterior.pit_idata)["u"]
     plt.close("all")
     assert np.nanmax(np.abs(np.asarray(sampled) - exact.values)) < 0.15
 

@@ -12,7 +12,7 @@ from xarray.core import indexing
 
 from numpyro_ino.inference.draws import Draws, datasets
 from numpyro_ino.inference.prior import PriorDraws
-from numpyro_ino.memory import kept_bytes, memory_limit
+from numpyro_ino.memory import TooLargeError, kept_bytes, memory_limit
 from numpyro_ino.posterior.predictive_checks import PredictiveChecks
 from numpyro_ino.solvers import Dense
 
@@ -36,25 +36,37 @@ class Groups:
 
     def inference_data(self) -> Any:
         """Every group that applies, as the container that the installed ArviZ reads."""
-        import arviz
-
-        checks, old = self._checks, arviz.__version__.startswith("0.")
-        groups: dict[str, Any] = datasets(self._draws) | {"log_likelihood": self._log_likelihood()}
+        groups = datasets(self._draws) | {"log_likelihood": self._log_likelihood()}
+        if not self._latent:
+            groups["observed_data"] = self._observed().load()
+            if self._fits(self._draws):
+                groups["posterior_predictive"] = self._replicates()
         if self._prior is not None:
             prior = self._prior.draws(self._draws)
             groups["prior"] = datasets(prior)["posterior"]
-        if not self._latent:
-            groups["observed_data"] = self._functions(lambda: checks.observed, (), old).load()
-            if self._fits(self._draws):
-                replicates = partial(getattr, checks, "replicates")
-                groups["posterior_predictive"] = self._functions(replicates, self._draws.shape, old)
-        if self._prior is not None and not self._latent and self._fits(prior) and self._can_sample:
-            before = PredictiveChecks(
-                self._prior.ensemble(checks.ensemble), checks.units, len(prior)
+            if not self._latent and self._fits(prior) and self._can_sample:
+                ensemble = self._prior.ensemble(self._checks.ensemble)
+                before = PredictiveChecks(ensemble, self._checks.units, len(prior))
+                samples = partial(getattr, before, "prior_samples")
+                groups["prior_predictive"] = self._dataset(samples, prior.shape, self._shape)
+        return _container(groups)
+
+    def for_pit(self) -> Any:
+        """The groups that ArviZ's `loo_pit` reads, each function's log likelihood at every value."""
+        if not self._fits(self._draws):
+            raise TooLargeError(
+                "A replicate at each draw would take too much memory. Use posterior.thin(100), or "
+                "posterior.loo_pit(), which needs no replicates."
             )
-            samples = partial(getattr, before, "prior_samples")
-            groups["prior_predictive"] = self._functions(samples, prior.shape, old)
-        return arviz.InferenceData(**groups) if old else xarray.DataTree.from_dict(groups)
+        replicates = self._replicates()
+        return _container(
+            {
+                "posterior": datasets(self._draws)["posterior"],
+                "observed_data": self._observed().load(),
+                "posterior_predictive": replicates,
+                "log_likelihood": self._log_likelihood().broadcast_like(replicates),
+            }
+        )
 
     def to_save(self, log_likelihood: bool | None) -> dict[str, xarray.Dataset]:
         """What a file holds beside the draws, for those who open it with ArviZ alone."""
@@ -64,7 +76,7 @@ class Groups:
             log_likelihood = len(self._draws) > 1 and (quick or self._checks.has_left_one_out)
         groups = {"log_likelihood": self._log_likelihood()} if log_likelihood else {}
         if not self._latent:
-            groups["observed_data"] = self._functions(lambda: self._checks.observed, (), False)
+            groups["observed_data"] = self._observed()
         return groups
 
     def pit(self) -> xarray.DataArray:
@@ -84,32 +96,28 @@ class Groups:
 
     def _log_likelihood(self) -> xarray.Dataset:
         values = partial(getattr, self._checks, "log_likelihood")
-        return self._dataset({self._site: (values, 1)}, self._draws.shape)
+        return self._dataset(values, self._draws.shape, self._shape[:1])
 
-    def _functions(self, values: Callable, draws: tuple, averages: bool) -> xarray.Dataset:
-        """ArviZ 0.23's `loo_pit` takes one value for each function, which `averages` provides."""
-        variables = {self._site: (values, len(self._shape))}
-        if averages and len(self._shape) > 1:
-            variables[f"{self._site}_average"] = partial(_averages, values, self._shape), 1
-        return self._dataset(variables, draws)
+    def _observed(self) -> xarray.Dataset:
+        return self._dataset(partial(getattr, self._checks, "observed"), (), self._shape)
 
-    def _dataset(self, variables: dict[str, tuple[Callable, int]], draws: tuple) -> xarray.Dataset:
-        """Each variable has the axes `draws`, and this many of the outputs'."""
+    def _replicates(self) -> xarray.Dataset:
+        values = partial(getattr, self._checks, "replicates")
+        return self._dataset(values, self._draws.shape, self._shape)
+
+    def _dataset(self, values: Callable, draws: tuple, shape: tuple) -> xarray.Dataset:
+        """The site's `values()`, with the axes `draws` and then `shape`, the outputs' first ones."""
         coordinates = dict(zip(("chain", "draw"), map(np.arange, draws), strict=False))
-        coordinates |= self._coordinates
-        found, used = {}, 0
-        for name, (values, axes) in variables.items():
-            lazy = indexing.LazilyIndexedArray(_Lazy(values, (*draws, *self._shape[:axes])))
-            found[name] = xarray.Variable(list(coordinates)[: lazy.ndim], lazy)
-            used = max(used, lazy.ndim)
-        return xarray.Dataset(found, dict(list(coordinates.items())[:used]))
+        coordinates |= list(self._coordinates.items())[: len(shape)]
+        lazy = indexing.LazilyIndexedArray(_Lazy(values, (*draws, *shape)))
+        return xarray.Dataset({self._site: xarray.Variable(list(coordinates), lazy)}, coordinates)
 
 
-def _averages(values: Callable, shape: tuple[int, ...]) -> np.ndarray:
-    """Each function's mean over its observed values."""
-    rows = values().reshape(-1, math.prod(shape[1:]))
-    with np.errstate(invalid="ignore"):
-        return np.nansum(rows, 1) / np.isfinite(rows).sum(1)
+def _container(groups: dict[str, Any]) -> Any:
+    import arviz
+
+    old = arviz.__version__.startswith("0.")
+    return arviz.InferenceData(**groups) if old else xarray.DataTree.from_dict(groups)
 
 
 class _Lazy(BackendArray):

@@ -378,6 +378,16 @@ class Posterior:
         """
         return in_float64(self._arviz.inference_data)()
 
+    @cached_property
+    def pit_idata(self) -> Any:
+        """What `az.loo_pit` and `az.plot_loo_pit` take in place of `idata`.
+
+        They need a log likelihood for each value. Here each value has its whole function's, so that
+        the whole function is left out. `az.loo` would count it many times: give that `idata`.
+        """
+        self._require_observed("pit_idata")
+        return in_float64(self._arviz.for_pit)()
+
     def loo_pit(self) -> xarray.DataArray:
         """The probability below each training output, with its whole function left out.
 
