@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_enable_x64", True)
 # The problems are tiny, so nearly all of a test's time would go into optimising its program.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version__.startswith("0.10."):  # whose older code generator takes half the time
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.getenv("XLA_FLAGS", "")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and few cycles
 matplotlib.use("Agg")

@@ -197,6 +197,7 @@ def test_candidates_are_averaged_if_they_err_differently_and_it_costs_nothing(rn
         "other": shared + second / 3,
     }
     assert to_average("best", errors | {"poor": 3 * shared + second}, data) == ("other",)
+    assert to_average("best", {"best": shared, "cancels": 1.5 * first - shared}, data) == ()
     assert to_average("best", {name: x / 100 for name, x in errors.items()}, data) == ()
 
 

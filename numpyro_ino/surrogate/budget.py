@@ -60,6 +60,9 @@ FUNCTIONS_FOR_POWER = 200
 SCREENING_POINTS, SCREENING_GAIN = 800, 1.4
 # No more candidates than this are averaged, as each costs a prediction.
 MOST_AVERAGED = 3
+# Only those within this factor of the best are averaged with it. A poorer one can seem to cancel
+# the best one's errors on a few functions, but on new ones it adds its own.
+CLOSE = 1.1
 # Held-out errors within this factor are as good as each other, and the larger average is then the
 # safer one: it rests less on the luck of a few functions.
 AS_GOOD = 1.01

@@ -33,11 +33,14 @@ def errors_of_the_mean(data: Dataset) -> np.ndarray:
 def to_average(best: str, errors: dict[str, np.ndarray], data: Dataset) -> tuple[str, ...]:
     """The candidates to average with the `best`, given each one's held-out `errors`.
 
-    It is the largest set that errs in different ways, and whose average is about as good as any.
+    Of those that come close to it, it is the largest set that errs in different ways, and whose
+    average is about as good as any.
     """
-    if score(errors[best], data) < budget.AVERAGING_NEEDLESS_BELOW:
+    own = {name: score(each, data) for name, each in errors.items()}
+    if own[best] < budget.AVERAGING_NEEDLESS_BELOW:
         return ()
-    others, scores = [name for name in errors if name != best], {}
+    others = [name for name in errors if name != best and own[name] <= budget.CLOSE * own[best]]
+    scores = {}
     for size in range(budget.MOST_AVERAGED):
         for names in itertools.combinations(others, size):
             members = [errors[name] for name in (best, *names)]
