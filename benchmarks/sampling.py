@@ -53,6 +53,7 @@ def sample(f, u, chains, draws, seed):
         "seconds_from_cold": time.perf_counter() - START,
         "effective_draws": table["ess_bulk"].min(),
         "gradients_per_effective_draw": float(stats["n_steps"].sum()) / table["ess_bulk"].min(),
+        "pilot_gradients": sampler.tuning.gradients,
         "divergences": int(stats["diverging"].sum()),
         "r_hat": table["r_hat"].max(),
     }

@@ -56,7 +56,8 @@ def test_released_files_predict_what_they_did(path, tmp_path):
         arguments = dict(arrays)
     expected = arguments.pop("mean"), arguments.pop("std")
     prediction = ino.load(tmp_path / "again.nc").predict(**arguments)
-    close((prediction.mean, prediction.std), expected, 1e-5)
+    for found, saved in zip((prediction.mean, prediction.std), expected, strict=True):
+        np.testing.assert_allclose(found, saved, rtol=0, atol=1e-5 * np.nanmax(np.abs(saved)))
 
 
 def test_released_files_keep_what_predictions_do_not_show(tmp_path):
