@@ -103,6 +103,16 @@ def test_names_and_groups_survive_a_file_and_a_pickle(posterior, tmp_path):
         assert "log_likelihood" not in plain
 
 
+@pytest.mark.parametrize("name", ["x", "function"])
+def test_a_site_may_have_the_name_of_an_axis(name):
+    def named(u):
+        numpyro.sample(name, ino.InfiniteNO(kernel(), F, GRID, noise=0.5), obs=u)
+
+    observed = ino.Posterior.from_samples(named, {}, U).idata.observed_data[name]
+    assert f"{name}_dim" in observed.dims
+    close(observed.values, U)
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [

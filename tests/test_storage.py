@@ -107,18 +107,18 @@ def test_a_class_can_be_renamed_and_gain_a_field(saved, tmp_path, monkeypatch):
 
     monkeypatch.setitem(schema.SCHEMA, "Linear", schema.Row(Renamed, {"variance": "gain"}))
     assert last_layer(saved) == (Renamed, 1, 0.5)
-    ino.load(saved).save(path)
+    ino.load(saved).save(path, log_likelihood=False)  # `Renamed` cannot be evaluated
 
     row = schema.Row(Renamed, {"variance": "gain", "offset": "shift"}, defaults={"offset": 2.0})
     monkeypatch.setitem(schema.SCHEMA, "Linear", row)
     shifted = ino.load(saved)
-    shifted.save(path)
+    shifted.save(path, log_likelihood=False)
     monkeypatch.setitem(row.defaults, "offset", 3.0)
     assert (last_layer(path), last_layer(saved)) == ((Renamed, 1, 2), (Renamed, 1, 3))
 
     monkeypatch.setitem(schema.SCHEMA, "Linear", schema.Row(Renamed, {"variance": "gain"}))
     with pytest.raises(TypeError, match=r"would lose Renamed\.shift"):
-        shifted.save(path)
+        shifted.save(path, log_likelihood=False)
 
     monkeypatch.setitem(schema.SCHEMA, "Linear", released)
     with pytest.raises(ValueError, match=r"'offset'.*newer.*Upgrade"):

@@ -30,8 +30,10 @@ class Groups:
         ensemble, labels, domain = checks.ensemble, checks.units.names.outputs, checks.units.domain
         self._latent = len(ensemble.outputs) > 1
         run = labels.run or "function"
-        self._coordinates = {run: draws.labels(run, ensemble.outputs.shape[1])}
-        self._coordinates |= labels.on(domain, domain, ensemble.processes.out_channels)
+        axes = {run: draws.labels(run, ensemble.outputs.shape[1])}
+        axes |= labels.on(domain, domain, ensemble.processes.out_channels)
+        taken = site, "chain", "draw"  # such as a site "y" on a grid of x and y
+        self._coordinates = {f"{k}_dim" if k in taken else k: x for k, x in axes.items()}
         self._shape = tuple(map(len, self._coordinates.values()))
 
     def inference_data(self) -> Any:
