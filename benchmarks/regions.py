@@ -45,7 +45,7 @@ def one_fold(x, y, region, test, draws):
     f, u = ((z - z[~test].mean(0)) / (z[~test] - z[~test].mean(0)).std() for z in (x, y))
     training = f[~test], region[~test], u[~test]
     sampler = ino.warm_nuts(model, *training)
-    options = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
+    options = {"num_chains": 4, "chain_method": "sequential", "progress_bar": False}
     mcmc = numpyro.infer.MCMC(sampler, num_warmup=50, num_samples=draws, **options)
     mcmc.run(jax.random.key(0), *training)
     posterior = ino.Posterior.from_mcmc(mcmc, *training)

@@ -17,7 +17,7 @@ import numpyro_ino as ino
 
 numpyro.enable_x64()
 QUICK = os.environ.get("INO_QUICK") == "1"
-TRAINING, STATIONS, POINTS = 35, 135, 12 if QUICK else 36
+TRAINING, STATIONS, POINTS = 35, 135, 12 if QUICK else 24
 
 rng = np.random.default_rng(0)
 day = (np.arange(POINTS) + 0.5) * 365 / POINTS
@@ -27,14 +27,15 @@ def smooth_curves(size):
     """One random periodic curve for each station."""
     waves = np.arange(5)[:, None]
     basis = np.exp(2j * np.pi * waves * day / 365) / (1 + waves) ** 1.5
-    return (
-        size * ((rng.normal(size=(STATIONS, 5)) + 1j * rng.normal(size=(STATIONS, 5))) @ basis).real
-    )
+    return size * (rng.uniform(-1, 1, (STATIONS, 5, 2)) @ [1, 1j] @ basis).real
 
 
-temperature = 8 - 12 * np.cos(2 * np.pi * day / 365) + smooth_curves(4)
-explained = 60 + 25 * np.tanh(np.roll(temperature, POINTS // 12, axis=1) / 12)
-rainfall = explained + smooth_curves(3) + rng.normal(size=temperature.shape)
+# Warm stations are wetter all year, and those with strong seasons get their rain in summer.
+summer = -np.cos(2 * np.pi * day / 365)
+temperature = 8 + 12 * summer + smooth_curves(8)
+warmth, seasons = (np.mean(temperature * w, 1, keepdims=True) for w in (1, 2 * summer))
+explained = 60 + 12 * np.tanh((warmth - 8) / 6) + (10 + 4 * (seasons - 12)) * summer
+rainfall = explained + smooth_curves(5) + rng.normal(size=temperature.shape)
 
 coordinates = {"station": [f"S{k}" for k in range(STATIONS)], "day": day}
 temperature = xarray.DataArray(temperature, coordinates, name="temperature (°C)")
@@ -78,13 +79,13 @@ prediction.to_xarray().sel(station="S40").isel(day=slice(3)).to_dataframe().roun
 #
 # White noise averages out over a year, and a station's own offset does not. So a model with white
 # noise alone is far too sure of the annual mean, even where its band for each day looks right. To
-# see that, compare two priors with calibration switched off. `project` gives the distribution of
-# any linear functional.
+# see that, compare two priors with calibration switched off: `"position"` has no residual, and
+# `"pooled"` has one. `project` gives the distribution of any linear functional.
 
 # %%
 annual_mean = np.full((1, POINTS), 1 / POINTS)
 _, axes = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained", sharex=True, sharey=True)
-for prior, ax in zip(("stationary", "residual"), axes, strict=True):
+for prior, ax in zip(("position", "pooled"), axes, strict=True):
     options = {"prior": prior, "method": "map", "calibrate": False, "progress": False}
     fitted = ino.fit(temperature[:TRAINING], rainfall[:TRAINING], year, **options)
     means = fitted.predict(new).project(annual_mean)
@@ -92,7 +93,7 @@ for prior, ax in zip(("stationary", "residual"), axes, strict=True):
     actual = truth.mean("day").values
     inside = np.mean(np.abs(actual - centre) < half_width)
     ax.errorbar(actual, centre, half_width, fmt=".", lw=0.6)
-    ax.axline((65, 65), slope=1, color="0.6")
+    ax.axline((60, 60), slope=1, color="0.6")
     ax.set(xlabel="true annual mean", title=f"{prior}: {inside:.0%} inside their 90% intervals")
 axes[0].set_ylabel("predicted annual mean")
 plt.show()

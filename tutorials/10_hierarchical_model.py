@@ -8,6 +8,7 @@
 
 # %%
 import os
+import warnings
 
 import arviz as az
 import jax
@@ -89,7 +90,7 @@ def infer(**kwargs):
 
 
 posterior = infer()
-posterior.summary()
+posterior.summary().round(3)
 
 # %% [markdown]
 # The true offsets are −0.4, 0.1, 0.2 and 0.5, and the noise is 0.03. The true diffusivity is 0.2,
@@ -138,10 +139,12 @@ plt.show()
 # ## Is the discrepancy needed?
 #
 # Without it, the residual has to absorb the reaction, as if that were luck. `az.compare` ranks the
-# two models by how well each rod is predicted from the others.
+# two models by how well each rod is predicted from the others. Its `warning` column says that some
+# rods move the posterior far. That makes the scores a little optimistic, by much less than their gap.
 
 # %%
 posteriors = {"with a discrepancy": posterior, "physics alone": infer(discrepancy=False)}
+warnings.filterwarnings("ignore", "Estimated shape parameter")  # as in that column
 az.compare({name: each.idata for name, each in posteriors.items()})
 
 # %% [markdown]

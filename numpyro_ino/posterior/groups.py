@@ -54,7 +54,7 @@ class Groups:
         return _container(groups)
 
     def for_pit(self) -> Any:
-        """The groups that ArviZ's `loo_pit` reads, each function's log likelihood at every value."""
+        """What ArviZ's `loo_pit` reads: each value has its function's log likelihood."""
         if not self._fits(self._draws):
             raise TooLargeError(
                 "A replicate at each draw would take too much memory. Use posterior.thin(100), or "
@@ -108,7 +108,7 @@ class Groups:
         return self._dataset(values, self._draws.shape, self._shape)
 
     def _dataset(self, values: Callable, draws: tuple, shape: tuple) -> xarray.Dataset:
-        """The site's `values()`, with the axes `draws` and then `shape`, the outputs' first ones."""
+        """The site's `values()`. Their axes are `draws`, and then the outputs' first `shape`."""
         coordinates = dict(zip(("chain", "draw"), map(np.arange, draws), strict=False))
         coordinates |= list(self._coordinates.items())[: len(shape)]
         lazy = indexing.LazilyIndexedArray(_Lazy(values, (*draws, *shape)))
