@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, replace
 
 import numpy as np
-from common import band_scores, command_line, load, relative_error, report
+from common import NO_FNO, band_scores, command_line, load, relative_error, report
 from fno import train_fno
 
 import numpyro_ino as ino
@@ -147,7 +147,7 @@ def evaluate(problem, method, with_fno, quick):
 def main():
     options = {
         "--method": {"default": "nuts", "choices": ["nuts", "laplace", "map"]},
-        "--no-fno": {"action": "store_true", "help": "leave out the peer, which needs PyTorch"},
+        **NO_FNO,
     }
     arguments = command_line(__doc__, list(PROBLEMS), options)
     for name in arguments.cases:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from common import command_line, load, relative_error, relative_errors, report
+from common import NO_FNO, command_line, load, relative_error, relative_errors, report
 from fno import train_fno
 
 import numpyro_ino as ino
@@ -81,9 +81,12 @@ def rollout(arguments):
     fitted = time.perf_counter()
     paths = np.asarray(posterior.rollout(test[:, 0], 16, key=KEY, count=60))[:, :, -1]
     seconds = time.perf_counter() - fitted
-    predict, state = train_fno(f, u, epochs=5 if arguments.quick else 500)[0], test[:, 0]
-    for _ in range(16):
-        state = predict(state)
+    peer = {}
+    if not arguments.no_fno:
+        predict, state = train_fno(f, u, epochs=5 if arguments.quick else 500)[0], test[:, 0]
+        for _ in range(16):
+            state = predict(state)
+        peer["fno_error"] = relative_error(state, test[:, -1])
     # These quantiles of 60 paths hold a 61st path with probability 0.9.
     lower, upper = np.quantile(paths, [0.05, 0.95], axis=0, method="weibull")
     return {
@@ -91,7 +94,7 @@ def rollout(arguments):
         "fit_seconds": fitted - start,
         "rollout_seconds": seconds,
         "error": relative_error(paths.mean(0), test[:, -1]),
-        "fno_error": relative_error(state, test[:, -1]),
+        **peer,
         "coverage": float(np.mean((lower <= test[:, -1]) & (test[:, -1] <= upper))),
     }
 
@@ -234,7 +237,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    arguments = command_line(__doc__, list(CASES))
+    arguments = command_line(__doc__, list(CASES), NO_FNO)
     for name in arguments.cases:
         try:
             report(arguments, "applications", name, CASES[name](arguments))

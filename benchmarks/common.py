@@ -14,6 +14,8 @@ import numpy as np
 
 import numpyro_ino as ino
 
+NO_FNO = {"--no-fno": {"action": "store_true", "help": "leave out the peer, which needs PyTorch"}}
+
 
 def command_line(
     description: str | None, cases: list[str], options: dict | None = None

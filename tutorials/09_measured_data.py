@@ -61,7 +61,8 @@ posterior
 
 # %% [markdown]
 # A prediction keeps the data's names and coordinates. With `include_noise=False` it leaves out the
-# residual and the noise, and is of the part that temperature explains.
+# residual and the noise, and is of the part that temperature explains. That takes a prior that has
+# a residual, so for the second panel we name one.
 
 # %%
 new, truth = temperature[TRAINING:], rainfall[TRAINING:]
@@ -69,7 +70,9 @@ prediction = posterior.predict(new)
 
 _, axes = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained", sharey=True)
 ino.plot.prediction(prediction, truth, ax=axes[0]).set_title("A new station's measurements")
-quiet = posterior.predict(new, include_noise=False)
+options = {"prior": "pooled", "method": "map", "progress": False}
+pooled = ino.fit(temperature[:TRAINING], rainfall[:TRAINING], year, **options)
+quiet = pooled.predict(new, include_noise=False)
 ino.plot.prediction(quiet, explained[TRAINING:], ax=axes[1]).set_title("What temperature explains")
 plt.show()
 prediction.to_xarray().sel(station="S40").isel(day=slice(3)).to_dataframe().round(1)
