@@ -136,6 +136,7 @@ class Kernel(eqx.Module):
             `(n1, *grid.shape, n2, *grid.shape)`.
 
         Examples:
+            >>> import numpy as np
             >>> from numpyro_ino import Grid, Linear
             >>> Linear(2.0).covariance(np.ones((3, 8)), np.ones((5, 8)), Grid(8)).shape
             (3, 8, 5, 8)
