@@ -201,6 +201,14 @@ def test_candidates_are_averaged_if_they_err_differently_and_it_costs_nothing(rn
     assert to_average("best", {name: x / 100 for name, x in errors.items()}, data) == ()
 
 
+def test_noise_does_not_hide_that_an_average_is_worse(rng):
+    """The average has 1.5 times the best one's own error, which the noise shrinks to under 1%."""
+    data = dataset(*rng.normal(size=(2, 100, 128)), ino.Grid(128))
+    noise, first, second = rng.normal(size=(3, 100, 128, 1))
+    errors = {"best": noise + 0.1 * first, "poorer": noise + 0.28 * second}
+    assert to_average("best", errors, data) == ()
+
+
 @pytest.mark.parametrize("boundary", ["periodic", "open"])
 def test_calibration_holds_at_each_position_and_for_functionals(boundary, rng):
     """The model expects white errors of one size. They are correlated, and grow along the axis."""

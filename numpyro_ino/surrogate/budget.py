@@ -66,6 +66,9 @@ CLOSE = 1.1
 # Held-out errors within this factor are as good as each other, and the larger average is then the
 # safer one: it rests less on the luck of a few functions.
 AS_GOOD = 1.01
+# A difference between two predictors' errors on the same functions is luck, unless it is this many
+# times its standard error.
+STANDARD_ERRORS = 2
 # Errors below this come from a simulator, where the functions tell candidates apart.
 AVERAGING_NEEDLESS_BELOW = 0.05
 # Candidates whose errors correlate more than this are one and the same for an average.

@@ -22,6 +22,12 @@ def score(errors: np.ndarray, data: Dataset) -> float:
     return float(each.mean()) if each.size and np.isfinite(each).all() else np.inf
 
 
+def clearly_above(errors: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the functions' `errors` exceed their `others` by more than luck: a paired test."""
+    excess = errors - others
+    return bool(excess.mean() > budget.STANDARD_ERRORS * excess.std() / np.sqrt(len(excess) - 1))
+
+
 def errors_of_the_mean(data: Dataset) -> np.ndarray:
     """Those of predicting each function by the mean of the ones outside its group."""
     groups = np.arange(len(data.outputs)) if data.groups is None else data.groups
@@ -34,21 +40,27 @@ def to_average(best: str, errors: dict[str, np.ndarray], data: Dataset) -> tuple
     """The candidates to average with the `best`, given each one's held-out `errors`.
 
     Of those that come close to it, it is the largest set that errs in different ways, and whose
-    average is about as good as any.
+    average is about as good as any. Noise can make a real loss look small, so the average must
+    not be clearly worse either.
     """
-    own = {name: score(each, data) for name, each in errors.items()}
+    own = {name: score(x, data) for name, x in errors.items()}
     if own[best] < budget.AVERAGING_NEEDLESS_BELOW:
         return ()
     others = [name for name in errors if name != best and own[name] <= budget.CLOSE * own[best]]
-    scores = {}
+    each = {}
     for size in range(budget.MOST_AVERAGED):
         for names in itertools.combinations(others, size):
             members = [errors[name] for name in (best, *names)]
             pairs = itertools.combinations(members, 2)
             if all(_correlation(*pair) < budget.SAME_ERRORS for pair in pairs):
-                scores[names] = score(np.mean(members, axis=0), data)
-    good = [names for names in scores if scores[names] <= budget.AS_GOOD * min(scores.values())]
-    return min(good, key=lambda names: (-len(names), scores[names]))
+                each[names] = error_by_function(np.mean(members, axis=0), data)
+    least = min(each.values(), key=np.mean)
+    good = [
+        names
+        for names, x in each.items()
+        if x.mean() <= budget.AS_GOOD * least.mean() and not clearly_above(x, least)
+    ]
+    return min(good, key=lambda names: (-len(names), each[names].mean()))
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
