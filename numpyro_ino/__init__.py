@@ -4,6 +4,7 @@ from numpyro_ino import datasets, plot
 from numpyro_ino.datasets import read
 from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sample_operator
 from numpyro_ino.domains import Grid
+from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.finite import FiniteNO
 from numpyro_ino.inference.nuts import warm_nuts
 from numpyro_ino.inference.positive import keep_positive
@@ -65,6 +66,7 @@ __all__ = [
     "Sigmoid",
     "Sin",
     "Spectral",
+    "Symmetry",
     "Tanh",
     "datasets",
     "fit",

@@ -11,7 +11,9 @@ from jax.typing import ArrayLike
 
 from numpyro_ino.checks import as_floats, as_inputs, check_count, check_domain
 from numpyro_ino.covariance.operator import checked_structure
+from numpyro_ino.domains.action import Action, averaged
 from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.kernels.base import Kernel, check_kernel
 from numpyro_ino.kernels.twins import Slot, Twin
 
@@ -42,6 +44,7 @@ class FiniteNO(eqx.Module):
     width: int = eqx.field(static=True)
     in_channels: int = eqx.field(static=True)
     out_channels: int | None = eqx.field(static=True)
+    group: Group | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -62,6 +65,11 @@ class FiniteNO(eqx.Module):
         self.out_channels = (
             None if out_channels is None else check_count("out_channels", out_channels)
         )
+        self.group = kernel.averaged_over
+        if self.group:
+            Action(grid).check(self.group)
+            self.group.check_channels("inputs", self.in_channels)
+            self.group.check_channels("outputs", self.out_channels or 1)
         checked_structure(kernel, self.in_channels, grid.torus, grid)
         extended_channels = self.in_channels * 2 ** sum(axis.walled for axis in grid.axes)
         slot = Slot(grid.torus, self.width, extended_channels, self.out_channels or 1)
@@ -80,9 +88,17 @@ class FiniteNO(eqx.Module):
                 f"inputs has {values.shape[-1]} channels, but the operator was built for "
                 f"{self.in_channels}. Build it with in_channels={values.shape[-1]}."
             )
-        outputs = self.grid.fold(self.body(self.grid.extend(jnp.asarray(values))), first=1)
+        values = jnp.asarray(values)
+        outputs = (
+            averaged(self._apply, self.group, self.grid, values)
+            if self.group
+            else self._apply(values)
+        )
         outputs = outputs[..., 0] if self.out_channels is None else outputs
         return outputs[0] if single else outputs
+
+    def _apply(self, inputs: Array) -> Array:
+        return self.grid.fold(self.body(self.grid.extend(inputs)), first=1)
 
     def _is_one_function(self, shape: tuple[int, ...]) -> bool:
         if self.in_channels == 1 and shape[1:] == self.grid.shape:

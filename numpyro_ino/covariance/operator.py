@@ -30,6 +30,9 @@ ACCELERATOR_TILE_ENTRIES = 64_000_000
 # About a dozen of a tile's arrays are alive at a time.
 _BYTES_PER_ENTRY = 100
 
+# Some outputs: a vector of functions, and one of points for each axis.
+Index = tuple[Array, ...]
+
 
 def tile_size() -> int:
     """How many values of a covariance to pass through the layers at a time."""
@@ -83,6 +86,11 @@ class CovarianceOperator(eqx.Module):
         return max(math.prod(torus.lag_shape) for torus in tori)
 
     @property
+    def terms(self) -> int:
+        """How many pairs pass through the layers for each pair of functions."""
+        return 1
+
+    @property
     def inputs_on(self) -> Domain:
         """The domain of `inputs`."""
         return self.input_domain or self.domain
@@ -102,24 +110,32 @@ class CovarianceOperator(eqx.Module):
         """The same kernel on other inputs."""
         return replace(self, inputs=inputs)
 
+    def for_channel_set(self, index: Array) -> "CovarianceOperator":
+        """That of one channel set. Only a symmetry's signs can make them differ."""
+        return self
+
     def diagonal(self) -> Array:
         """The variance of each output, `(n, *domain.shape)`."""
         return self._map_diagonal(lambda form: at_points(form, self.grid))
 
     def matrix(self, others: Array | None = None) -> Array:
         """K as `(n, m, n, m)`; or its rows against the outputs for the inputs `others`."""
+        return self.matrix_on(self.grid, others)
+
+    def matrix_on(self, grid: Grid, others: Array | None) -> Array:
+        """`matrix`, between the nodes of another `grid` of the same domain."""
         inputs = self.inputs if others is None else jnp.concatenate([self.inputs, others])
         first = 0 if others is None else self.count
-        width, size = len(inputs) - first, self.domain.size
+        width, size = len(inputs) - first, grid.size
         evaluate = self._evaluator(self._features(self._place(inputs, self.inputs_on)))
 
         def tile(rows: Array) -> Array:
-            values = between(evaluate(Rectangle(rows, slice(first, None))), self.grid, self.grid)
-            return _spread(values, len(rows), width).transpose(2, 0, 3, 1)
+            values = between(evaluate(Rectangle(rows, slice(first, None))), grid, grid)
+            return spread(values, len(rows), width).transpose(2, 0, 3, 1)
 
         most = tile_size() // (max(self.pair_size, size**2) * width)
         rows = max(d for d in range(1, max(most, 1) + 1) if self.count % d == 0)
-        values = _map_tiles(tile, np.arange(self.count).reshape(-1, rows))
+        values = map_tiles(tile, np.arange(self.count).reshape(-1, rows))
         return values.reshape(self.count, size, width, size)
 
     def cross(self, inputs: Array, input_domain: Domain, domain: Domain) -> "CrossCovariance":
@@ -136,12 +152,12 @@ class CovarianceOperator(eqx.Module):
         evaluate, count = self.without_residual._evaluator(features), self.count
 
         def levels(rows: Array) -> Array:
-            return _spread(_factors(evaluate(Rectangle(rows, slice(None))))[0], len(rows), count)
+            return spread(_factors(evaluate(Rectangle(rows, slice(None))))[0], len(rows), count)
 
         tiles, size = split_evenly(count, tile_size() // (self.pair_size * count))
         rows = np.minimum(np.arange(tiles * size), count - 1).reshape(tiles, size)
         correlation = _factors(evaluate(features.pairs))[1]
-        among_functions = _map_tiles(levels, rows).reshape(-1, count)[:count]
+        among_functions = map_tiles(levels, rows).reshape(-1, count)[:count]
         return among_functions, _between_nodes(self.torus, correlation, self.grid, self.grid)
 
     def residual_matrix(self, domain: Domain | None = None) -> Array:
@@ -150,6 +166,13 @@ class CovarianceOperator(eqx.Module):
         if self.residual is None:
             return jnp.zeros((grid.size, grid.size))
         return _between_nodes(self.torus, self.residual.lags(self.torus), grid, grid)
+
+    def residual_variance(self, domain: Domain) -> Array:
+        """The diagonal of `residual_matrix`, `domain.shape`."""
+        if self.residual is None:
+            return jnp.zeros(domain.shape)
+        form = Lags(self.torus, Diagonal(1), self.residual.lags(self.torus))
+        return at_points(form, self._like_own(domain))[..., 0, 0]
 
     def residual_by_mode(self, modes: FourierModes) -> Array:
         """The residual's variance in each Fourier mode, `(modes,)`; or zeros."""
@@ -163,22 +186,33 @@ class CovarianceOperator(eqx.Module):
 
         By default the columns are the rows.
         """
-        count = len(rows)
-        signs, images = zip(*self._images(rows if columns is None else columns), strict=True)
+        return self.entries_at(
+            self._locate(rows), None if columns is None else self._locate(columns)
+        )
+
+    def diagonal_entries(self, rows: Array) -> Array:
+        """The diagonal of `entries(rows)`."""
+        return jnp.maximum(self.matched_entries_at(self._locate(rows)), 0)
+
+    def entries_at(self, rows: Index, columns: Index | None = None) -> Array:
+        """`entries`, for an index into each axis."""
+        count = len(rows[0])
+        signs, images = zip(*self._images(columns or rows), strict=True)
         before = () if columns is None else (next(self._images(rows))[1],)
         pairs = Rectangle(slice(count), slice(count * len(before), None))
         values = self._at_locations(*before, *images)(pairs)
         values = jnp.broadcast_to(values, (count, len(signs) * len(images[0][0])))
         return sum(map(jnp.multiply, signs, jnp.split(values, len(signs), 1)), jnp.zeros(()))
 
-    def diagonal_entries(self, rows: Array) -> Array:
-        """The diagonal of `entries(rows)`."""
-        count = len(rows)
-        signs, images = zip(*self._images(rows), strict=True)
-        evaluate = self._at_locations(*images)
-        parts = [slice(k * count, (k + 1) * count) for k in range(len(signs))]
-        terms = (evaluate(Matched(parts[0], part))[0] for part in parts)
-        return jnp.maximum(sum(map(jnp.multiply, signs, terms), jnp.zeros(count)), 0)
+    def matched_entries_at(self, rows: Index, columns: Index | None = None) -> Array:
+        """The diagonal of `entries_at`."""
+        count = len(rows[0])
+        signs, images = zip(*self._images(columns or rows), strict=True)
+        before = () if columns is None else (next(self._images(rows))[1],)
+        evaluate = self._at_locations(*before, *images)
+        parts = [slice(k * count, (k + 1) * count) for k in range(len(before) + len(signs))]
+        terms = (evaluate(Matched(parts[0], part))[0] for part in parts[len(before) :])
+        return sum(map(jnp.multiply, signs, terms), jnp.zeros(count))
 
     def blocks(
         self, modes: FourierModes, tiles: Array | None = None, finish: Callable = lambda tile: tile
@@ -193,9 +227,9 @@ class CovarianceOperator(eqx.Module):
 
         def tile(rows: Array) -> Array:
             form = evaluate(Triangle(self.count, rows))
-            return finish(_spread(self._by_mode(form, modes), len(rows), self.count + 1))
+            return finish(spread(self._by_mode(form, modes), len(rows), self.count + 1))
 
-        return PackedMatrices(_map_tiles(tile, self.block_tiles() if tiles is None else tiles))
+        return PackedMatrices(map_tiles(tile, self.block_tiles() if tiles is None else tiles))
 
     def block_diagonals(self, modes: FourierModes) -> Array:
         """The diagonals of `blocks`, `(modes, n)`."""
@@ -203,7 +237,8 @@ class CovarianceOperator(eqx.Module):
 
     def block_tiles(self, devices: int = 1) -> np.ndarray:
         """The packed rows in each tile of `blocks`, `(tiles, rows)`: as many for each device."""
-        total, row = math.ceil(self.count / 2 / devices), self.pair_size * (self.count + 1)
+        total = math.ceil(self.count / 2 / devices)
+        row = self.terms * self.pair_size * (self.count + 1)
         # Several tiles are computed twice for a derivative, and then smaller ones do better.
         most = tile_size() // row
         tiles, rows = split_evenly(total, most if most >= total else int(0.3 * most))
@@ -258,7 +293,7 @@ class CovarianceOperator(eqx.Module):
 
         return evaluate
 
-    def _at_locations(self, *indices: tuple[Array, ...]) -> Callable[[Pairs], Array]:
+    def _at_locations(self, *indices: Index) -> Callable[[Pairs], Array]:
         """The covariance on the torus for any pairs of these locations, taken in turn."""
         index, torus = tuple(map(jnp.concatenate, zip(*indices, strict=True))), self.grid.torus
         locations = Locations(torus, self.grid.extend(jnp.asarray(self.inputs)), index)
@@ -283,9 +318,12 @@ class CovarianceOperator(eqx.Module):
     def _features(self, functions: Array) -> Features:
         return Features.of(functions, self.input_torus, Diagonal(len(functions)))
 
-    def _images(self, rows: Array) -> Iterator[tuple[int, tuple[Array, ...]]]:
+    def _locate(self, rows: Array) -> Index:
+        return tuple(jnp.unravel_index(rows, (self.count, *self.domain.shape)))
+
+    def _images(self, rows: Index) -> Iterator[tuple[int, Index]]:
         """The rows' locations on the torus, and then their mirror images, each with its sign."""
-        function, *points = jnp.unravel_index(rows, (self.count, *self.domain.shape))
+        function, *points = rows
         choices = [
             [(1, x % axis.circle_size)] + [(axis.parity, axis.mirror(x))] * axis.walled
             for axis, x in zip(self.grid.axes, points, strict=True)
@@ -331,19 +369,19 @@ class CrossCovariance:
     def matrix(self) -> Array:
         """Between the training outputs and the new ones, `(n, m, count, domain.size)`."""
         values = between(self._cross, self._training.grid, self.domain)
-        return _spread(values, self._training.count, self.count).transpose(2, 0, 3, 1)
+        return spread(values, self._training.count, self.count).transpose(2, 0, 3, 1)
 
     def blocks(self, modes: FourierModes) -> Array:
         """The same by frequency of the layers' torus, `(modes, n, count)`, if it is stationary."""
         values = modes.blocks(self._cross.spectrum(), self._cross.torus)
-        parts = _spread(values, self._training.count, self.count)
+        parts = spread(values, self._training.count, self.count)
         return parts[:, 0] + 1j * parts[:, 1] if parts.shape[1] == 2 else parts[:, 0]
 
     def kronecker_factors(self) -> tuple[Array, Array]:
         """The same as G `(n, count)` and A `(m, domain.size)`, if it is separable."""
         (levels, correlation), training = _factors(self._cross), self._training
         between_nodes = _between_nodes(training.torus, correlation, training.grid, self.domain)
-        return _spread(levels, training.count, self.count), between_nodes
+        return spread(levels, training.count, self.count), between_nodes
 
     def prior_matrices(self) -> Array:
         """Each new function's own covariance, `(count, domain.size, domain.size)`."""
@@ -365,7 +403,7 @@ class CrossCovariance:
         return form + Lags(form.torus, form.pairs, residual.lags(form.torus))
 
     def _by_function(self, values: Array) -> Array:
-        return jnp.moveaxis(_spread(values, 1, self.count)[..., 0, :], -1, 0)
+        return jnp.moveaxis(spread(values, 1, self.count)[..., 0, :], -1, 0)
 
 
 def checked_structure(kernel: Layers, channels: int, torus: Torus, grid: Grid) -> Structure:
@@ -388,7 +426,8 @@ def _between_nodes(torus: Torus, lags: Array, rows: Grid, columns: Grid) -> Arra
     return between(Lags(torus, Diagonal(1), lags), rows, columns)[..., 0, 0]
 
 
-def _spread(values: Array, rows: int, columns: int) -> Array:
+def spread(values: Array, rows: int, columns: int) -> Array:
+    """Broadcast the last two axes to a whole tile."""
     return jnp.broadcast_to(values, (*values.shape[:-2], rows, columns))
 
 
@@ -398,7 +437,7 @@ def _at_one_point(form: Form) -> Array:
     return form.values[(0,) * form.torus.ndim]
 
 
-def _map_tiles(tile: Callable[[Array], Array], rows: np.ndarray | Array) -> Array:
+def map_tiles(tile: Callable[[Array], Array], rows: np.ndarray | Array) -> Array:
     """Stack the tiles. Derivatives recompute each one, so that only the stack is ever whole."""
     if len(rows) == 1:
         return tile(jnp.asarray(rows[0]))[None]

@@ -46,7 +46,7 @@ class Matched(Pairs):
     """The k-th function of `first` with the k-th of `second`: one row."""
 
     first: slice
-    second: slice
+    second: slice | np.ndarray
 
     def combine(self, fn: Combiner, left: Array, right: Array) -> Array:
         return fn(left[..., None, self.first], right[..., None, self.second])
@@ -65,13 +65,21 @@ class Rectangle(Pairs):
 
 @dataclass(frozen=True)
 class Triangle(Pairs):
-    """Some rows of the pairs i ≥ j of `count` functions, folded as in `PackedMatrices`."""
+    """Some rows of the pairs i ≥ j of `count` functions, folded as in `PackedMatrices`.
+
+    Where the functions come in several copies, the offsets say at which each row's copy starts, and
+    at which the columns'.
+    """
 
     count: int
     rows: Array
+    row_offsets: np.ndarray | int = 0
+    column_offset: int = 0
 
     def combine(self, fn: Combiner, left: Array, right: Array) -> Array:
+        right = right[..., self.column_offset : self.column_offset + self.count]
         forwards = jnp.concatenate([right, right[..., :1]], axis=-1)[..., None, :]
-        short = fn(left[..., self.rows, None], forwards)
-        long = fn(left[..., self.count - 1 - self.rows, None], forwards[..., ::-1])
+        short = fn(left[..., self.row_offsets + self.rows, None], forwards)
+        last = self.row_offsets + self.count - 1
+        long = fn(left[..., last - self.rows, None], forwards[..., ::-1])
         return jnp.where(np.arange(self.count + 1) <= self.rows[:, None], short, long)

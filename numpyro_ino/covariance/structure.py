@@ -9,6 +9,7 @@ from jax import Array
 
 from numpyro_ino.covariance.forms import Form
 from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.symmetry import Group
 
 # One layer's map, for any tile of function pairs.
 CovarianceMap = Callable[[Form], Form]
@@ -38,6 +39,7 @@ class Structure:
         symmetric: No layer so far can tell a point from its mirror image in a wall.
         without_entries: The first layer that cannot give single entries of its covariance.
         separability: Whether their covariance is a Kronecker product.
+        group: That over which the whole operator is averaged. `stationary` describes it before.
     """
 
     stationary: bool = False
@@ -49,6 +51,7 @@ class Structure:
     symmetric: bool = True
     without_entries: Any = None
     separability: Separability = Separability.GENERAL
+    group: Group | None = None
 
 
 class Layers(Protocol):

@@ -91,6 +91,8 @@ class InfiniteNO(FunctionDistribution):
         if out_channels is not None:
             check_count("out_channels", out_channels)
             event += (out_channels := int(out_channels),)
+        if kernel.averaged_over:
+            kernel.averaged_over.check_channels("outputs", out_channels or 1)
         noise, loc = as_noise(noise, event, grid), as_loc(loc, event, grid)
         process = Process(
             kernel,

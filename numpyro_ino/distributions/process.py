@@ -6,10 +6,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
-from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
+from numpyro_ino.distributions.stacks import length, map_channel_sets, merge_channel_sets
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import Kernel
@@ -22,8 +23,8 @@ class Process(eqx.Module):
     """A kernel on its inputs, with the outputs' mean and noise.
 
     `loc`, `noise` (a standard deviation) and `observed` have the axes of the outputs,
-    `(n, *domain.shape, channels)`, and broadcast against them. Where `noise` or `observed` differs
-    between channels, each is a channel set of its own for the solver; otherwise they form one.
+    `(n, *domain.shape, channels)`, and broadcast against them. Where those, or a symmetry's signs,
+    differ between channels, each is a channel set of its own for the solver; else they form one.
 
     Attributes:
         missing: The most values missing from one channel, or None if `observed` was traced.
@@ -55,8 +56,7 @@ class Process(eqx.Module):
 
     @property
     def covariance(self) -> CovarianceOperator:
-        return CovarianceOperator(
-            self.kernel,
+        return self.kernel.operator(
             self.inputs,
             self.domain,
             self.refinement,
@@ -70,7 +70,9 @@ class Process(eqx.Module):
 
     @property
     def noise_structure(self) -> NoiseStructure:
-        return NoiseStructure.of(self.noise, self.observed, self.missing, self.scattered)
+        own = NoiseStructure.of(self.noise, self.observed, self.missing, self.scattered)
+        signs = len(group.output_signs) if (group := self.kernel.averaged_over) else 1
+        return own._replace(channel_sets=max(own.channel_sets, signs))
 
     @property
     def channel_sets(self) -> int:
@@ -85,21 +87,17 @@ class Process(eqx.Module):
     @jax.jit
     def log_prob(self, outputs: Array) -> Array:
         """The log density of `outputs`, `(n, *domain.shape, channels)`."""
-        return self._by_channel_set(
-            lambda observations: self.solver.log_prob(self.covariance, observations), outputs
-        ).sum()
+        return self.map_sets(self.solver.log_prob, self._observations(outputs)).sum()
 
     @jax.jit
     def factorise(self, outputs: Array) -> Factor:
         """One factor for each channel set, stacked."""
-        return self._by_channel_set(
-            lambda observations: self.solver.factorise(self.covariance, observations), outputs
-        )
+        return self.map_sets(self.solver.factorise, self._observations(outputs))
 
     @jax.jit
     def held_out(self, factors: Factor, groups: Array | None = None) -> HeldOut:
         """As the solver's, over all channel sets. The variance gains a last axis, of those."""
-        result = map_channel_sets(lambda factor: factor.held_out(self.covariance, groups), factors)
+        result = self.map_sets(lambda covariance, x: x.held_out(covariance, groups), factors)
         return HeldOut(
             result.log_prob.sum(0),
             merge_channel_sets(result.residuals),
@@ -109,11 +107,12 @@ class Process(eqx.Module):
     @jax.jit
     def sample(self, normals: Array) -> Array:
         """Outputs from standard normal values, both `(n, *domain.shape, channels, count)`."""
-        sets = self.noise.shape[-1]
+        sets = self.channel_sets if self.kernel.averaged_over else self.noise.shape[-1]
+        variance = jnp.broadcast_to(self.noise**2, (*self.noise.shape[:-1], sets))
         columns = jnp.moveaxis(normals.reshape(*normals.shape[:-2], sets, -1), -2, 0)
-        draws = map_channel_sets(
-            lambda item: self.solver.sample(self.covariance, *item),
-            (jnp.moveaxis(self.noise**2, -1, 0), columns),
+        draws = self.map_sets(
+            lambda covariance, item: self.solver.sample(covariance, *item),
+            (jnp.moveaxis(variance, -1, 0), columns),
         )
         return self.mean(self.inputs, self.loc)[..., None] + jnp.moveaxis(draws, 0, -2).reshape(
             normals.shape
@@ -122,12 +121,17 @@ class Process(eqx.Module):
     @jax.jit
     def variance(self) -> Array:
         """The prior variance with the noise. It broadcasts against the outputs."""
-        return (
-            self.covariance.diagonal()[..., None]
-            + self.noise**2 * self.domain.noise_factor[..., None]
-        )
+        own = self.map_sets(lambda covariance, _: covariance.diagonal(), np.ones(self.channel_sets))
+        return jnp.moveaxis(own, 0, -1) + self.noise**2 * self.domain.noise_factor[..., None]
 
-    def _by_channel_set(self, fn: Callable[[Observations], Any], outputs: Array) -> Any:
+    def map_sets(self, fn: Callable[[CovarianceOperator, Any], Any], stacked: Any) -> Any:
+        """Stack `fn(covariance, item)` over the channel sets, each with its item of `stacked`."""
+        covariance, numbered = self.covariance, (np.arange(length(stacked)), stacked)
+        return map_channel_sets(lambda x: fn(covariance.for_channel_set(x[0]), x[1]), numbered)
+
+    def _observations(self, outputs: Array) -> Observations:
+        """Those of each channel set, stacked."""
+
         def by_set(values: Array, shape: tuple[int, ...]) -> Array:
             return jnp.moveaxis(jnp.broadcast_to(values, (*shape, self.channel_sets)), -1, 0)
 
@@ -137,11 +141,8 @@ class Process(eqx.Module):
         residuals = jnp.where(kept, outputs - self.mean(self.inputs, self.loc), 0)
         residuals = residuals.reshape(*shape, self.channel_sets, -1)
         variance = by_set(self.noise**2, self.noise.shape[:-1])
-        return map_channel_sets(
-            fn,
-            Observations(
-                jnp.moveaxis(residuals, -2, 0), variance, observed, self.missing, self.scattered
-            ),
+        return Observations(
+            jnp.moveaxis(residuals, -2, 0), variance, observed, self.missing, self.scattered
         )
 
 

@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import as_floats, as_inputs, check_channels
-from numpyro_ino.covariance.operator import tile_size
+from numpyro_ino.covariance.operator import CovarianceOperator, tile_size
 from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.process import Process, singular_error
-from numpyro_ino.distributions.stacks import map_channel_sets, map_in_turn, merge_channel_sets
+from numpyro_ino.distributions.stacks import map_in_turn, merge_channel_sets
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.memory import at_once, require_memory, split_evenly
 from numpyro_ino.precision import is_concrete, to_numpy
@@ -171,16 +171,15 @@ class Query(eqx.Module):
 
     def gaussian(self, process: Process, factors: Factor, joint: bool) -> Gaussian:
         """One draw's prediction for all of `inputs`, once `loc` and `noise` are that draw's."""
-        covariance = process.covariance
-        covariance = covariance if self.include_residual else covariance.without_residual
+        process = process if self.include_residual else replace(process, residual=None)
 
         def given_or_trained(given: Array | None, trained: Array) -> Array:
             return process.domain.interpolate(trained, self.domain) if given is None else given
 
-        def predict(factor: Factor) -> tuple:
+        def predict(covariance: CovarianceOperator, factor: Factor) -> tuple:
             return factor.predict(covariance, self.inputs, self.input_domain, self.domain, joint)
 
-        mean, variance, predictive = map_channel_sets(predict, factors)
+        mean, variance, predictive = process.map_sets(predict, factors)
         loc = (
             given_or_trained(None, process.mean(self.inputs, process.loc))
             if self.loc is None

@@ -22,14 +22,16 @@ from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.axis import Axis
 from numpyro_ino.domains.pairing import InputDomain
+from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.prior import PriorDraws
-from numpyro_ino.kernels.base import Chain, Sum
+from numpyro_ino.kernels.base import Chain, Equivariant, Sum
 from numpyro_ino.labels import Labels
 from numpyro_ino.preprocessing.gaps import InputGaps
 from numpyro_ino.preprocessing.units import ModelUnits, Names, StandardUnits
+from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,9 @@ SCHEMA: dict[str, Row] = {
     # Layers
     "Chain": Row(Chain, {"parts": "parts"}),
     "Sum": Row(Sum, {"parts": "parts"}),
+    "Equivariant": Row(
+        Equivariant, {"kernel": "kernel", "group": "group", "invariant": "invariant"}
+    ),
     "Bias": Row(kernels.Bias, {"variance": "variance"}),
     "Coordinates": Row(kernels.Coordinates),
     "Linear": Row(kernels.Linear, {"variance": "variance"}),
@@ -112,6 +117,12 @@ SCHEMA: dict[str, Row] = {
     "Residual": Row(
         kernels.Residual, {"lengthscale": "lengthscale", "nu": "nu", "variance": "variance"}
     ),
+    "Group": Row(
+        Group, {"symmetries": "symmetries", "walls": "walls", "input_walls": "input_walls"}
+    ),
+    "Symmetry": Row(
+        Symmetry, {"flip": "flip", "swap": "swap", "inputs": "inputs", "outputs": "outputs"}
+    ),
     # Activations
     "ELU": Row(kernels.ELU),
     "Erf": Row(kernels.Erf),
@@ -128,6 +139,9 @@ SCHEMA: dict[str, Row] = {
     ),
     "Kronecker": Row(solvers.Kronecker, {"lapack": "lapack"}),
     "Spectral": Row(solvers.Spectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)),
+    "EquivariantSpectral": Row(
+        EquivariantSpectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)
+    ),
     # A grid is stored as the list of its axes.
     "Axis": Row(
         Axis,

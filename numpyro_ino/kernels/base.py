@@ -3,7 +3,7 @@
 import inspect
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import reduce
 from operator import add
 from typing import Any, ClassVar
@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -21,12 +22,14 @@ from numpyro_ino.checks import (
     read_inputs,
     warn,
 )
+from numpyro_ino.covariance.equivariant import EquivariantOperator
 from numpyro_ino.covariance.forms import Form, Lags
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.parameters import check_axes, show
 from numpyro_ino.kernels.residual import Residual
@@ -48,6 +51,9 @@ class Kernel(eqx.Module):
 
     # False for a layer that can tell a point from its mirror image in a wall.
     symmetric: ClassVar[bool] = True
+    # True for a layer whose prior mirrors and signs leave as it is, and also an exchange of axes
+    # if no hyperparameter is given for each axis.
+    isotropic: ClassVar[bool] = False
 
     @abstractmethod
     def structure(self, incoming: Structure, torus: Torus) -> Structure:
@@ -123,6 +129,34 @@ class Kernel(eqx.Module):
         """Each of `layers` with the torus that it reads, if the kernel's inputs lie on `torus`."""
         yield self, torus
 
+    def is_invariant(self, group: Group) -> bool:
+        """Whether its prior is known to be unchanged by every element of `group`."""
+        by_axis = any(np.ndim(getattr(self, x.name)) for x in fields(self))
+        return self.isotropic and not (group.swaps and by_axis)
+
+    @property
+    def averaged_over(self) -> Group | None:
+        """The group of an `equivariant` kernel."""
+        return None
+
+    def equivariant(self, *symmetries: Symmetry) -> "Kernel":
+        """The kernel of this operator averaged over the group that the `symmetries` generate.
+
+        Every draw then has those symmetries exactly. Averaging lowers the variance, by up to the
+        number of elements in the group. No layer can follow.
+
+        Examples:
+            >>> from numpyro_ino import FourierConv
+            >>> FourierConv(5).equivariant(Symmetry(flip=0))
+            (FourierConv(5)).equivariant(Symmetry(flip=0))
+        """
+        group = Group(symmetries)
+        return Equivariant(self, group, self.is_invariant(group)) if symmetries else self
+
+    def operator(self, *arguments: Any, **options: Any) -> CovarianceOperator:
+        """Its covariance on some inputs. The arguments are those of `CovarianceOperator`."""
+        return CovarianceOperator(self, *arguments, **options)
+
     def covariance(
         self, f1: ArrayLike, f2: ArrayLike, grid: Domain | None, *, input_grid: Domain | None = None
     ) -> Array:
@@ -146,7 +180,12 @@ class Kernel(eqx.Module):
         source = InputDomain.of(input_grid, grid)
         first, second = read_inputs("f1", f1, source, grid), read_inputs("f2", f2, source, grid)
         check_channels("f2", second.shape[-1], first.shape[-1])
-        covariance = CovarianceOperator(self, first, grid, input_domain=source.other_region)
+        if self.averaged_over and len(self.averaged_over.output_signs) > 1:
+            raise ValueError(
+                f"{self} has a covariance for each output channel. Give its symmetries the signs "
+                "of one channel at a time."
+            )
+        covariance = self.operator(first, grid, input_domain=source.other_region)
         require_memory(
             8 * len(second) * (2 * len(first) * grid.size**2 + 4 * covariance.pair_size),
             f"The covariance of {len(first)} by {len(second)} functions of {grid.size} points",
@@ -198,6 +237,9 @@ class Composite(Kernel):
 
     def has_entries(self, incoming: Structure) -> bool:
         return True  # unless a part says otherwise
+
+    def is_invariant(self, group: Group) -> bool:
+        return all(part.is_invariant(group) for part in self.parts)
 
     @property
     def integrates(self) -> bool:
@@ -309,6 +351,53 @@ class Sum(Composite):
         return " + ".join(f"({p!r})" if isinstance(p, Chain) else repr(p) for p in self.parts)
 
 
+class Equivariant(Kernel):
+    """`kernel`'s operator averaged over a group: what `Kernel.equivariant` builds.
+
+    It describes the layers inside it, and its `operator` does the averaging.
+
+    Attributes:
+        invariant: Whether `kernel`'s prior is known to be unchanged by the group.
+    """
+
+    kernel: Kernel
+    group: Group = eqx.field(static=True)
+    invariant: bool = eqx.field(static=True)
+
+    @property
+    def averaged_over(self) -> Group:
+        return self.group
+
+    def equivariant(self, *symmetries: Symmetry) -> Kernel:
+        return self.kernel.equivariant(*self.group.symmetries, *symmetries)
+
+    def operator(self, *arguments: Any, **options: Any) -> CovarianceOperator:
+        options |= {"group": self.group, "invariant": self.invariant}
+        return EquivariantOperator(self.kernel, *arguments, **options)
+
+    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+        return self.kernel.describe(incoming, torus)
+
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        raise TypeError(f"{self} is no layer: its operator averages whole covariances.")
+
+    @property
+    def ends_in_pool(self) -> bool:
+        return self.kernel.ends_in_pool
+
+    def layers(self) -> Iterator[Kernel]:
+        return self.kernel.layers()
+
+    def placed_layers(self, torus: Torus) -> Iterator[tuple[Kernel, Torus]]:
+        return self.kernel.placed_layers(torus)
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        return self.kernel.twin(slot, key)
+
+    def __repr__(self) -> str:
+        return f"({self.kernel!r}).equivariant({', '.join(map(repr, self.group.symmetries))})"
+
+
 def _never_crosses(kernel: Kernel) -> ValueError:
     return ValueError(
         f"The inputs are not on the domain of the outputs, and {kernel} never crosses from one to "
@@ -353,4 +442,9 @@ def check_kernel(kernel: Any, where: str = "kernel") -> None:
 
 def _members(kernel: Kernel, kind: type[Chain] | type[Sum], sign: str) -> tuple[Kernel, ...]:
     check_kernel(kernel, f"Each side of {sign}")
+    if kernel.averaged_over:
+        raise ValueError(
+            f"{kernel} is a whole operator, and cannot be joined to layers with {sign}. Join them "
+            "first, and call equivariant on the result."
+        )
     return kernel.parts if isinstance(kernel, kind) else (kernel,)  # type: ignore[attr-defined]

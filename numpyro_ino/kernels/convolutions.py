@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -116,6 +117,7 @@ class FourierConv(StationaryConvolution):
         FourierConv(5, 0.1)
     """
 
+    isotropic: ClassVar[bool] = True
     modes: int | tuple[int, ...] = eqx.field(static=True)
     variance: Scalar
 
@@ -166,6 +168,7 @@ class MaternConv(StationaryConvolution):
         MaternConv([0.1, 0.3], 1.5)
     """
 
+    isotropic: ClassVar[bool] = True
     lengthscale: PerAxis
     nu: PerAxis
     variance: Scalar
@@ -205,6 +208,7 @@ class LocalConv(Convolution):
         LocalConv(0.1, 0.05, 1.5)
     """
 
+    isotropic: ClassVar[bool] = True
     radius: PerAxis
     lengthscale: PerAxis
     nu: PerAxis

@@ -40,6 +40,7 @@ class MaternWeighted(Filter):
     """A layer that integrates its input against Matérn weights, and so can change the domain."""
 
     integrates: ClassVar[bool] = True
+    isotropic: ClassVar[bool] = True
 
     @property
     @abstractmethod

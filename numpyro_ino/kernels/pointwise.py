@@ -12,6 +12,7 @@ from numpyro_ino.covariance.pairs import Diagonal
 from numpyro_ino.covariance.patches import Patches, PointTorus
 from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
 from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.base import Kernel, keeping_stationarity
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, check_variance, parameter
@@ -22,6 +23,9 @@ class Pointwise(Kernel):
     """A layer that acts on each point alone, and so on single entries of a covariance."""
 
     def has_entries(self, incoming: Structure) -> bool:
+        return True
+
+    def is_invariant(self, group: Group) -> bool:
         return True
 
     def separability(self, incoming: Separability) -> Separability:
@@ -151,6 +155,9 @@ class Coordinates(Pointwise):
 
     def separability(self, incoming: Separability) -> Separability:
         return Separability.GENERAL
+
+    def is_invariant(self, group: Group) -> bool:
+        return False  # a mirror mixes the cosine and the sine, which a `Scale` may tell apart
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         if isinstance(diagonal.torus, PointTorus):

@@ -33,6 +33,23 @@ class PackedMatrices(eqx.Module):
         return folded(self.array.shape).unpack(self.array)
 
 
+def pack_blocks(blocks: Array, rows: Array) -> Array:
+    """One tile of `PackedMatrices` of order n·size, from one of order n whose entries are blocks.
+
+    Args:
+        blocks: `(count, size, size, rows, n + 1)`, for these `rows` of the smaller rectangle.
+    """
+    count, size, _, _, columns = blocks.shape
+    order = (columns - 1) * size
+
+    def by_row(values: Array) -> Array:
+        return values.transpose(0, 3, 1, 4, 2).reshape(count, 1, -1, columns * size)
+
+    short, long = by_row(blocks), by_row(blocks[:, ::-1, ::-1])
+    row = (size * rows[:, None] + np.arange(size)).reshape(-1, 1)
+    return jnp.where(np.arange(order + 1) <= row, short[..., : order + 1], long[..., size - 1 :])
+
+
 def is_packed(node: object) -> bool:
     """Whether this is one `PackedMatrices`, and not a stack of them."""
     return isinstance(node, PackedMatrices) and node.array.ndim == 5

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import check_channels
+from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.gaussian import Gaussian
-from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
+from numpyro_ino.distributions.stacks import merge_channel_sets
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.memory import require_memory, require_memory_for_draws, split_evenly
 from numpyro_ino.posterior.to_user import ToUser
@@ -98,7 +100,7 @@ def roll_out(
 
 def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
     process, factors = ensemble.member(draw)
-    return map_channel_sets(lambda factor: Path.empty(process.covariance, factor, steps), factors)
+    return process.map_sets(partial(Path.empty, steps=steps), factors)
 
 
 @partial(jax.jit, static_argnums=(6, 7, 8))
@@ -118,8 +120,8 @@ def _paths(
 
     def one_draw(draw: Array, keys: Array) -> Array:
         process, factors = ensemble.member(draw)
-        covariance, sets = process.covariance, process.channel_sets
-        covariance = covariance if include_noise else covariance.without_residual
+        process = process if include_noise else replace(process, residual=None)
+        sets = process.channel_sets
         noise = process.noise[:1] ** 2 * (1 if include_noise else _TRACE_OF_NOISE)
         noise_by_set = jnp.moveaxis(jnp.broadcast_to(noise, (*noise.shape[:-1], sets)), -1, 0)
 
@@ -128,11 +130,11 @@ def _paths(
             inputs, _ = units.standard_inputs(states, parameters, domain)
             normals = jax.random.normal(key, (sets, *states.shape[:-1], states.shape[-1] // sets))
 
-            def one_set(item: tuple) -> tuple:
+            def one_set(covariance: CovarianceOperator, item: tuple) -> tuple:
                 paths, factor, noise, normals = item
                 return advance(paths, covariance, factor, number, inputs, noise, normals)
 
-            paths, (mean, variance, deviation) = map_channel_sets(
+            paths, (mean, variance, deviation) = process.map_sets(
                 one_set, (paths, factors, noise_by_set, normals)
             )
             moving = ~domain.fixed[..., None]
@@ -145,7 +147,7 @@ def _paths(
 
         def one_tile(tile: tuple) -> Array:
             (states, parameters), key = tile
-            empty = map_channel_sets(lambda x: Path.empty(covariance, x, steps), factors)
+            empty = process.map_sets(partial(Path.empty, steps=steps), factors)
             paths = jax.tree.map(lambda x: jnp.repeat(x[:, None], len(states), 1), empty)
             schedule = jnp.arange(steps), jax.random.split(key, steps)
             step = partial(one_step, parameters)

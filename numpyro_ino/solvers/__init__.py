@@ -6,6 +6,7 @@ from numpyro_ino.checks import warn
 from numpyro_ino.covariance import CovarianceOperator
 from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense
+from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
 from numpyro_ino.solvers.factor import Factor, HeldOut
 from numpyro_ino.solvers.inducing import Inducing
 from numpyro_ino.solvers.kronecker.solver import Kronecker
@@ -24,6 +25,7 @@ __all__ = [
     "Observations",
     "Solver",
     "Spectral",
+    "adapted",
     "choose_solver",
     "fastest_exact",
 ]
@@ -36,12 +38,20 @@ SOLVERS: dict[str, Callable[[], Solver]] = {
 }
 
 
+def adapted(solver: Solver, covariance: CovarianceOperator) -> Solver:
+    """`solver`; or for the spectral one, its form with or without symmetries, as the job needs."""
+    kind = EquivariantSpectral if covariance.structure.group else Spectral
+    if type(solver) is kind or type(solver) not in (Spectral, EquivariantSpectral):
+        return solver
+    return kind(**vars(solver))
+
+
 def fastest_exact(covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Solver:
     """The first that can do the job, of the spectral, the Kronecker and the dense solver.
 
     The second comes first where gaps would cost the spectral one far more, as a land mask does.
     """
-    order = (Spectral(), Kronecker(), Dense())
+    order = (adapted(Spectral(), covariance), Kronecker(), Dense())
     first, *others = (x for x in order if x.obstacle(covariance, noise_structure) is None)
     if isinstance(first, Spectral) and noise_structure.missing and isinstance(others[0], Kronecker):
         spectral, kronecker = (x.cost(covariance, noise_structure).work for x in order[:2])
@@ -57,8 +67,9 @@ def choose_solver(
         chosen = solver
     elif solver == "auto":
         chosen = fastest_exact(covariance, noise_structure)
-        obstacle = Spectral().obstacle(covariance, noise_structure)
-        if_complete = Spectral().obstacle(covariance, noise_structure._replace(missing=0))
+        spectral = adapted(Spectral(), covariance)
+        obstacle = spectral.obstacle(covariance, noise_structure)
+        if_complete = spectral.obstacle(covariance, noise_structure._replace(missing=0))
         if isinstance(chosen, Dense) and not if_complete:
             warn(f"The slow dense solver is used, because {obstacle}.")
     elif isinstance(solver, str) and solver in SOLVERS:
@@ -68,5 +79,6 @@ def choose_solver(
             f"solver must be one of {['auto', *SOLVERS]} or an object such as Spectral(), not "
             f"{solver!r}."
         )
+    chosen = adapted(chosen, covariance)
     chosen.check(covariance, noise_structure)
     return chosen

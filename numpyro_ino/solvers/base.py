@@ -92,7 +92,7 @@ class Solver(ABC):
         """The elements in the largest array that predicting one function on `domain` takes."""
         copies = 1 if domain == covariance.domain else 3  # interpolating by FFTs pads
         cross = max(covariance.pair_size, copies * covariance.domain.size * domain.size)
-        return max(covariance.count * cross, joint * domain.size**2)
+        return max(covariance.count * covariance.terms * cross, joint * domain.size**2)
 
     @property
     def backend(self) -> Backend:

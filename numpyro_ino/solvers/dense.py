@@ -48,8 +48,8 @@ class Dense(Solver):
                 f"or a kernel without {structure.cause} on the inputs, which allows the spectral "
                 "solver."
             )
-        entries = count**2 * max(covariance.pair_size, covariance.domain.size**2)
-        matrices = (1 + 2 * noise_structure.channel_sets) * order**2
+        entries = covariance.terms * count**2 * max(covariance.pair_size, covariance.domain.size**2)
+        matrices = (min(covariance.terms, 3) + 2 * noise_structure.channel_sets) * order**2
         peak = 8 * (matrices + 8 * count * covariance.pair_size)
         return Cost(ENTRY_WORK * entries + order**3 / 3, peak, 8 * order**2, remedy)
 

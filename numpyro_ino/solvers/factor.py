@@ -89,10 +89,12 @@ class Basis:
         """Standard coordinates `(blocks, size, channels)`, from normals `(*shape, channels)`."""
         return normals.reshape(1, self.domain.size, -1)
 
-    def at_nodes(self, variances: Array, coordinates: Array) -> tuple[Array, Array]:
-        """Variances `(blocks, size)` and coordinates `(blocks, size, channels)`, as functions."""
+    def at_nodes(self, covariances: Array, coordinates: Array) -> tuple[Array, Array]:
+        """The variance and the function, from `(blocks, size, size)` and `(blocks, size, c)`."""
         shape = self.domain.shape
-        return variances.reshape(shape), coordinates.reshape(*shape, -1)
+        return jnp.maximum(diagonals(covariances), 0).reshape(shape), coordinates.reshape(
+            *shape, -1
+        )
 
 
 class Factor(eqx.Module):

@@ -79,7 +79,7 @@ class Inducing(Solver):
         matrices = 6 * max(images, noise_structure.channel_sets) * points**2
         matrices += 4 * covariance.domain.size**2 if covariance.residual else 0
         return Cost(
-            covariance.size * points * (3 * points + images * (2 * width + 100)),
+            covariance.size * points * (3 * points + covariance.terms * images * (2 * width + 100)),
             8 * (matrices + 4 * (points + images * _TILE) * width),
             16 * min(self.count, covariance.size) ** 2,
             "Lower the solver's count and subset, or use a coarser grid.",

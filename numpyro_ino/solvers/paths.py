@@ -11,7 +11,7 @@ from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.linalg.jax_backend import JaxBackend
-from numpyro_ino.linalg.matrices import adjoint, diagonals, plus_diagonal
+from numpyro_ino.linalg.matrices import adjoint, plus_diagonal
 from numpyro_ino.solvers.factor import Factor
 
 # Paths are many and small, which suits JAX's own batched routines.
@@ -89,7 +89,7 @@ def advance(
         fresh = basis.standard_normal(normals)
         draws = jax.lax.dynamic_update_slice_in_dim(path.normals, fresh, start, 1)
         root = jax.lax.dynamic_update_slice_in_dim(path.root, row, start, 1)
-        variance, deviation = basis.at_nodes(jnp.maximum(diagonals(diagonal), 0), row @ draws)
+        variance, deviation = basis.at_nodes(diagonal, row @ draws)
         deviation = domain.spread(deviation[None, domain.free])[0]
         return Path(seen, known, root, draws), variance, deviation
 

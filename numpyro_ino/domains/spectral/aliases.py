@@ -46,11 +46,16 @@ class AxisAliases:
 
     def table(self) -> Array:
         """The factor in full, `(modes, aliases, new points)`."""
+        table, rows = self.distinct_rows()
+        return jnp.asarray(table)[rows]
+
+    def distinct_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """`table` for each frequency of the axis, and each mode's row in that."""
         _, first, rows = np.unique(self.frequency[:, 0], return_index=True, return_inverse=True)
         waves = np.exp(2j * np.pi * self.frequency[first, :, None] * self.turns)
         if self.axis.walled:
             waves = waves.real if self.axis.parity > 0 else waves.imag
-        return jnp.asarray(self.gain[first, :, None] * waves)[rows]
+        return self.gain[first, :, None] * waves, rows
 
 
 @dataclass(frozen=True, eq=False)

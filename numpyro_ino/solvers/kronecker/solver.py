@@ -33,6 +33,8 @@ class Kronecker(Solver):
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure
     ) -> str | None:
+        if covariance.structure.group:
+            return 'an equivariant kernel is a sum of Kronecker products. Use solver="auto"'
         if covariance.structure.separability is Separability.GENERAL:
             return (
                 f"it needs one last MaternIntegral or MaternPool, and {covariance.kernel} does not "

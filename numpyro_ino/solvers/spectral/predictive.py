@@ -77,6 +77,7 @@ class FourierBasis(Basis):
     def standard_normal(self, normals: Array) -> Array:
         return fourier_modes(self.domain).standard_normal(normals)[:, None]
 
-    def at_nodes(self, variances: Array, coordinates: Array) -> tuple[Array, Array]:
+    def at_nodes(self, covariances: Array, coordinates: Array) -> tuple[Array, Array]:
         modes = fourier_modes(self.domain)
-        return modes.pointwise_variance(variances[:, 0]), modes.synthesise(coordinates[:, 0])
+        variances = jnp.maximum(covariances[:, 0, 0].real, 0)
+        return modes.pointwise_variance(variances), modes.synthesise(coordinates[:, 0])

@@ -1,0 +1,1 @@
+"""The spectral solver for equivariant kernels."""
