@@ -168,7 +168,7 @@ class EquivariantOperator(CovarianceOperator):
             return self._place(jnp.concatenate(copies), self.inputs_on)
         assert grid is not None
         moved = (
-            self.on_inputs.move(g.inverse, inputs * np.array(g.inputs), grid)
+            self.on_inputs.move(g.inverse, inputs * self._signs(g), grid)
             for g in self.group.elements
         )
         return jnp.concatenate([self._place(*each) for each in moved])
@@ -177,8 +177,11 @@ class EquivariantOperator(CovarianceOperator):
         """g⁻¹ f for each of the `elements`, along a new first axis."""
         inputs = self.on_inputs.without_walls(jnp.asarray(inputs))
         return jnp.stack(
-            [self.on_inputs.apply(g.inverse, inputs) * np.array(g.inputs) for g in elements]
+            [self.on_inputs.apply(g.inverse, inputs) * self._signs(g) for g in elements]
         )
+
+    def _signs(self, element: Element) -> Array:
+        return jnp.asarray(self.group.input_signs(element, self.inputs.shape[-1]), float)
 
     def _plain(self, inputs: Array) -> CovarianceOperator:
         """B's covariance on some inputs."""

@@ -108,11 +108,15 @@ class Group:
         walls, input_walls: The axes whose first point lies on a Dirichlet wall, in the data as
             `fit` was given them. They keep their mirror when they are padded, and the layers see
             no more of the inputs at that point than at its image, which the grid lacks.
+        predictions, parameters: How many channels `fit` has put after the inputs' own: an earlier
+            stage's outputs, and scalars that no symmetry changes.
     """
 
     symmetries: tuple[Symmetry, ...]
     walls: tuple[int, ...] = ()
     input_walls: tuple[int, ...] = ()
+    predictions: int = 0
+    parameters: int = 0
 
     def __post_init__(self) -> None:
         for each in self.symmetries:
@@ -143,6 +147,11 @@ class Group:
         signs = np.array([g.outputs for g in self.elements], float).T
         return signs[:1] if (signs == signs[0]).all() else signs
 
+    def input_signs(self, element: Element, channels: int) -> np.ndarray:
+        """Those that `element` gives to inputs of so many `channels`."""
+        own = np.resize(element.inputs, channels - self.predictions - self.parameters)
+        return np.r_[own, np.resize(element.outputs, self.predictions), [1] * self.parameters]
+
     @property
     def swaps(self) -> list[tuple[int, ...]]:
         """The pairs of axes that its symmetries exchange."""
@@ -154,6 +163,7 @@ class Group:
 
     def check_channels(self, side: str, count: int) -> None:
         """Raise unless the signs of the `"inputs"` or `"outputs"` suit so many channels."""
+        count -= (self.predictions + self.parameters) * (side == "inputs")
         for each in self.symmetries:
             if np.shape(signs := getattr(each, side)) not in ((), (count,)):
                 raise ValueError(

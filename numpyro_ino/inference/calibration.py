@@ -12,8 +12,10 @@ from jax import Array
 from scipy.optimize import minimize
 from scipy.special import ndtri, softmax
 
+from numpyro_ino.domains.action import Action, averaged, first_points_on_walls
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import as_grid
+from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.inference.error_patterns import error_spectrum, variance_by_position
 from numpyro_ino.precision import array_module, to_numpy
 
@@ -47,6 +49,8 @@ class Calibration(eqx.Module):
             correlation between points, so that averages and other functionals get honest bands.
         noise_share, white: The noise's share of the errors' variance; and the share of that which
             shows as white in their spectrum.
+        mirrored: The axes along which slopes are averaged with their mirror image's. Only on a
+            Dirichlet axis with `"left"` points do those differ.
     """
 
     scale: np.ndarray
@@ -61,6 +65,7 @@ class Calibration(eqx.Module):
     spectrum: Any = None
     noise_share: Any = None
     white: Any = None
+    mirrored: tuple[int, ...] = eqx.field(static=True, default=())
 
     def variance(self, mean: Array, latent: Array, noise_variance: Array, domain: Domain) -> Array:
         """The new variance of functions with this `mean`, `(count, *domain.shape, channels)`."""
@@ -71,7 +76,9 @@ class Calibration(eqx.Module):
         self, mean: Array, latent: Array, noise_variance: Array, domain: Domain
     ) -> tuple[Array, Array]:
         """The two terms of `variance`."""
-        return self._terms(latent, noise_variance, *steepness(mean, domain, self.flat))
+        return self._terms(
+            latent, noise_variance, *steepness(mean, domain, self.flat, self.mirrored)
+        )
 
     def _terms(self, latent: Any, noise_variance: Any, local: Any, nearby: Any) -> tuple[Any, Any]:
         shape = 1 + self.slope * (local - 1) + self.nearby * (nearby - 1)
@@ -110,13 +117,23 @@ class Calibration(eqx.Module):
         entries = (
             f"{name}={np.array2string(np.squeeze(value), precision=3, threshold=6)}"
             for name, value in vars(self).items()
-            if np.ndim(value) == 1 and name not in ("noise_share", "white")
+            if np.ndim(value) == 1 and name not in ("noise_share", "white", "mirrored")
         )
         return f"Calibration({', '.join(entries)})"
 
 
-def steepness(functions: Array, domain: Domain, flat: Any) -> tuple[Array, Array]:
+def steepness(
+    functions: Array, domain: Domain, flat: Any, mirrored: tuple[int, ...] = ()
+) -> tuple[Array, Array]:
     """The squared slope over each function's mean of it, and that averaged over a neighbourhood."""
+    if mirrored:
+        group = Group(tuple(Symmetry(flip=axis) for axis in mirrored))
+
+        def both(copies: Array) -> Array:
+            return jnp.concatenate(steepness(copies, domain, flat), -1)
+
+        local, nearby = jnp.split(averaged(both, group, as_grid(domain), functions), 2, -1)
+        return local, nearby
     squares, space = domain.squared_gradient(functions), tuple(range(1, domain.ndim + 1))
     # That ratio has no limit at a flat function, so there it is led smoothly to 1.
     squares += flat * jnp.maximum(1 - squares.mean(space, keepdims=True) / flat, 0) ** 2
@@ -124,11 +141,13 @@ def steepness(functions: Array, domain: Domain, flat: Any) -> tuple[Array, Array
     return local, domain.local_average(local, _NEIGHBOURHOOD)
 
 
-@partial(jax.jit, static_argnums=1)
-def _flat_and_steepness(functions: Array, domain: Domain) -> tuple[Array, tuple[Array, Array]]:
+@partial(jax.jit, static_argnums=(1, 2))
+def _flat_and_steepness(
+    functions: Array, domain: Domain, mirrored: tuple[int, ...]
+) -> tuple[Array, tuple[Array, Array]]:
     slopes = domain.squared_gradient(functions).reshape(len(functions), -1, functions.shape[-1])
     flat = jnp.maximum(_FLAT_SHARE * jnp.median(slopes.mean(1), axis=0), 1e-6)
-    return flat, steepness(functions, domain, flat)
+    return flat, steepness(functions, domain, flat, mirrored)
 
 
 def fit_calibration(
@@ -138,6 +157,7 @@ def fit_calibration(
     noise: np.ndarray,
     domain: Domain,
     keep_noise: bool,
+    group: Group | None = None,
 ) -> Calibration:
     """Fit each channel's factors to held-out predictions, all `(n, *domain.shape, channels)`.
 
@@ -145,9 +165,13 @@ def fit_calibration(
         errors: NaN where there is no observation.
         latent, noise: The two parts of the predicted variance.
         keep_noise: Whether the noise is known, and must not be rescaled.
+        group: That of the predictions' symmetries, which the bands are to keep.
     """
-    flat, steep = to_numpy(_flat_and_steepness(mean, domain))
+    mirrored = first_points_on_walls(group, as_grid(domain)) if group else ()
+    flat, steep = to_numpy(_flat_and_steepness(mean, domain, mirrored))
     position = variance_by_position(_scores(errors, latent + noise), domain)
+    if group and position is not None:
+        position = np.mean([Action(as_grid(domain)).apply(g, position) for g in group.elements], 0)
     noise_position = None if keep_noise else position
     placed = (
         x if by is None else x * by for x, by in ((latent, position), (noise, noise_position))
@@ -170,7 +194,12 @@ def fit_calibration(
     axes = tuple(range(scores.ndim - 1))
     noise_share = shares.sum(axes) / np.maximum(np.isfinite(scores).sum(axes), 1)
     spectrum, white = error_spectrum(scores, noise_share, as_grid(domain))
-    return replace(marginal, spectrum=spectrum, noise_share=noise_share, white=white)
+    if group and spectrum is not None:
+        orders = [[k for k, _ in g.steps(domain.ndim)] for g in group.elements]
+        spectrum = np.mean([spectrum.transpose(*order, -1) for order in orders], 0)
+    return replace(
+        marginal, spectrum=spectrum, noise_share=noise_share, white=white, mirrored=mirrored
+    )
 
 
 def _scores(errors: np.ndarray, variance: np.ndarray) -> np.ndarray:

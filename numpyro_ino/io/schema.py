@@ -30,6 +30,7 @@ from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.kernels.base import Chain, Equivariant, Sum
 from numpyro_ino.labels import Labels
 from numpyro_ino.preprocessing.gaps import InputGaps
+from numpyro_ino.preprocessing.stages import ProcessStage
 from numpyro_ino.preprocessing.units import ModelUnits, Names, StandardUnits
 from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
 
@@ -118,7 +119,14 @@ SCHEMA: dict[str, Row] = {
         kernels.Residual, {"lengthscale": "lengthscale", "nu": "nu", "variance": "variance"}
     ),
     "Group": Row(
-        Group, {"symmetries": "symmetries", "walls": "walls", "input_walls": "input_walls"}
+        Group,
+        {
+            "symmetries": "symmetries",
+            "walls": "walls",
+            "input_walls": "input_walls",
+            "predictions": "predictions",
+            "parameters": "parameters",
+        },
     ),
     "Symmetry": Row(
         Symmetry, {"flip": "flip", "swap": "swap", "inputs": "inputs", "outputs": "outputs"}
@@ -213,10 +221,20 @@ SCHEMA: dict[str, Row] = {
             "crosses": "crosses",
             "names": "names",
             "gaps": "gaps",
+            "stage": "stage",
+            "predictions": "predictions",
             "transform": "transform",
         },
-        defaults={"crosses": False, "names": Names(), "gaps": None, "transform": Transform()},
+        defaults={
+            "crosses": False,
+            "names": Names(),
+            "gaps": None,
+            "stage": None,
+            "predictions": None,
+            "transform": Transform(),
+        },
     ),
+    "ProcessStage": Row(ProcessStage, {"ensemble": "ensemble", "units": "units"}),
     "InputGaps": Row(InputGaps, {"typical": "typical", "inside": "inside"}),
     "Names": Row(
         Names,
@@ -252,6 +270,7 @@ SCHEMA: dict[str, Row] = {
             "spectrum": "spectrum",
             "noise_share": "noise_share",
             "white": "white",
+            "mirrored": "mirrored",
         },
         defaults={
             "flat": np.array([0.002]),
@@ -260,6 +279,7 @@ SCHEMA: dict[str, Row] = {
             "spectrum": None,
             "noise_share": None,
             "white": None,
+            "mirrored": (),
         },
     ),
 }

@@ -58,7 +58,9 @@ def calibration_of(ensemble: Ensemble, validation: Validation) -> Calibration:
     """The rescaling of a model's bands. Noise that is fixed, or differs by function, is kept."""
     processes = ensemble.processes
     keep_noise = len(processes.noise) == 1 or processes.noise.shape[1] > 1
-    return fit_calibration(*validation, processes.domain, keep_noise)
+    return fit_calibration(
+        *validation, processes.domain, keep_noise, processes.kernel.averaged_over
+    )
 
 
 def svi_samples(

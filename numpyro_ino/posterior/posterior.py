@@ -20,6 +20,7 @@ from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
@@ -181,6 +182,12 @@ class Posterior:
         return tuple(partner.name for partner in self._partners)
 
     @property
+    def symmetries(self) -> list[Symmetry]:
+        """Those that generate the group which the predictions obey."""
+        group = self._ensemble.processes.kernel.averaged_over
+        return list(group.symmetries) if group else []
+
+    @property
     def solver(self) -> Solver:
         """The solver that predicts. Its `exact` is false if it approximates the data it reads."""
         return self._ensemble.processes.solver
@@ -264,7 +271,7 @@ class Posterior:
             ones. Above 2, `predict` and `rollout` warn that the bands cannot be trusted.
         """
         self._units.check_arguments(parameters, None)
-        standard, single = self._units.standard_inputs(inputs, parameters, grid)
+        standard, single = self._ready_units.standard_inputs(inputs, parameters, grid)
         check_channels("inputs", standard.shape[-1], self._input_range.centre.shape[-1])
         distances = self._input_range.distance(np.asarray(standard))
         return distances[0] if single else distances
@@ -307,7 +314,7 @@ class Posterior:
         parts = []
         for turn, each in enumerate(members):
             share = len(range(turn, count, len(members)))
-            roll = partial(roll_out, each._predictor, each._units, each.calibration)
+            roll = partial(roll_out, each._predictor, each._ready_units, each.calibration)
             parts.append(
                 to_numpy(
                     roll(
@@ -324,7 +331,7 @@ class Posterior:
         # The priors take turns, so that any few paths show them all.
         order = np.argsort(np.argsort(np.arange(count) % len(members), kind="stable"))
         paths = jax.device_put(array_module(parts).concatenate(parts)[order])
-        first_inputs, _ = self._units.standard_inputs(initial, parameters, self.grid)
+        first_inputs, _ = self._ready_units.standard_inputs(initial, parameters, self.grid)
         self._warn_if_far(first_inputs, self._inputs_on)
         return paths
 
@@ -347,19 +354,20 @@ class Posterior:
         every, labels = np.arange(len(self)), self._units.names.outputs
         loc, noise = self._at_draws(every, loc, noise, labels, outputs)
         ensemble = with_more_data(
-            self._ensemble, self._units, inputs, outputs, parameters, loc, noise
+            self._ensemble, self._ready_units, inputs, outputs, parameters, loc, noise
         )
         runs = inputs, outputs, parameters, loc, averaged(noise)
-        partners = tuple(
-            replace(x, ensemble=to_numpy(with_more_data(x.ensemble, x.units, *runs, screen=False)))
-            for x in self._partners
-        )
+
+        def add_runs(other: Ensemble, units: Units) -> Any:
+            return to_numpy(with_more_data(other, units, *runs, screen=False))
+
+        partners = tuple(replace(x, ensemble=add_runs(x.ensemble, x.units)) for x in self._partners)
         groups = self._groups
         if groups is not None:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
         updated = replace(self, _ensemble=to_numpy(ensemble), _partners=partners, _groups=groups)
-        return replace(updated, _prior_draws=None)
+        return replace(updated, _units=self._units.updated(add_runs), _prior_draws=None)
 
     def thin(self, count: int) -> "Posterior":
         """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""
@@ -448,7 +456,9 @@ class Posterior:
     ) -> Query:
         """This prior's part of `predict`."""
         process, domain = self._ensemble.processes, grid or self.grid
-        standard, read_on, single = self._units.inputs_to_predict(inputs, parameters, grid, process)
+        standard, read_on, single = self._ready_units.inputs_to_predict(
+            inputs, parameters, grid, process
+        )
         predictor = self._predictor_on(domain)
         query = Query.of(
             predictor,
@@ -520,8 +530,9 @@ class Posterior:
             return np.ones(self._ensemble.outputs.shape[-1])
         noisy = self._ensemble.processes.noise.shape[1] == 1
 
-        def roll(rest: Ensemble, initial: Any, parameters: Any, steps: int, count: int) -> Any:
-            operator = rest.with_factors(), self._units, self.calibration
+        def roll(rest: Ensemble, units: Units, *arguments: Any) -> Any:
+            initial, parameters, steps, count = arguments
+            operator = rest.with_factors(), units.with_factors(), self.calibration
             return roll_out(*operator, initial, parameters, steps, jax.random.key(0), count, noisy)
 
         horizon, kept = min(steps, LONGEST_HORIZON), vars(self).setdefault("_path_scales", {})
@@ -544,6 +555,12 @@ class Posterior:
             with jax.core.eval_context():
                 inputs = domain.interpolate(inputs, self._inputs_on)
             self._input_range.warn_if_far(np.asarray(inputs))
+
+    @cached_property
+    def _ready_units(self) -> Units:
+        """The units, with any earlier stages factorised."""
+        with jax.core.eval_context():
+            return self._units.with_factors()
 
     @cached_property
     def _predictor(self) -> Ensemble:

@@ -6,7 +6,6 @@ join up into trajectories, these are held out and rolled out, and the paths are 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 from scipy import stats
@@ -25,8 +24,8 @@ _FOLDS = 8
 # prior was fitted to the same trajectories, and bands that are too narrow do the more harm.
 _CAUTION, _LARGEST_MARGIN = 1.5, 0.05
 
-# Called as roll(ensemble, initial, parameters, steps, count). It returns paths as `rollout` does.
-Roll = Callable[[Ensemble, np.ndarray, np.ndarray | None, int, int], np.ndarray]
+# Called as roll(ensemble, units, initial, parameters, steps, count), to give paths as `rollout`.
+Roll = Callable[[Ensemble, Units, np.ndarray, np.ndarray | None, int, int], np.ndarray]
 
 
 def path_scale(ensemble: Ensemble, units: Units, horizon: int, roll: Roll) -> np.ndarray:
@@ -67,10 +66,11 @@ def path_scale(ensemble: Ensemble, units: Units, horizon: int, roll: Roll) -> np
     scores = []
     for out, own in zip(hidden, tested, strict=True):
         rows = np.resize(own, (starts, steps))
-        rest = _with_functions(ensemble, np.setdiff1d(np.arange(len(inputs)), out)[:kept])
+        seen = np.setdiff1d(np.arange(len(inputs)), out)[:kept]
+        rest = ensemble.with_functions(seen), units.with_functions(seen)
         first = inputs[rows[:, 0]]
         scalars = first.reshape(starts, -1, first.shape[-1])[:, 0, channels:]
-        paths = roll(rest, first[..., :channels], scalars if scalars.size else None, steps, _PATHS)
+        paths = roll(*rest, first[..., :channels], scalars if scalars.size else None, steps, _PATHS)
         paths = np.reshape(paths, (_PATHS, *outputs[rows].shape))
         with np.errstate(all="ignore"):
             score = np.abs(outputs[rows] - paths.mean(0)) / paths.std(0, ddof=1)
@@ -95,11 +95,3 @@ def _factor(scores: np.ndarray) -> float:
 
 def _pieces(trajectory: np.ndarray, steps: int) -> list[np.ndarray]:
     return np.split(trajectory, range(steps, len(trajectory), steps))
-
-
-def _with_functions(ensemble: Ensemble, rows: np.ndarray) -> Ensemble:
-    """The same draw, conditioned on some of its functions."""
-    old = ensemble.processes
-    noise = old.noise[:, rows] if old.noise.shape[1] > 1 else old.noise
-    processes = replace(old, inputs=old.inputs[:, rows], noise=noise)
-    return Ensemble(processes, ensemble.outputs[:, rows]).observing(ensemble.observed[rows])

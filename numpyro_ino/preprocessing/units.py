@@ -2,8 +2,9 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import equinox as eqx
 import numpy as np
@@ -32,6 +33,26 @@ class Names:
     outputs: Labels = field(default_factory=Labels)
     parameters: tuple[str, ...] = ()
     same_runs: bool = True
+
+
+class Stage(eqx.Module):
+    """An earlier predictor, whose outputs the process reads as further channels."""
+
+    @abstractmethod
+    def __call__(self, functions: Any, scalars: Any) -> Any:
+        """Its outputs before any transform, for complete inputs and `(n, p)` parameters or None."""
+
+    def with_factors(self) -> "Stage":
+        """The same stage, keeping whatever makes its calls quick."""
+        return self
+
+    def with_functions(self, rows: np.ndarray) -> "Stage":
+        """The stage without its other training runs, as far as it can forget them."""
+        return self
+
+    def updated(self, add_runs: Callable) -> "Stage":
+        """The stage with more runs, which `add_runs(ensemble, units)` gives to an ensemble."""
+        return self
 
 
 class Units(eqx.Module):
@@ -115,6 +136,21 @@ class Units(eqx.Module):
         """False at the nodes of `domain` that lie outside the data's region; None if none does."""
         return None
 
+    def with_factors(self) -> Self:
+        """These units, after `Stage.with_factors` on any stage in them."""
+        return self._with_stage(lambda stage: stage.with_factors())
+
+    def with_functions(self, rows: np.ndarray) -> Self:
+        """Likewise, after `Stage.with_functions`."""
+        return self._with_stage(lambda stage: stage.with_functions(rows))
+
+    def updated(self, add_runs: Callable) -> Self:
+        """Likewise, after `Stage.updated`."""
+        return self._with_stage(lambda stage: stage.updated(add_runs))
+
+    def _with_stage(self, change: Callable[[Stage], Stage]) -> Self:
+        return self
+
 
 class ModelUnits(Units):
     """Those of a user's own model, whose process sees the data as they are."""
@@ -152,11 +188,15 @@ class StandardUnits(Units):
         inputs: For the input functions, where the layers read them; None if there are none.
         parameters: For the scalars, `(1, p)`, which follow the functions as constant channels.
         gaps: How to complete the input functions; None if they must be complete.
+        stage, predictions: Any earlier stage, and the map for its outputs. Those are channels
+            between the functions and the scalars.
     """
 
     inputs: Affine | None
     parameters: Affine | None
     gaps: InputGaps | None = None
+    stage: Stage | None = None
+    predictions: Affine | None = None
 
     @property
     def has_input_functions(self) -> bool:
@@ -177,19 +217,29 @@ class StandardUnits(Units):
                 raise ValueError(f"The surrogate was fitted with {name}, so pass {name}= here too.")
             if given is not None and own is None:
                 raise ValueError(f"The surrogate was fitted without {name}, so leave {name}=None.")
-        channels, single, read_on = [], False, self.source.read_on(self.domain)
+        functions, scalars, single = None, None, False
         parameters = self.names.inputs.in_run_order(parameters, inputs)
         parameters = align_parameters(parameters, self.names.parameters)
         if self.inputs is not None:
             functions, single = self.complete_inputs(inputs, domain)
-            channels.append(self.inputs.standardise(functions))
         if self.parameters is not None:
-            count = len(channels[0]) if channels else None
+            count = None if functions is None else len(functions)
             scalars, alone = as_parameters(parameters, count, self.parameters.scale.shape[-1])
-            single = single if channels else alone
+            single = alone if functions is None else single
+        return self.as_channels(functions, scalars), single
+
+    def as_channels(self, functions: Any, scalars: Any, predicted: Any = None) -> Array:
+        """The process's inputs, from complete ones and any `predicted` outputs of the stage."""
+        channels, read_on = [], self.source.read_on(self.domain)
+        if self.inputs is not None:
+            channels.append(self.inputs.standardise(functions))
+        if self.stage is not None and self.predictions is not None:
+            predicted = self.stage(functions, scalars) if predicted is None else predicted
+            channels.append(self.predictions.standardise(predicted))
+        if self.parameters is not None:
             scalars = self.parameters.standardise(scalars)[:, *[None] * read_on.ndim]
             channels.append(scalars * np.ones((*read_on.shape, 1)))
-        return array_module(channels).concatenate(to_numpy(channels), -1), single
+        return array_module(channels).concatenate(to_numpy(channels), -1)
 
     def complete_inputs(self, inputs: Any, domain: Domain | None) -> tuple[Array, bool]:
         assert self.inputs is not None
@@ -214,8 +264,11 @@ class StandardUnits(Units):
 
     def restore_inputs(self, standard: np.ndarray) -> np.ndarray:
         maps = [affine for affine in (self.inputs, self.parameters) if affine is not None]
-        parts = np.split(standard, [maps[0].scale.shape[-1]], -1)
+        parts = standard[..., : maps[0].scale.shape[-1]], standard[..., -maps[-1].scale.shape[-1] :]
         return np.concatenate(list(map(Affine.restore, maps, parts)), -1)
+
+    def _with_stage(self, change: Callable[[Stage], Stage]) -> Self:
+        return self if self.stage is None else replace(self, stage=change(self.stage))
 
     def training_noise(self, noise: Any) -> Any:
         return np.maximum(noise / self.outputs.scale, noise_floor(self.domain))

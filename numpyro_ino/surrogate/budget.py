@@ -36,7 +36,10 @@ LAYERED_ENTRIES, LAYERED_SHARE = 2**22, 0.3
 
 # It keeps every frequency, unless their factors take more bytes than a laptop can spare.
 # It then leaves out the least of these shares of the outputs' energy that is enough.
-LARGEST_FACTOR, ENERGY_TO_LEAVE_OUT = 3.2e9, (1e-12, 1e-10, 1e-8, 1e-6)
+LARGEST_FACTOR = 3.2e9
+ENERGY_TO_LEAVE_OUT: tuple[float, ...] = (1e-12, 1e-10, 1e-8, 1e-6)
+# Symmetries make the factors larger, and may be worth these shares. Held-out errors then decide.
+ENERGY_FOR_SYMMETRY = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3)
 # With more gaps than this, their own factorisation is slower than the inducing solver.
 MOST_CONDITIONED_GAPS = 6000
 # Inducing points cost their square for each value. Data with many values still gain from more.
@@ -56,8 +59,8 @@ FUNCTIONS_FOR_POWER = 200
 # Selection
 
 # The inducing solver is first scored with fewer points, and with all only where that could matter:
-# they have cut the error by up to this factor.
-SCREENING_POINTS, SCREENING_GAIN = 800, 1.4
+# they have cut the error by up to 1.6 times, and this factor leaves room above that.
+SCREENING_POINTS, SCREENING_GAIN = 800, 2
 # No more candidates than this are averaged, as each costs a prediction.
 MOST_AVERAGED = 3
 # Only those within this factor of the best are averaged with it. A poorer one can seem to cancel
@@ -75,6 +78,35 @@ AVERAGING_NEEDLESS_BELOW = 0.05
 SAME_ERRORS = 0.995
 # The mean follows the inputs only if that takes no more slopes than this: each is a hyperparameter.
 MOST_SLOPES = 9
+
+# The logarithm
+
+# Where it has a smaller standard deviation than this, it is nearly linear in the outputs.
+LEAST_LOG_SPREAD = 0.1
+# It must cut the held-out error to this share, as it makes `project` approximate.
+LOG_MARGIN = 0.95
+
+# Symmetries
+
+# Fewer functions than these cannot tell a symmetry from luck.
+FEWEST_FOR_SYMMETRY = 10
+# So many runs' images are predicted, so many at a time. A symmetry is dropped at once if the first
+# of them err this many times as much as held-out runs do.
+IMAGES_TESTED, IMAGES_AT_ONCE, HOPELESS_IMAGES = 120, 20, 2
+# Images that err more than held-out runs by this many standard errors contradict it. Held-out
+# errors are not independent, so this is more than `STANDARD_ERRORS`.
+CONTRADICTION = 3
+# With symmetries a candidate may take this many times its `most_work`.
+WORK_FOR_SYMMETRY = 2
+
+# Stages
+
+# Each takes as long as a whole fit of the local prior. So one is tried only where much is left, on
+# enough functions to judge it by, within this work; and it must cut the error to this share.
+MOST_STAGES, STAGES_NEEDLESS_BELOW, FEWEST_FOR_STAGES = 3, 0.05, 40
+MOST_STAGE_WORK, STAGE_MARGIN = 2e12, 0.95
+# It is judged on one of so many folds at a time, until this many functions have been unseen.
+FOLDS, ENOUGH_UNSEEN = 4, 50
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Candidate(ABC):
         needs_functions: Whether it has no meaning for parameters alone.
         seeks_rivals: Whether every start of the search is followed to its end.
         prior_scale: That of all its latent sites, if they are normal.
+        invariant: Whether its kernel is known to be unchanged by any symmetry of the grid, in a
+            `Setting` that is isotropic where axes are exchanged.
     """
 
     name: ClassVar[str]
@@ -76,6 +78,7 @@ class Candidate(ABC):
     needs_functions: ClassVar[bool] = False
     seeks_rivals: ClassVar[bool] = False
     prior_scale: ClassVar[float | None] = ANGLE_SCALE
+    invariant: ClassVar[bool] = True
 
     @abstractmethod
     def kernel(self, setting: Setting) -> Kernel:
@@ -202,7 +205,7 @@ class WithResidual(Stationary):
         return residual_term(setting) | slope_term(setting)
 
     def per_point(self, data: Dataset) -> PerPoint:
-        if not (has_mean_shape(data.inputs) or has_mean_shape(data.outputs)):
+        if not (has_mean_shape(data.inputs) or has_mean_shape(data.modelled)):
             return keeping_shifts(data)
         return as_anomalies(data)._replace(output_scale=[False] * data.grid.ndim)
 
@@ -271,7 +274,7 @@ class Custom(Candidate):
 
     name = "custom"
     seeks_rivals = crosses = True
-    prior_scale = None
+    prior_scale, invariant = None, False
     # Compiled programs are found by equality, and no two users' functions may share one.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -279,7 +282,13 @@ class Custom(Candidate):
         self._prior, self._programs = ParamsAsLatents(prior), Programs()
         # Concrete values let the layers' own checks speak before anything is traced.
         with handlers.trace() as sites, handlers.seed(rng_seed=seed):
-            check_kernel(self._prior(), "What prior returns")
+            check_kernel(kernel := self._prior(), "What prior returns")
+        if kernel.averaged_over:
+            raise ValueError(
+                "prior returns an equivariant kernel, but fit must standardise the data in a way "
+                "that keeps the symmetries. Return the plain kernel, and pass "
+                f"symmetries={list(kernel.averaged_over.symmetries)}."
+            )
         if taken := {"noise", "outputs"} & set(sites):
             raise ValueError(
                 f"prior has a site named {taken.pop()!r}, which fit adds itself. Rename it. A "

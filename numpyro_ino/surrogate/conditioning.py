@@ -42,7 +42,14 @@ def calibrate_together(predictors: list[Predictor]) -> list[Calibration]:
     data = predictors[0].trial.data
     known_noise = data.noise is not None
     each = [
-        fit_calibration(x.profiles, *x.validation[1:], data.grid, known_noise) for x in predictors
+        fit_calibration(
+            x.profiles,
+            *x.validation[1:],
+            data.grid,
+            known_noise,
+            x.ensemble.processes.kernel.averaged_over,
+        )
+        for x in predictors
     ]
     if len(each) == 1:
         return each
@@ -51,7 +58,7 @@ def calibrate_together(predictors: list[Predictor]) -> list[Calibration]:
         * x.trial.units.outputs.scale**2
         for calibration, x in zip(each, predictors, strict=True)
     ]
-    errors = [x.trial.errors(x.validation) for x in predictors]
+    errors = [x.validation.errors * x.trial.units.outputs.scale for x in predictors]
     factor = np.sqrt(common_factor(np.array(errors), np.array(variances)))
     noise_factor = 1 if known_noise else factor
     return [

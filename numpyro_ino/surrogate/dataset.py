@@ -1,8 +1,9 @@
 """The arrays given to `fit`: checked, and standardised."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray
@@ -14,8 +15,11 @@ from numpyro_ino.checks import (
     check_counts,
 )
 from numpyro_ino.distributions.arguments import as_noise
+from numpyro_ino.distributions.transforms import Affine, Transform, Warp
+from numpyro_ino.domains.action import Action, first_points_on_walls
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.pairing import InputDomain
+from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.labels import Labels, align_parameters, parameter_names
 from numpyro_ino.preprocessing.coordinates import read_domains
 from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
@@ -29,7 +33,17 @@ from numpyro_ino.preprocessing.similarity import (
     stretches,
     varying_channels,
 )
-from numpyro_ino.preprocessing.units import Names, as_parameters
+from numpyro_ino.preprocessing.units import Names, Stage, as_parameters
+
+# Under the logarithm, a wall that is not positive gets this share of the outputs' size as a scale.
+_WALL_SCALE = 1e-12
+
+
+class Earlier(NamedTuple):
+    """The `stage` before this one, and its `held_out` prediction of the `modelled` values."""
+
+    stage: Stage
+    held_out: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,8 @@ class Dataset:
         outputs: With their gaps interpolated. `observed` is false at those.
         noise: The known standard deviation, with the outputs' axes.
         groups: `(n,)`, labels from 0 of functions that are held out together.
+        symmetries: Those that the operator is taken to have.
+        logarithmic: Whether the process models the outputs' logarithm.
     """
 
     inputs: np.ndarray | None
@@ -54,6 +70,9 @@ class Dataset:
     input_gaps: InputGaps | None
     out_channels: int | None
     names: Names
+    symmetries: tuple[Symmetry, ...] = ()
+    logarithmic: bool = False
+    earlier: Earlier | None = None
 
     @classmethod
     def of(
@@ -139,6 +158,90 @@ class Dataset:
     def varying(self) -> np.ndarray:
         """Which output channels differ between functions."""
         return varying_channels(self.outputs[:, self.grid.free])
+
+    @property
+    def group(self) -> Group | None:
+        """That of `symmetries`, for the channels that the process reads."""
+        if not self.symmetries:
+            return None
+        plain = Group(self.symmetries)
+        return Group(
+            self.symmetries,
+            *(first_points_on_walls(plain, grid) for grid in (self.grid, self.read_on)),
+            predictions=self.outputs.shape[-1] if self.earlier else 0,
+            parameters=0 if self.parameters is None else self.parameters.shape[-1],
+        )
+
+    def check_symmetries(self, symmetries: tuple[Symmetry, ...]) -> None:
+        """Raise unless the grids, the channels and the transform allow them."""
+        group = Group(symmetries)
+        Action(self.grid).check(group)
+        Action(self.read_on).check(group)
+        group.check_channels("inputs", 0 if self.inputs is None else self.inputs.shape[-1])
+        group.check_channels("outputs", self.outputs.shape[-1])
+        if self.logarithmic and group.output_signs.min() < 0:
+            raise ValueError(
+                "A symmetry changes the outputs' sign, so they have no logarithm. Pass "
+                "transform=None."
+            )
+
+    def with_symmetries(self, symmetries: tuple[Symmetry, ...]) -> "Dataset":
+        """With these symmetries. Runs that are images of one another are held out together."""
+        data, count = replace(self, symmetries=symmetries), len(self.outputs)
+        if self.inputs is None:
+            return data
+        arrays, groups = [data.images(self.inputs, "inputs")], self.groups
+        if self.parameters is not None:
+            arrays.append(np.tile(self.parameters, (len(arrays[0]) // count, 1)))
+        copies = first_copies(*arrays).reshape(-1, count) % count
+        return replace(data, groups=held_out_groups(groups, copies.min(0)))
+
+    def images(self, functions: np.ndarray, side: str) -> np.ndarray:
+        """`"inputs"` or `"outputs"` moved by each element of the group, one after another."""
+        action = Action(self.read_on if side == "inputs" else self.grid)
+        elements = Group(self.symmetries).elements
+        return np.concatenate([action.apply(g, functions) * getattr(g, side) for g in elements])
+
+    def select(self, runs: np.ndarray) -> "Dataset":
+        """Some of the runs, by a mask, for a first stage."""
+        names = "inputs", "parameters", "outputs", "observed", "noise", "groups"
+        arrays = {name: getattr(self, name) for name in names}
+        by_run = {k: x[runs] for k, x in arrays.items() if x is not None and len(x) == len(runs)}
+        return replace(self, **by_run)
+
+    @cached_property
+    def transform(self) -> Transform:
+        """The map from `modelled` to `outputs`.
+
+        Towards a Dirichlet wall a logarithm would fall without end. So there it is that of the
+        outputs over their geometric mean at each point, which the wall's own value continues.
+        """
+        if not self.logarithmic:
+            return Transform()
+        shared = (1 + k for k, kind in enumerate(self.grid.boundary) if kind != "dirichlet")
+        logarithms = np.log(self.images(self._positive_outputs, "outputs"))
+        scale = np.exp(logarithms.mean((0, *shared), keepdims=True))
+        offset, ones = 0 * scale, np.ones((1,) * scale.ndim)
+        if (fixed := self.grid.fixed[..., None]).any():
+            walls = self.images(self.outputs, "outputs").mean(0, keepdims=True)
+            scale = np.where(fixed, np.maximum(walls, _WALL_SCALE * scale.max()), scale)
+            offset = np.where(fixed, walls - scale, 0)
+        return Warp(Affine(0 * ones, ones), "exp", Affine(offset, scale))
+
+    @cached_property
+    def modelled(self) -> np.ndarray:
+        """The values that the process describes: the outputs, or their logarithm."""
+        if not self.logarithmic:
+            return self.outputs
+        values = self.transform.inverse(self._positive_outputs)
+        return np.where(self.grid.fixed[..., None], 0, values)
+
+    @property
+    def _positive_outputs(self) -> np.ndarray:
+        """Walls and filled gaps need not be positive, and are raised to the least real value."""
+        counted = self.observed & self.grid.free[..., None]
+        least = np.where(counted, self.outputs, np.inf).min(tuple(range(self.grid.ndim + 1)))
+        return np.maximum(self.outputs, least)
 
 
 def _names(

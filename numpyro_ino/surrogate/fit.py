@@ -1,12 +1,13 @@
 """From arrays to a calibrated surrogate in one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.posterior.posterior import Posterior, with_results
@@ -15,13 +16,17 @@ from numpyro_ino.solvers import Solver
 from numpyro_ino.surrogate.candidates import candidates_for
 from numpyro_ino.surrogate.conditioning import Predictor, calibrate_together
 from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.logarithm import logarithmic, try_logarithm
 from numpyro_ino.surrogate.model import SITE
 from numpyro_ino.surrogate.notes import shortcuts, warn_of_trouble
+from numpyro_ino.surrogate.options import AUTO, Options
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.sampling import Sampler, draw, prior_draws
 from numpyro_ino.surrogate.scores import score
 from numpyro_ino.surrogate.search import converge
 from numpyro_ino.surrogate.selection import select_candidates
+from numpyro_ino.surrogate.stages import add_stages, check_stages
+from numpyro_ino.surrogate.symmetries import find_symmetries, impose_symmetries
 
 
 @in_float64
@@ -32,6 +37,9 @@ def fit(
     *,
     method: str = "nuts",
     prior: str | Callable[[], Kernel] | None = None,
+    symmetries: Sequence[Symmetry] | str | None = "auto",
+    stages: int | str = "auto",
+    transform: str | None = "auto",
     parameters: ArrayLike | None = None,
     noise: ArrayLike | None = None,
     groups: ArrayLike | None = None,
@@ -64,6 +72,12 @@ def fit(
             `"local"`, `"layered"` and `"deep"`; for measurements `"residual"`, `"filter"`,
             `"linear"`, `"pooled"` and `"integral"`. Or a function of no arguments that samples
             hyperparameters and returns a kernel, for standardised data in the grid's units.
+        symmetries: A list of `Symmetry` that the operator has, or None. By default it keeps those
+            that held-out functions confirm, and `Posterior.symmetries` lists them.
+        stages: How many operators predict in turn, each correcting the one before. By default it
+            adds one where that pays on functions which no stage has seen.
+        transform: `"log"` to model positive outputs by their logarithm, or None. By default it
+            does if that predicts better. With a `prior`, these three add nothing unless asked.
         parameters: `(n, p)` scalars on which the outputs also depend.
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
         groups: `(n,)` labels. Functions that share one, such as the steps of a trajectory, are
@@ -87,16 +101,29 @@ def fit(
     """
     sampler = Sampler(method, num_warmup, num_samples, num_chains, target_accept_prob)
     check_count("seed", seed, 0)
+    options = Options.of(symmetries, stages, transform, chooses=prior is None)
     log = Progress(progress)
 
     # 1. Check the data, and list the priors to try.
     data = Dataset.of(inputs, outputs, grid, input_grid, parameters, noise, groups, log.say)
+    data = logarithmic(data) if options.transform == "log" else data
+    data.check_symmetries(() if isinstance(options.symmetries, str) else options.symmetries)
+    check_stages(options.stages, data)
     candidates = candidates_for(prior, data, seed)
 
     # 2. Come near each one's mode, within the budget, and keep those that predict best.
-    best, averaged, scores = select_candidates(candidates, data, solver, seed, log)
+    selection = select_candidates(candidates, data, solver, seed, log)
 
-    # 3. Converge on the best one's mode, and draw its hyperparameters. The others stay at theirs.
+    # 3. Give them a transform, symmetries and further stages, as asked or where those pay.
+    if options.transform == AUTO:
+        selection = try_logarithm(selection, log)
+    if isinstance(options.symmetries, str):
+        selection = find_symmetries(selection, log)
+    elif options.symmetries:
+        selection = impose_symmetries(selection, options.symmetries, log)
+    best, averaged, _, scores = add_stages(selection, options.stages, log)
+
+    # 4. Converge on the best one's mode, and draw its hyperparameters. The others stay at theirs.
     method = sampler.affordable_method(best.trial.plan, log)
     optimum = converge(best, method, log)
     for note in shortcuts(optimum):
@@ -104,13 +131,13 @@ def fit(
     samples = [(optimum.trial, draw(optimum, method, sampler, log))]
     samples += [(x.trial, draw(converge(x, "map", log), "map", sampler, log)) for x in averaged]
 
-    # 4. Condition on all the functions, and calibrate the bands by holding out each.
+    # 5. Condition on all the functions, and calibrate the bands by holding out each.
     with log.status("Conditioning on all the functions, and holding out each"):
         main, *others = predictors = [Predictor.of(*each) for each in samples]
     calibrations: list = calibrate_together(predictors) if calibrate else [None] * len(predictors)
     name = main.trial.candidate.name
-    scores = scores or {name: score(main.trial.errors(main.validation), data)}
-    warn_of_trouble(optimum, scores[name])
+    final = score(main.trial.errors(main.validation), data)
+    warn_of_trouble(optimum, final)
 
     partners = tuple(
         Partner(x.trial.candidate.name, x.sample.ensemble, x.trial.units, calibration)
@@ -123,10 +150,10 @@ def fit(
         SITE,
         main.sample.method,
         main.trial.units,
-        data.groups,
+        main.trial.data.groups,
         calibration=calibrations[0],
         prior=name,
-        scores=scores,
+        scores=scores or {name: final},
         pareto_k=main.sample.pareto_k,
         notes=tuple(log.notes),
         _partners=partners,

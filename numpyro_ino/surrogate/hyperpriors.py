@@ -10,32 +10,41 @@ from jax import Array
 ANGLE_SUFFIX, ANGLE_SCALE = "__angle", 0.8
 
 
-def bounded(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) -> Array:
+def bounded(
+    name: str, low: float, high: float, unit: np.ndarray | float = 1.0, tied: bool = False
+) -> Array:
     """Sample multiples of `unit` between two bounds, about uniformly in the logarithm.
 
     The logarithm is the sine of a normal angle. A value that rests on a bound, as the noise of a
     simulator does, then has a Gaussian posterior in the angle, not a wall where NUTS diverges.
+    If the multiples are `tied`, they are all the same.
     """
-    normal = dist.Normal(0, ANGLE_SCALE).expand(np.shape(unit)).to_event(np.ndim(unit))
-    share = (1 + jnp.sin(numpyro.sample(name + ANGLE_SUFFIX, normal))) / 2
+    share = (1 + jnp.sin(_angles(name, np.shape(unit), tied))) / 2
     return numpyro.deterministic(name, unit * low * (high / low) ** share)
 
 
-def amplitude(name: str, low: float, high: float, unit: np.ndarray | float = 1.0) -> Array:
+def amplitude(
+    name: str, low: float, high: float, unit: np.ndarray | float = 1.0, tied: bool = False
+) -> Array:
     """As `bounded`, but about uniform in the value, for a term that the data may have no use for.
 
     In its logarithm such a term's posterior would be a plateau that ends at a cliff.
     """
-    value = bounded(name, low, high, unit)
-    numpyro.factor(f"{name}__tilt", jnp.log(value).sum())
+    value = bounded(name, low, high, unit, tied)
+    numpyro.factor(f"{name}__tilt", jnp.log(value).mean() if tied else jnp.log(value).sum())
     return value
 
 
-def smoothness(name: str, shape: tuple[int, ...]) -> Array:
+def smoothness(name: str, shape: tuple[int, ...], tied: bool = False) -> Array:
     """Sample ν between 0.25 and 100: log-normal about 2.5, and levelling off at both ends.
 
     It moves together with the lengthscale, and the fold in `bounded` would bend that ridge double.
     """
-    normal = dist.Normal(0, ANGLE_SCALE).expand(shape).to_event(len(shape))
-    free = 2.25 * jnp.exp(1.25 * numpyro.sample(name + ANGLE_SUFFIX, normal))
+    free = 2.25 * jnp.exp(1.25 * _angles(name, shape, tied))
     return numpyro.deterministic(name, 0.25 + 1 / (1 / free + 1 / 99.75))
+
+
+def _angles(name: str, shape: tuple[int, ...], tied: bool) -> Array:
+    own = () if tied else shape
+    normal = dist.Normal(0, ANGLE_SCALE).expand(own).to_event(len(own))
+    return jnp.broadcast_to(numpyro.sample(name + ANGLE_SUFFIX, normal), shape)

@@ -48,6 +48,7 @@ class Setting(eqx.Module):
         slope_to_user: `(input functions, output channels)`, that slope in the user's units.
         grid, outputs: Those on which the layers read the inputs, and give the outputs.
         channels: The number of input channels and parameters.
+        isotropic: Whether all axes share their hyperparameters, as an exchange of them needs.
     """
 
     power: Any
@@ -56,6 +57,7 @@ class Setting(eqx.Module):
     grid: Grid = eqx.field(static=True)
     outputs: Grid = eqx.field(static=True)
     channels: int = eqx.field(static=True)
+    isotropic: bool = eqx.field(static=True)
 
     def per_axis(self, values: float | tuple[float, ...]) -> np.ndarray:
         """One value for each axis, or a scalar if there is just one."""
@@ -94,7 +96,7 @@ def _with_weights(layer: Kernel, setting: Setting) -> Kernel:
 
 def coordinates_layer(setting: Setting) -> Kernel:
     """The position, with a weight for each axis."""
-    weights = amplitude("position", 1e-3, 100, setting.per_axis(1.0))
+    weights = amplitude("position", 1e-3, 100, setting.per_axis(1.0), setting.isotropic)
     return Coordinates() >> Scale(jnp.repeat(weights, 2))
 
 
@@ -114,7 +116,7 @@ def matern_conv(setting: Setting, prefix: str, gain: Array | float) -> Kernel:
 def _matern_parameters(setting: Setting, prefix: str, gain: Array | float) -> tuple[Array, ...]:
     """A lengthscale, a ν and a variance. The data fix `gain` whatever the lengthscale."""
     torus, passed = setting.grid.torus, setting.power
-    lengthscale, nu = _smoothness_along(setting.grid, prefix)
+    lengthscale, nu = _smoothness_along(setting, setting.grid, prefix)
     for spectrum, size in zip(matern_spectra(torus, lengthscale, nu), torus.shape, strict=True):
         frequency = np.minimum(np.arange(size), size - np.arange(size))
         passed = jnp.tensordot(spectrum[frequency], passed, 1)
@@ -153,7 +155,7 @@ def pooled_inputs(setting: Setting, most_gain: float) -> Kernel:
 
 def last_integral(setting: Setting, reads: Grid, variance: Array | float = 1.0) -> Kernel:
     """A Matérn function on the outputs' grid, times the mean over `reads` of what comes in."""
-    lengthscale, nu = _smoothness_along(setting.outputs, "output_")
+    lengthscale, nu = _smoothness_along(setting, setting.outputs, "output_")
     return MaternIntegral(lengthscale, nu, variance / reads.torus.volume**2, *_flat(reads))
 
 
@@ -162,7 +164,9 @@ def residual_term(setting: Setting) -> dict[str, Any]:
     if not setting.outputs.ndim:
         return {}
     variance = bounded("residual_variance", 1e-4, 10)
-    return {"residual": Residual(*_smoothness_along(setting.outputs, "residual_"), variance)}
+    return {
+        "residual": Residual(*_smoothness_along(setting, setting.outputs, "residual_"), variance)
+    }
 
 
 def slope_term(setting: Setting) -> dict[str, Any]:
@@ -182,13 +186,15 @@ def slope_term(setting: Setting) -> dict[str, Any]:
     }
 
 
-def _smoothness_along(grid: Grid, prefix: str) -> tuple[Any, Any]:
+def _smoothness_along(setting: Setting, grid: Grid, prefix: str) -> tuple[Any, Any]:
     """A lengthscale and a ν for each axis of `grid`."""
     if not grid.ndim:
         return 1.0, 1.0
     lengths = np.array(grid.length).squeeze()
-    lengthscale = bounded(f"{prefix}lengthscale", SHORTEST_LENGTHSCALE, 2, lengths)
-    return lengthscale, smoothness(f"{prefix}nu", lengths.shape)
+    lengthscale = bounded(
+        f"{prefix}lengthscale", SHORTEST_LENGTHSCALE, 2, lengths, setting.isotropic
+    )
+    return lengthscale, smoothness(f"{prefix}nu", lengths.shape, setting.isotropic)
 
 
 def _flat(grid: Grid) -> tuple[float, float]:

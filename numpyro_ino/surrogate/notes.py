@@ -18,6 +18,11 @@ def shortcuts(optimum: Optimum) -> Iterator[str]:
     trial, likelihood = optimum.trial, optimum.likelihood
     solver, covariance = likelihood.solver, trial.job.covariance
     yield trial.plan.solver.describe(covariance)
+    if trial.data.symmetries:
+        yield (
+            "Hyperparameters are those of the prior without its symmetries, whose likelihood is "
+            "cheaper. Predictions are conditioned with them."
+        )
     if isinstance(solver, Inducing):
         total = int((trial.data.observed.any(-1) & trial.data.grid.free).sum())
         yield f"Hyperparameters come from {min(solver.subset, total)} of the {total} values."

@@ -15,6 +15,7 @@ from numpyro_ino.solvers import (
     NoiseStructure,
     Solver,
     Spectral,
+    adapted,
     choose_solver,
     fastest_exact,
 )
@@ -116,6 +117,15 @@ def layered_plan(job: Job) -> Plan:
     return Plan(likelihood, likelihood, solver, "NUTS would take too long with the layered prior")
 
 
+def with_symmetries(plan: Plan, job: Job) -> Plan:
+    """`plan`, with the solver that conditions the `job` of the equivariant kernel."""
+    if isinstance(plan.solver, Inducing):
+        job = replace(job, requested=plan.solver)
+    elif isinstance(plan.solver, Dense):
+        job = replace(job, requested="dense")
+    return replace(plan, solver=_conditioning_solver(job, None))
+
+
 def _inducing_plan(job: Job, solver: Inducing) -> Plan:
     cheap = MarginalLikelihood(solver, job.covariance.count)
     if solver is job.requested:
@@ -146,10 +156,13 @@ def _conditioning_solver(job: Job, preferred: Solver | None) -> Solver:
         points = budget.MORE_INDUCING_POINTS if many else budget.INDUCING_POINTS
         solver = Inducing(points, budget.INDUCING_SUBSET, job.seed)
     elif solver == "spectral" and not noise.missing:
-        solver = Spectral()
-        for share in budget.ENERGY_TO_LEAVE_OUT:
+        solver = adapted(Spectral(), covariance)
+        shares = budget.ENERGY_TO_LEAVE_OUT
+        shares += budget.ENERGY_FOR_SYMMETRY if covariance.structure.group else ()
+        for share in shares:
             if solver.cost(covariance, noise).factor_bytes > budget.LARGEST_FACTOR:
-                solver = Spectral(band=bandwidth(job.outputs, covariance.grid, share, np.inf))
+                band = bandwidth(job.outputs, covariance.grid, share, np.inf)
+                solver = adapted(Spectral(band=band), covariance)
     chosen = choose_solver(solver, covariance, noise)
     chosen.check_conditioning(covariance, noise)
     return chosen
@@ -163,6 +176,6 @@ def _fastest(job: Job, preferred: Solver | None) -> str:
     exact, too_slow = fastest_exact(covariance, noise), False
     if isinstance(exact, Spectral):
         too_slow = (noise.missing or 0) > budget.MOST_CONDITIONED_GAPS
-    elif any(isinstance(layer, LocalConv) for layer in job.kernel.layers()):
+    elif covariance.structure.group or any(isinstance(x, LocalConv) for x in job.kernel.layers()):
         too_slow = covariance.size > budget.INDUCING_SUBSET
     return "inducing" if too_slow and Inducing().obstacle(covariance, noise) is None else exact.name

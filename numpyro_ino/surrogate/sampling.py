@@ -105,9 +105,7 @@ def _sample(
 ) -> HyperparameterDraws:
     """From `positions` `(chains, draws, size)`: with named axes, and noise in the user's units."""
     trial, (chains, length, size) = optimum.trial, positions.shape
-    values, ensemble = trial.model.at(
-        positions.reshape(chains * length, size), optimum.potential.latents
-    )
+    values, ensemble = trial.at(positions.reshape(chains * length, size), optimum.potential.latents)
     samples = {name: x.reshape(chains, length, *x.shape[1:]) for name, x in values.items()}
     vectors = (name for name, x in samples.items() if x.ndim > 2)
     dims = {name: axes for name in vectors if (axes := trial.candidate.dimensions(name))}

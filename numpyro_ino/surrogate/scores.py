@@ -22,10 +22,21 @@ def score(errors: np.ndarray, data: Dataset) -> float:
     return float(each.mean()) if each.size and np.isfinite(each).all() else np.inf
 
 
-def clearly_above(errors: np.ndarray, others: np.ndarray) -> bool:
+def clearly_above(
+    errors: np.ndarray, others: np.ndarray, by: float = budget.STANDARD_ERRORS
+) -> bool:
     """Whether the functions' `errors` exceed their `others` by more than luck: a paired test."""
     excess = errors - others
-    return bool(excess.mean() > budget.STANDARD_ERRORS * excess.std() / np.sqrt(len(excess) - 1))
+    return bool(excess.mean() > by * excess.std() / np.sqrt(len(excess) - 1))
+
+
+def clearly_better(
+    errors: np.ndarray, before: np.ndarray, data: Dataset, margin: float = 1
+) -> bool:
+    """Whether `errors` score below `margin` times those `before`, and not by luck."""
+    if not score(errors, data) < margin * score(before, data):
+        return False
+    return clearly_above(error_by_function(before, data), error_by_function(errors, data))
 
 
 def errors_of_the_mean(data: Dataset) -> np.ndarray:

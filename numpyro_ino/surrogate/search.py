@@ -1,6 +1,6 @@
 """The search for a trial's mode: roughly, to compare candidates, and then to convergence."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,17 @@ from numpyro_ino.inference.modes import (
     starting_points,
 )
 from numpyro_ino.inference.params import FREE_SUFFIX
-from numpyro_ino.inference.potential import Potential
-from numpyro_ino.inference.validation import validate
-from numpyro_ino.solvers.base import Solver
+from numpyro_ino.inference.potential import Latents, Potential
+from numpyro_ino.inference.validation import Validation, validate
+from numpyro_ino.precision import to_numpy
+from numpyro_ino.preprocessing.stages import ProcessStage
+from numpyro_ino.preprocessing.units import Stage
+from numpyro_ino.solvers import Inducing, Solver
 from numpyro_ino.surrogate import budget
+from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.plan import MarginalLikelihood
 from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.trial import Trial
+from numpyro_ino.surrogate.trial import Trial, fitted_to
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,21 +47,54 @@ class Search:
     potential: Potential
     ends: list[Point]
     outputs: np.ndarray
+    _validations: dict[Solver, Validation] = field(default_factory=dict, init=False)
 
     @property
     def sites(self) -> dict[str, np.ndarray]:
         """The unconstrained value of each latent site, at the best end."""
         return self.potential.latents.unravel(self.ends[0].position)
 
-    def conditioned(self, solver: Solver | None = None) -> Ensemble:
-        """The process at the best end, conditioned on all the data."""
-        _, ensemble = self.trial.model.at(self.ends[0].position[None], self.potential.latents)
+    @property
+    def quick_solver(self) -> Solver:
+        """The plan's solver, with fewer inducing points if it has many: enough for comparisons."""
+        solver = self.trial.plan.solver
+        if (
+            isinstance(solver, Inducing)
+            and self.trial.job.covariance.size > budget.SCREENING_POINTS
+        ):
+            return replace(solver, count=min(solver.count, budget.SCREENING_POINTS))
+        return solver
+
+    def ensemble(self, solver: Solver | None = None) -> Ensemble:
+        """The process at the best end, on all the data, with the plan's solver or this one."""
+        _, ensemble = self.trial.at(self.ends[0].position[None], self.potential.latents)
         processes = replace(ensemble.processes, solver=solver or self.trial.plan.solver)
-        return Ensemble(processes, ensemble.outputs).with_factors()
+        return Ensemble(processes, ensemble.outputs)
+
+    def as_stage(self, solver: Solver | None = None, factorised: bool = True) -> Stage:
+        """The mean of `ensemble`, as a function of the user's inputs."""
+        stage = ProcessStage(to_numpy(self.ensemble(solver)), self.trial.units)
+        return stage.with_factors() if factorised else stage
+
+    def validation(self, solver: Solver | None = None) -> Validation:
+        """The held-out predictions of `ensemble`, which are kept."""
+        solver, groups = solver or self.trial.plan.solver, self.trial.data.groups
+        if solver not in self._validations:
+            self._validations[solver] = validate(self.ensemble(solver).with_factors(), groups)
+        return self._validations[solver]
 
     def errors(self, solver: Solver | None = None) -> np.ndarray:
-        """The held-out errors at the best end, with the plan's solver or this one."""
-        return self.trial.errors(validate(self.conditioned(solver), self.trial.data.groups))
+        """Their errors, in the user's units."""
+        return self.trial.errors(self.validation(solver))
+
+    def quick_errors(self) -> np.ndarray:
+        """Those with `quick_solver`."""
+        return self.errors(self.quick_solver)
+
+    def on(self, data: Dataset) -> "Search":
+        """The same hyperparameters, for other `data` of the same kind."""
+        trial = self.trial.on(data)
+        return Search(trial, trial.potential(trial.plan.cheap), self.ends, trial.model.outputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +108,20 @@ class Optimum:
     rival: Mode | None
 
 
-def search_for_mode(trial: Trial, progress: Progress) -> Search:
-    """Descend from a few starts, under the cheap likelihood."""
+def search_again(search: Search, data: Dataset, progress: Progress) -> Search:
+    """The same candidate on `data` with a new transform or symmetries, from where it ended."""
+    return search_for_mode(search.trial.on(data), progress, search.sites)
+
+
+def search_for_mode(
+    trial: Trial, progress: Progress, near: dict[str, np.ndarray] | None = None
+) -> Search:
+    """Descend under the cheap likelihood: from a few starts, or from the sites' values `near`."""
     candidate, likelihood = trial.candidate, trial.plan.cheap
     potential = trial.potential(likelihood)
-    starts = starting_points(potential, candidate.limits.starts)
+    starts = [] if near is None else [_as_position(near, potential.latents)]
+    if not (starts and np.isfinite(potential(starts[0])[0])):
+        starts = starting_points(potential, candidate.limits.starts)
     if potential.size > MANY_PARAMETERS and _params(potential, starts[0]):
         steps = progress.tracker(f"{candidate.name} prior, Adam")(range(budget.ADAM_STEPS))
         batches = (batch for _, batch in zip(steps, trial.minibatches(likelihood), strict=False))
@@ -91,7 +137,8 @@ def search_for_mode(trial: Trial, progress: Progress) -> Search:
     rng = np.random.default_rng(trial.job.seed)
     for _ in range(budget.IMPUTATION_ROUNDS * likelihood.imputed):
         normals = rng.normal(size=search.outputs.shape)
-        outputs = np.asarray(_impute(search.conditioned(), normals))
+        _, plain = trial.model.at(search.ends[0].position[None], potential.latents)
+        outputs = np.asarray(_impute(plain.with_factors(), normals))
         potential = trial.potential(likelihood, outputs)
         end = descend(potential, search.ends[0].position, steps=budget.SEARCH_STEPS)
         search = Search(trial, potential, [end], outputs)
@@ -115,6 +162,11 @@ def converge(search: Search, method: str, progress: Progress) -> Optimum:
             potential = trial.potential(likelihood, search.outputs)
             mode = find_mode(potential, rest)
     return Optimum(trial, likelihood, replace(potential, on_gradient=lambda: None), mode, rival)
+
+
+def _as_position(sites: dict[str, np.ndarray], latents: Latents) -> np.ndarray:
+    values = fitted_to(sites, latents)
+    return np.concatenate([np.zeros(0), *(values[name].ravel() for name, _ in latents.shapes)])
 
 
 def _params(potential: Potential, position: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,12 +1,11 @@
 """Choosing among the candidates by their errors on held-out functions."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_ino.memory import TooLargeError
-from numpyro_ino.solvers import Inducing, Solver
+from numpyro_ino.solvers import Solver
 from numpyro_ino.solvers.base import UnsuitableSolverError
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.candidates import Candidate
@@ -14,15 +13,21 @@ from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.hyperpriors import ANGLE_SUFFIX
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.scores import errors_of_the_mean, score, to_average
-from numpyro_ino.surrogate.search import Search, search_for_mode
+from numpyro_ino.surrogate.search import Search, search_again, search_for_mode
 from numpyro_ino.surrogate.trial import Trial
 
 
 class Selection(NamedTuple):
-    """The `best` search, the `partners` to average with it, and any `scores` that were compared."""
+    """The `best` search, and the `partners` to average with it.
+
+    Attributes:
+        others: All the searches but the best, in the order of their scores.
+        scores: Those that were compared, by name.
+    """
 
     best: Search
     partners: list[Search]
+    others: list[Search]
     scores: dict[str, float]
 
 
@@ -36,7 +41,7 @@ def select_candidates(
         leader: search_for_mode(_first_trial(first, data, solver, seed, progress), progress)
     }
     if not others:
-        return Selection(searches[leader], [], {})
+        return Selection(searches[leader], [], [], {})
 
     errors = {leader: searches[leader].errors()}
     for candidate in others:
@@ -49,7 +54,7 @@ def select_candidates(
         searches[candidate.name] = search = search_for_mode(trial, progress)
         errors[candidate.name] = _screened_errors(search, to_beat)
         own = score(errors[candidate.name], data)
-        if _is_screened(best.trial) and own < to_beat < budget.SCREENING_GAIN * own:
+        if own < to_beat < budget.SCREENING_GAIN * own:
             errors[leader] = best.errors()
         if own < candidate.limits.margin * score(errors[leader], data):
             leader = candidate.name
@@ -59,13 +64,51 @@ def select_candidates(
     }
     listed = ", ".join(f"{name} {value:.3g}" for name, value in scores.items())
     progress.say(f"Kept the {leader} prior. Held-out error over the outputs' spread: {listed}.")
+    partners = [searches[name] for name in _to_average(leader, errors, data, progress)]
+    rest = [searches[name] for name in sorted(errors, key=scores.__getitem__) if name != leader]
+    return Selection(searches[leader], partners, rest, scores)
+
+
+def adopt(selection: Selection, best: Search, progress: Progress) -> Selection:
+    """`selection` on the data of a new `best`. Its partners stay if they still help."""
+    data, leader = best.trial.data, best.trial.candidate.name
+    partners = (x for x in selection.partners if x.trial.candidate.name != leader)
+    searches = [best, *(search_if_affordable(x, data, progress) for x in partners)]
+    named = {x.trial.candidate.name: x for x in searches if isinstance(x, Search)}
+    errors = {name: search.quick_errors() for name, search in named.items()}
+    averaged = _to_average(leader, errors, data, progress)
+    if selection.partners and not averaged:
+        progress.say("Predictions are no longer averaged.")
+    scores = selection.scores | {name: score(x, data) for name, x in errors.items()}
+    return Selection(best, [named[name] for name in averaged], selection.others, scores)
+
+
+def search_if_affordable(
+    search: Search, data: Dataset, progress: Progress, insist: bool = False
+) -> Search | str:
+    """As `search_again`; or unless `insist`, why the job on `data` is not worth its time."""
+    if not insist:
+        try:
+            trial = search.trial.on(data)
+        except UnsuitableSolverError:
+            return "the solver cannot take them"
+        except TooLargeError:
+            return "the job would not fit in memory"
+        if trial.work > budget.WORK_FOR_SYMMETRY * trial.candidate.limits.most_work:
+            return "the job would be too large"
+    return search_again(search, data, progress)
+
+
+def _to_average(
+    leader: str, errors: dict[str, np.ndarray], data: Dataset, progress: Progress
+) -> tuple[str, ...]:
     if averaged := to_average(leader, errors, data):
         together = score(np.mean([errors[name] for name in (leader, *averaged)], axis=0), data)
         progress.say(
             f"Predictions average it with the {' and the '.join(averaged)} prior. "
             f"Together they score {together:.3g}."
         )
-    return Selection(searches[leader], [searches[name] for name in averaged], scores)
+    return averaged
 
 
 def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial | str:
@@ -85,7 +128,7 @@ def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial 
         return "it would not fit in memory"
     covariance = trial.job.covariance
     too_large = (
-        trial.plan.solver.cost(covariance, trial.job.noise_structure).work > limits.most_work
+        trial.work > limits.most_work
         or covariance.domain.size > limits.most_points
         or covariance.pair_size > limits.most_pair_size
         or covariance.count**2 * covariance.pair_size > limits.most_entries
@@ -109,18 +152,9 @@ def _inherited(search: Search) -> dict[str, np.ndarray]:
     return {name: value for name, value in search.sites.items() if name not in own}
 
 
-def _is_screened(trial: Trial) -> bool:
-    inducing = isinstance(trial.plan.solver, Inducing)
-    return inducing and trial.job.covariance.size > budget.SCREENING_POINTS
-
-
 def _screened_errors(search: Search, to_beat: float) -> np.ndarray:
     """The held-out errors, from fewer inducing points wherever those settle the comparison."""
-    solver = search.trial.plan.solver
-    if isinstance(solver, Inducing) and _is_screened(search.trial):
-        errors = search.errors(replace(solver, count=min(solver.count, budget.SCREENING_POINTS)))
-        own = score(errors, search.trial.data)
-        wins = own < search.trial.candidate.limits.margin * to_beat
-        if wins or budget.SCREENING_GAIN * to_beat < own < np.inf:
-            return errors
-    return search.errors()
+    own = score(search.quick_errors(), search.trial.data)
+    wins = own < search.trial.candidate.limits.margin * to_beat
+    settled = wins or budget.SCREENING_GAIN * to_beat < own < np.inf
+    return search.quick_errors() if settled else search.errors()

@@ -44,19 +44,22 @@ def as_anomalies(data: Dataset) -> PerPoint:
 
 
 def standard_units(data: Dataset, per_point: PerPoint) -> StandardUnits:
-    """Units in which each channel has a mean of 0 and a spread of 1."""
-    outputs = _affine(
-        data.outputs, per_point.output_offset, per_point.output_scale, _CONSTANT_SPREAD
-    )
-    inputs = parameters = None
+    """Units in which each channel has a mean of 0 and a spread of 1, and that keep the symmetries.
+
+    After an earlier stage, the outputs' are those of what it leaves.
+    """
+    left = data.modelled - data.earlier.held_out if data.earlier else data.modelled
+    left, shared = data.images(left, "outputs"), [False] * data.read_on.ndim
+    outputs = _affine(left, per_point.output_offset, per_point.output_scale, _CONSTANT_SPREAD)
+    inputs = parameters = predictions = None
     if data.inputs is not None:
-        inputs = _affine(data.inputs, per_point.input_offset, [False] * data.read_on.ndim)
+        inputs = _affine(data.images(data.inputs, "inputs"), per_point.input_offset, shared)
     if data.parameters is not None:
         parameters = _affine(data.parameters, [], [])
+    if data.earlier:
+        predictions = _affine(data.images(data.earlier.held_out, "outputs"), shared, shared)
     if (fixed := data.grid.fixed).any():
-        outputs = Affine(
-            np.where(fixed[..., None], data.outputs.mean(0), outputs.offset), outputs.scale
-        )
+        outputs = Affine(np.where(fixed[..., None], left.mean(0), outputs.offset), outputs.scale)
     source = data.source
     return StandardUnits(
         outputs,
@@ -67,6 +70,9 @@ def standard_units(data: Dataset, per_point: PerPoint) -> StandardUnits:
         inputs,
         parameters,
         data.input_gaps,
+        data.earlier.stage if data.earlier else None,
+        predictions,
+        transform=data.transform,
     )
 
 

@@ -11,11 +11,13 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.distributions.arguments import as_observed
+from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.pairing import InputDomain
-from numpyro_ino.inference.potential import Potential
+from numpyro_ino.inference.potential import Latents, Potential
 from numpyro_ino.inference.validation import Validation
+from numpyro_ino.kernels.base import Equivariant
 from numpyro_ino.kernels.pointwise import Linear
 from numpyro_ino.linalg.matrices import squared
 from numpyro_ino.preprocessing.units import StandardUnits
@@ -27,13 +29,17 @@ from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.layers import Setting
 from numpyro_ino.surrogate.model import Hyperprior, Model
-from numpyro_ino.surrogate.plan import Job, MarginalLikelihood, Plan
+from numpyro_ino.surrogate.plan import Job, MarginalLikelihood, Plan, with_symmetries
 from numpyro_ino.surrogate.standardising import standard_units
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """`model` holds all the data, in `units`, with the solver that conditions on them."""
+    """`model` holds all the data, in `units`, with a solver that can condition on them.
+
+    Its kernel has no symmetries. Those enter only for conditioning: through `at`, `job` and the
+    plan's `solver`.
+    """
 
     candidate: Candidate
     data: Dataset
@@ -51,11 +57,19 @@ class Trial:
         """
         units, source = standard_units(data, candidate.per_point(data)), data.source
         grid, read_on = (x.padded() if candidate.padded else x for x in (data.grid, data.read_on))
-        inputs: Any = np.asarray(units.standard_inputs(data.inputs, data.parameters, data.grid)[0])
-        outputs = units.outputs.standardise(data.outputs)
+        predicted, group = data.earlier.held_out if data.earlier else None, data.group
+        inputs: Any = np.asarray(units.as_channels(data.inputs, data.parameters, predicted))
+        outputs = units.outputs.standardise(data.modelled)
         ones: Any = np.ones((1,) * (grid.ndim + 2))
         power = None if data.inputs is None else _input_power(inputs, read_on)
-        setting = Setting(power, *_slope_units(data, units), read_on, grid, inputs.shape[-1])
+        setting = Setting(
+            power,
+            *_slope_units(data, units),
+            read_on,
+            grid,
+            inputs.shape[-1],
+            bool(group and group.swaps),
+        )
         hyperprior = Hyperprior(setting, {}, candidate, data.noise is None)
 
         process = Process(
@@ -69,6 +83,7 @@ class Trial:
             input_domain=InputDomain(read_on, source.crosses),
             **as_observed(data.observed & data.grid.free[..., None], outputs.shape, grid),
         )
+        process = replace(process, **_earlier_mean(units, inputs.shape[-1]))
         abstract = replace(process, **hyperprior.abstract_fields())
         varying = outputs[..., data.varying]
         job = Job(
@@ -76,7 +91,29 @@ class Trial:
         )
         plan = candidate.plan(job)
         model = Model(hyperprior, replace(process, solver=plan.solver), outputs)
+        if group:
+            invariant = candidate.invariant or abstract.kernel.is_invariant(group)
+            kernel = Equivariant(abstract.kernel, group, invariant)
+            job = replace(
+                job, kernel=kernel, covariance=replace(abstract, kernel=kernel).covariance
+            )
+            plan = with_symmetries(plan, job)
         return cls(candidate, data, units, model, job, plan)
+
+    @property
+    def work(self) -> float:
+        """That of conditioning on all the data."""
+        return self.plan.solver.cost(self.job.covariance, self.job.noise_structure).work
+
+    def at(self, positions: np.ndarray, latents: Latents) -> tuple[dict[str, np.ndarray], Ensemble]:
+        """As `Model.at`, with the symmetries. A last layer restores the variance that they take."""
+        values, ensemble = self.model.at(positions, latents)
+        if not isinstance(own := self.job.kernel, Equivariant):
+            return values, ensemble
+        gain = jax.tree.map(np.atleast_1d, Linear(float(own.group.order)))
+        kernel = replace(own, kernel=ensemble.processes.kernel >> gain)
+        processes = replace(ensemble.processes, kernel=kernel, solver=self.plan.solver)
+        return values, replace(ensemble, processes=processes)
 
     def potential(
         self, likelihood: MarginalLikelihood, outputs: np.ndarray | None = None
@@ -120,13 +157,25 @@ class Trial:
             process,
             inputs=process.inputs[rows],
             noise=counted(process.noise),
+            loc=counted(process.loc),
+            slope=jax.tree.map(counted, process.slope),
             solver=likelihood.solver,
             **as_observed(observed, outputs.shape, process.domain),
         )
+        plain = (
+            self.job.kernel.kernel if isinstance(self.job.kernel, Equivariant) else self.job.kernel
+        )
         likelihood.solver.check(
-            self.job.covariance.with_inputs(process.inputs), process.noise_structure
+            replace(process, kernel=plain, residual=self.job.covariance.residual).covariance,
+            process.noise_structure,
         )
         return jax.device_put(Model(self.model.hyperprior, process, outputs))
+
+    def on(self, data: Dataset) -> "Trial":
+        """The same candidate on other `data`, holding the same sites."""
+        trial = Trial.of(self.candidate, data, self.job.requested, self.job.seed)
+        held = self.model.hyperprior.held
+        return trial.holding(fitted_to(held, Latents.of(trial.model.hyperprior))) if held else trial
 
     def holding(self, held: dict[str, np.ndarray]) -> "Trial":
         """The same trial with some more latent sites held at these values."""
@@ -135,19 +184,40 @@ class Trial:
 
     def errors(self, validation: Validation) -> np.ndarray:
         """The held-out errors in the user's units."""
-        return validation.errors * self.units.outputs.scale
+        mean, errors, restore = validation.mean, validation.errors, self.units.restore_outputs
+        return np.asarray(restore(mean + errors) - restore(mean))
+
+
+def fitted_to(sites: dict[str, np.ndarray], latents: Latents) -> dict[str, np.ndarray]:
+    """The values of those `sites` that are `latents`. Any that is now tied gets its axes' mean."""
+    shapes = {name: shape for name, shape in latents.shapes if name in sites}
+    return {k: sites[k] if sites[k].shape == x else sites[k].mean() for k, x in shapes.items()}
+
+
+def _earlier_mean(units: StandardUnits, channels: int) -> dict[str, Any]:
+    """The fields `loc` and `slope` that make an earlier stage's prediction the process's mean."""
+    if units.predictions is None or units.inputs is None:
+        return {}
+    own, scale = units.predictions, units.outputs.scale
+    chosen = np.eye(channels, scale.shape[-1], -units.inputs.scale.shape[-1])
+    return {"loc": own.offset / scale, "slope": chosen * (own.scale / scale)[..., None, :]}
 
 
 def _slope_units(data: Dataset, units: StandardUnits) -> tuple[Any, Any]:
     """The fields `slope_unit` and `slope_to_user` of a `Setting`."""
-    if units.inputs is None or data.source.crosses or not data.varying.all():
+    if units.inputs is None or data.source.crosses or data.logarithmic or not data.varying.all():
         return None, None
     scale, functions = units.outputs.scale, units.inputs.scale.ravel()
     if len(functions) * scale.shape[-1] > budget.MOST_SLOPES:
         return None, None
     typical = np.sqrt(np.mean(scale.reshape(-1, scale.shape[-1]) ** 2, 0))
     unit = np.where(data.grid.fixed[..., None], 0, typical / scale)
-    return unit[..., None, :], typical / functions[:, None]
+    unit = unit[..., None, :]
+    if group := data.group:  # an output can follow only an input that changes sign with it
+        channels = len(functions) + group.parameters
+        same = [group.input_signs(g, channels)[:, None] == g.outputs for g in group.elements]
+        unit = unit * np.all(same, axis=0)
+    return unit, typical / functions[:, None]
 
 
 def _input_power(inputs: np.ndarray, grid: Grid) -> np.ndarray:

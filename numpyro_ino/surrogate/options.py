@@ -1,0 +1,37 @@
+"""`fit`'s arguments on what to try beyond the priors: a transform, symmetries and stages."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpyro_ino.checks import check_count
+from numpyro_ino.domains.symmetry import Group, Symmetry
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each is `AUTO` if `fit` is to decide."""
+
+    symmetries: tuple[Symmetry, ...] | str
+    stages: int | str
+    transform: str | None
+
+    @classmethod
+    def of(cls, symmetries: Any, stages: Any, transform: Any, chooses: bool) -> "Options":
+        """Check them. Unless `fit` `chooses` the prior, it adds nothing unasked."""
+        if isinstance(symmetries, Symmetry):
+            symmetries = [symmetries]
+        if symmetries is None or isinstance(symmetries, list | tuple):
+            symmetries = Group(tuple(symmetries or ())).symmetries
+        elif symmetries != AUTO:
+            raise ValueError(
+                f'symmetries must be "auto", None or a list of Symmetry, not {symmetries!r}.'
+            )
+        if stages != AUTO:
+            stages = check_count("stages", stages, hint=' Or pass "auto".')
+        if transform not in (AUTO, "log", None):
+            raise ValueError(f'transform must be "auto", "log" or None, not {transform!r}.')
+        given, plain = (symmetries, stages, transform), ((), 1, None)
+        pairs = zip(given, plain, strict=True)
+        return cls(*(x if chooses or x != AUTO else default for x, default in pairs))
