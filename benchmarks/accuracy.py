@@ -1,5 +1,6 @@
 """`fit` with its defaults on 100 pairs, beside a Fourier neural operator trained on the same."""
 
+import json
 import time
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,10 @@ import numpyro_ino as ino
 
 TRAIN, TEST = 100, 200
 NOISE = 0.05
+# Each equation's symmetries. Only the FNO is told them.
+BURGERS = (ino.Symmetry(flip=0, inputs=-1, outputs=-1),)
+SQUARE = ino.Symmetry(flip=0), ino.Symmetry(swap=(0, 1))
+VORTICITY = tuple(replace(each, inputs=-1, outputs=-1) for each in SQUARE)
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Problem:
     Attributes:
         seen: The outputs as they are observed, if not exactly.
         other: The test inputs and outputs on another grid, and that grid.
+        symmetries: Those with which a second FNO is trained.
     """
 
     inputs: np.ndarray | None
@@ -30,11 +36,13 @@ class Problem:
     parameters: np.ndarray | None = None
     other: tuple | None = None
     fno: bool = True
+    symmetries: tuple = ()
 
 
 def on_circle(folder, name):
     x, y = load(folder, name)
-    return Problem(x, y if y.ndim == 2 else y[:, -1], ino.Grid(x.shape[1], length=1.0))
+    grid = ino.Grid(x.shape[1], length=1.0)
+    return Problem(x, y if y.ndim == 2 else y[:, -1], grid, symmetries=BURGERS)
 
 
 def noisy(problem):
@@ -45,7 +53,13 @@ def noisy(problem):
 
 def darcy(folder):
     coarse, fine = (ino.Grid((m, m), length=1.0, boundary="dirichlet") for m in (16, 32))
-    return Problem(*load(folder, "darcy_16"), coarse, 50, other=(*load(folder, "darcy_32"), fine))
+    other = *load(folder, "darcy_32"), fine
+    return Problem(*load(folder, "darcy_16"), coarse, 50, other=other, symmetries=SQUARE)
+
+
+def reaction():
+    symmetries = ino.Symmetry(flip=0), ino.Symmetry(inputs=-1, outputs=-1)
+    return Problem(*ino.datasets.reaction_diffusion(), symmetries=symmetries)
 
 
 def coarsened(folder):
@@ -86,13 +100,16 @@ CLEAN = {
     "burgers_smooth": lambda folder: on_circle(folder, "burgers_smooth"),
     "burgers_shocks": lambda folder: on_circle(folder, "burgers_shocks"),
     "kdv": lambda _: Problem(*ino.datasets.kdv(time=0.1)),
-    "kuramoto": lambda _: Problem(*ino.datasets.kuramoto_sivashinsky()),
+    "kuramoto": lambda _: Problem(*ino.datasets.kuramoto_sivashinsky(), symmetries=BURGERS),
 }
 PROBLEMS = {
     **CLEAN,
     **{f"{name}+noise": lambda at, make=make: noisy(make(at)) for name, make in CLEAN.items()},
     "darcy_16": darcy,
-    "reaction": lambda _: Problem(*ino.datasets.reaction_diffusion()),
+    "navier_stokes": lambda _: Problem(
+        *ino.datasets.navier_stokes(points=32), symmetries=VORTICITY
+    ),
+    "reaction": lambda _: reaction(),
     "poisson_1d": lambda _: Problem(*ino.datasets.poisson(), fno=False),
     "poisson_2d": lambda _: Problem(*ino.datasets.poisson(points=(17, 17)), fno=False),
     "heat_open": lambda _: heat("open"),
@@ -105,7 +122,36 @@ PROBLEMS = {
 }
 
 
-def evaluate(problem, method, with_fno, quick):
+def peers(problem, quick):
+    """The errors of the FNO, and of one that is trained with the symmetries."""
+    train, test, numbers = slice(20 if quick else TRAIN), slice(-problem.test, None), {}
+    for name, symmetries in {"fno": (), "augmented_fno": problem.symmetries}.items():
+        if name == "fno" or symmetries:
+            options = {
+                "epochs": 5 if quick else 500,
+                "symmetries": symmetries,
+                "grid": problem.grid,
+            }
+            predict, seconds = train_fno(problem.inputs[train], problem.outputs[train], **options)
+            error = relative_error(predict(problem.inputs[test]), problem.outputs[test])
+            numbers |= {f"{name}_error": error, f"{name}_seconds": seconds}
+            if problem.other:
+                inputs, outputs, _ = problem.other
+                numbers[f"{name}_other_grid_error"] = relative_error(predict(inputs), outputs)
+    return numbers
+
+
+def kept_peers(arguments, name, problem):
+    """`peers`, which are trained only if the folder of results does not hold them yet."""
+    path = arguments.out / "fno.json"
+    kept = json.loads(path.read_text()).get(name, {}) if path.exists() else {}
+    if kept.pop("quick", None) == arguments.quick:
+        return kept
+    report(arguments, "fno", name, numbers := peers(problem, arguments.quick))
+    return numbers
+
+
+def evaluate(problem, options, quick):
     train, test = slice(20 if quick else TRAIN), slice(-problem.test, None)
     seen = problem.outputs if problem.seen is None else problem.seen
     grid, truth = problem.grid, problem.outputs[test]
@@ -115,9 +161,7 @@ def evaluate(problem, method, with_fno, quick):
         return {name: x if x is None else x[rows] for name, x in arrays.items()}
 
     start = time.perf_counter()
-    posterior = ino.fit(
-        outputs=seen[train], grid=grid, method=method, progress=False, **given(train)
-    )
+    posterior = ino.fit(outputs=seen[train], grid=grid, progress=False, **options, **given(train))
     numbers = {"method": posterior.method, "seconds": time.perf_counter() - start}
     prediction = posterior.predict(**given(test))
     numbers |= {"prior": posterior.prior, "error": relative_error(prediction.mean, truth)}
@@ -132,21 +176,17 @@ def evaluate(problem, method, with_fno, quick):
         elsewhere = posterior.predict(inputs, grid=other)
         numbers["other_grid_error"] = relative_error(elsewhere.mean, outputs)
         numbers["other_grid_coverage"] = band_scores(elsewhere, outputs, outputs)["coverage"]
-    if problem.fno and with_fno:
-        predict, seconds = train_fno(problem.inputs[train], seen[train], epochs=5 if quick else 500)
-        numbers["fno_error"] = relative_error(predict(problem.inputs[test]), truth)
-        numbers["fno_seconds"] = seconds
-        if problem.other:
-            numbers["fno_other_grid_error"] = relative_error(predict(inputs), outputs)
     if (stats := getattr(posterior.idata, "sample_stats", None)) and "diverging" in stats:
         numbers["divergences"] = int(stats["diverging"].sum())
         numbers["r_hat"] = float(posterior.summary()["r_hat"].max())
-    return numbers | {"scores": {k: float(f"{v:.3g}") for k, v in posterior.scores.items()}}
+    return numbers | {"symmetries": str(posterior.symmetries), "notes": posterior.notes}
 
 
 def main():
     options = {
         "--method": {"default": "nuts", "choices": ["nuts", "laplace", "map"]},
+        "--effort": {"default": "normal", "choices": ["normal", "thorough"]},
+        "--only-fno": {"action": "store_true", "help": "train the peers, and fit nothing"},
         **NO_FNO,
     }
     arguments = command_line(__doc__, list(PROBLEMS), options)
@@ -156,8 +196,13 @@ def main():
         except FileNotFoundError as error:
             print(f"{name}: skipped, as {error}")
             continue
-        numbers = evaluate(problem, arguments.method, not arguments.no_fno, arguments.quick)
-        report(arguments, f"accuracy_{arguments.method}", name, numbers)
+        numbers = (
+            kept_peers(arguments, name, problem) if problem.fno and not arguments.no_fno else {}
+        )
+        if not arguments.only_fno:
+            settings = {"method": arguments.method, "effort": arguments.effort}
+            numbers = evaluate(problem, settings, arguments.quick) | numbers
+            report(arguments, f"accuracy_{arguments.method}_{arguments.effort}", name, numbers)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 """The trained peer: a Fourier neural operator from the `neuraloperator` package."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+
+import numpyro_ino as ino
+from numpyro_ino.domains.action import Action
+from numpyro_ino.domains.symmetry import Group
 
 BATCH = 20
 
@@ -15,6 +19,8 @@ def train_fno(
     epochs: int = 500,
     seed: int = 0,
     ndim: int | None = None,
+    symmetries: Sequence[ino.Symmetry] = (),
+    grid: ino.Grid | None = None,
 ) -> tuple[Callable[[np.ndarray], np.ndarray], float]:
     """Train an FNO, and return its `predict` function and the seconds that training took.
 
@@ -23,6 +29,7 @@ def train_fno(
 
     Arrays are `(n, *shape)` or `(n, *shape, channels)`, and `predict` takes them at any resolution.
     `ndim`, the number of axes of `shape`, is needed only if inputs and outputs both have channels.
+    With `symmetries` of a `grid`, each step moves each of its pairs by a random one of them.
 
     >>> predict, seconds = train_fno(inputs[:100], outputs[:100])
     >>> error = predict(inputs[100:]) - outputs[100:]
@@ -42,12 +49,19 @@ def train_fno(
         array = np.array(array, dtype=np.float32, order="C")
         return torch.from_numpy(array).reshape(*array.shape[: ndim + 1], -1).movedim(-1, 1)
 
-    x, y = channels_first(inputs), channels_first(outputs)
+    def images(array: np.ndarray, side: str) -> torch.Tensor:
+        if not symmetries:
+            return channels_first(array)[None]
+        elements = Group(tuple(symmetries)).elements
+        moved = (Action(grid).apply(g, array) * np.array(getattr(g, side)) for g in elements)
+        return torch.stack([channels_first(each) for each in moved])
+
+    x, y = images(inputs, "inputs"), images(outputs, "outputs")
     torch.manual_seed(seed)
     model = FNO(
-        n_modes=tuple(min(32, size) for size in x.shape[2:]),
-        in_channels=x.shape[1],
-        out_channels=y.shape[1],
+        n_modes=tuple(min(32, size) for size in x.shape[3:]),
+        in_channels=x.shape[2],
+        out_channels=y.shape[2],
         hidden_channels=32,
         n_layers=4,
     )
@@ -55,7 +69,8 @@ def train_fno(
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs)
     start = time.perf_counter()
     for _ in range(epochs):
-        for batch in torch.randperm(len(x)).split(BATCH):
+        for rows in torch.randperm(len(inputs)).split(BATCH):
+            batch = torch.randint(len(x), rows.shape) if symmetries else 0, rows
             errors = (model(x[batch]) - y[batch]).flatten(1).norm(dim=1)
             loss = (errors / y[batch].flatten(1).norm(dim=1)).mean()
             optimiser.zero_grad()

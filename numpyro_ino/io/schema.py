@@ -30,6 +30,7 @@ from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.kernels.base import Chain, Equivariant, Sum
 from numpyro_ino.labels import Labels
 from numpyro_ino.preprocessing.gaps import InputGaps
+from numpyro_ino.preprocessing.networks import Architecture, NetworkStage
 from numpyro_ino.preprocessing.stages import ProcessStage
 from numpyro_ino.preprocessing.units import ModelUnits, Names, StandardUnits
 from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
@@ -235,6 +236,26 @@ SCHEMA: dict[str, Row] = {
         },
     ),
     "ProcessStage": Row(ProcessStage, {"ensemble": "ensemble", "units": "units"}),
+    "NetworkStage": Row(
+        NetworkStage,
+        {
+            "weights": "weights",
+            "units": "units",
+            "architecture": "architecture",
+            "symmetries": "symmetries",
+        },
+    ),
+    "Architecture": Row(
+        Architecture,
+        {
+            "grid": "grid",
+            "in_channels": "in_channels",
+            "out_channels": "out_channels",
+            "width": "width",
+            "depth": "depth",
+            "positional": "positional",
+        },
+    ),
     "InputGaps": Row(InputGaps, {"typical": "typical", "inside": "inside"}),
     "Names": Row(
         Names,

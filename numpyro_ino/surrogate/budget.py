@@ -53,6 +53,9 @@ INDUCING_SUBSET, INDUCING_MODE_SUBSET = 700, 1500
 FIRST_STEPS, SEARCH_STEPS = 20, 60
 # Adam trains a prior's many `numpyro.param` values. This costs about a quarter of what NUTS does.
 ADAM_STEPS = 500
+# Held-out error sets a local prior's hidden layer in so many steps of Adam. Each predicts some values
+# from others, of different functions. Too few functions would be overfitted.
+TUNING_STEPS, TUNING_SEEN, TUNING_HIDDEN, FEWEST_FOR_TUNING = 50, 1000, 600, 20
 # This many functions give the inputs' spectrum, which only sets a hyperparameter's unit.
 FUNCTIONS_FOR_POWER = 200
 
@@ -107,6 +110,15 @@ MOST_STAGES, STAGES_NEEDLESS_BELOW, FEWEST_FOR_STAGES = 3, 0.05, 40
 MOST_STAGE_WORK, STAGE_MARGIN = 2e12, 0.95
 # It is judged on one of so many folds at a time, until this many functions have been unseen.
 FOLDS, ENOUGH_UNSEEN = 4, 50
+
+# Finite operators, for effort="thorough"
+
+# One for each of so many folds. Depth pays more than width for the same time.
+NETWORKS, NETWORK_WIDTH, NETWORK_DEPTH = 5, 24, 6
+# A step takes up to so many functions, or fewer if they have more than so many points in all.
+NETWORK_BATCH, NETWORK_BATCH_POINTS = 10, 2048
+# Each trains for so many epochs, or until it has passed so many points: 10 µs each, on one core.
+NETWORK_EPOCHS, NETWORK_POINTS = 600, 16_000_000
 
 
 @dataclass(frozen=True)

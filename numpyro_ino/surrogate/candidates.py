@@ -64,6 +64,7 @@ class Candidate(ABC):
         builds_on: The candidate that must be in the lead for this one to be tried unasked.
         inherits: Whether it holds that candidate's hidden layer at its mode.
         needs_functions: Whether it has no meaning for parameters alone.
+        tunable: Whether the default search may set its hidden layer by held-out error.
         seeks_rivals: Whether every start of the search is followed to its end.
         prior_scale: That of all its latent sites, if they are normal.
         invariant: Whether its kernel is known to be unchanged by any symmetry of the grid, in a
@@ -76,6 +77,7 @@ class Candidate(ABC):
     builds_on: ClassVar["Candidate | None"] = None
     inherits: ClassVar[bool] = False
     needs_functions: ClassVar[bool] = False
+    tunable: ClassVar[bool] = False
     seeks_rivals: ClassVar[bool] = False
     prior_scale: ClassVar[float | None] = ANGLE_SCALE
     invariant: ClassVar[bool] = True
@@ -151,7 +153,7 @@ class Local(Candidate):
     """Each output depends on the input under a wide window and a narrow one."""
 
     name = "local"
-    padded = True
+    padded = tunable = True
 
     def kernel(self, setting: Setting) -> Kernel:
         return local_hidden_layer(setting) >> Linear(output_variance())
@@ -309,9 +311,12 @@ class Custom(Candidate):
         return self._programs
 
 
-_FOR_SIMULATIONS = Stationary(), Position(), Local(), Layered(), Deep()
+_FOR_SIMULATIONS = Stationary(), Position(), Local()
 _FOR_MEASUREMENTS = WithResidual(), LinearFilter(), PlainlyLinear(), Pooled()
-CANDIDATES = {each.name: each for each in (*_FOR_SIMULATIONS, *_FOR_MEASUREMENTS, Integral())}
+_ON_REQUEST = Layered(), Deep()
+CANDIDATES = {
+    each.name: each for each in (*_FOR_SIMULATIONS, *_ON_REQUEST, *_FOR_MEASUREMENTS, Integral())
+}
 
 
 def candidates_for(prior: Any, data: Dataset, seed: int) -> list[Candidate]:

@@ -155,6 +155,16 @@ class Dataset:
         return as_grid(self.source.read_on(self.grid))
 
     @property
+    def counted(self) -> np.ndarray:
+        """Which outputs are observed, and not set by the boundary."""
+        return np.asarray(self.observed & self.grid.free[..., None])
+
+    @property
+    def labels(self) -> np.ndarray:
+        """`groups`, or one for each function."""
+        return np.arange(len(self.outputs)) if self.groups is None else self.groups
+
+    @property
     def varying(self) -> np.ndarray:
         """Which output channels differ between functions."""
         return varying_channels(self.outputs[:, self.grid.free])
@@ -239,8 +249,7 @@ class Dataset:
     @property
     def _positive_outputs(self) -> np.ndarray:
         """Walls and filled gaps need not be positive, and are raised to the least real value."""
-        counted = self.observed & self.grid.free[..., None]
-        least = np.where(counted, self.outputs, np.inf).min(tuple(range(self.grid.ndim + 1)))
+        least = np.where(self.counted, self.outputs, np.inf).min(tuple(range(self.grid.ndim + 1)))
         return np.maximum(self.outputs, least)
 
 

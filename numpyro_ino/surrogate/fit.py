@@ -40,6 +40,7 @@ def fit(
     symmetries: Sequence[Symmetry] | str | None = "auto",
     stages: int | str = "auto",
     transform: str | None = "auto",
+    effort: str = "normal",
     parameters: ArrayLike | None = None,
     noise: ArrayLike | None = None,
     groups: ArrayLike | None = None,
@@ -78,6 +79,9 @@ def fit(
             adds one where that pays on functions which no stage has seen.
         transform: `"log"` to model positive outputs by their logarithm, or None. By default it
             does if that predicts better. With a `prior`, these three add nothing unless asked.
+        effort: `"thorough"` also trains finite operators, which learn features, as a first stage.
+            That takes up to half an hour. They are kept if they predict better, or if `stages` or
+            `prior` is given.
         parameters: `(n, p)` scalars on which the outputs also depend.
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
         groups: `(n,)` labels. Functions that share one, such as the steps of a trajectory, are
@@ -101,14 +105,14 @@ def fit(
     """
     sampler = Sampler(method, num_warmup, num_samples, num_chains, target_accept_prob)
     check_count("seed", seed, 0)
-    options = Options.of(symmetries, stages, transform, chooses=prior is None)
+    options = Options.of(symmetries, stages, transform, effort, chooses=prior is None)
     log = Progress(progress)
 
     # 1. Check the data, and list the priors to try.
     data = Dataset.of(inputs, outputs, grid, input_grid, parameters, noise, groups, log.say)
     data = logarithmic(data) if options.transform == "log" else data
     data.check_symmetries(() if isinstance(options.symmetries, str) else options.symmetries)
-    check_stages(options.stages, data)
+    check_stages(options, data)
     candidates = candidates_for(prior, data, seed)
 
     # 2. Come near each one's mode, within the budget, and keep those that predict best.
@@ -121,7 +125,7 @@ def fit(
         selection = find_symmetries(selection, log)
     elif options.symmetries:
         selection = impose_symmetries(selection, options.symmetries, log)
-    best, averaged, _, scores = add_stages(selection, options.stages, log)
+    best, averaged, _, scores = add_stages(selection, options, log)
 
     # 4. Converge on the best one's mode, and draw its hyperparameters. The others stay at theirs.
     method = sampler.affordable_method(best.trial.plan, log)

@@ -44,6 +44,12 @@ def smoothness(name: str, shape: tuple[int, ...], tied: bool = False) -> Array:
     return numpyro.deterministic(name, 0.25 + 1 / (1 / free + 1 / 99.75))
 
 
+def hidden_layer(sites: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The latent `sites` of a hidden layer: all but the outputs' scale and the noise."""
+    others = ("scale" + ANGLE_SUFFIX, "noise" + ANGLE_SUFFIX)
+    return {name: value for name, value in sites.items() if name not in others}
+
+
 def _angles(name: str, shape: tuple[int, ...], tied: bool) -> Array:
     own = () if tied else shape
     normal = dist.Normal(0, ANGLE_SCALE).expand(own).to_event(len(own))

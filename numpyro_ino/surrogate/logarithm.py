@@ -43,4 +43,4 @@ def _obstacle(data: Dataset) -> str | None:
 
 
 def _counted(data: Dataset) -> np.ndarray:
-    return np.asarray(data.outputs[data.observed & data.grid.free[..., None]])
+    return np.asarray(data.outputs[data.counted])

@@ -11,14 +11,17 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class Options:
-    """Each is `AUTO` if `fit` is to decide."""
+    """Each of the first three is `AUTO` if `fit` is to decide."""
 
     symmetries: tuple[Symmetry, ...] | str
     stages: int | str
     transform: str | None
+    thorough: bool
 
     @classmethod
-    def of(cls, symmetries: Any, stages: Any, transform: Any, chooses: bool) -> "Options":
+    def of(
+        cls, symmetries: Any, stages: Any, transform: Any, effort: Any, chooses: bool
+    ) -> "Options":
         """Check them. Unless `fit` `chooses` the prior, it adds nothing unasked."""
         if isinstance(symmetries, Symmetry):
             symmetries = [symmetries]
@@ -32,6 +35,18 @@ class Options:
             stages = check_count("stages", stages, hint=' Or pass "auto".')
         if transform not in (AUTO, "log", None):
             raise ValueError(f'transform must be "auto", "log" or None, not {transform!r}.')
-        given, plain = (symmetries, stages, transform), ((), 1, None)
-        pairs = zip(given, plain, strict=True)
-        return cls(*(x if chooses or x != AUTO else default for x, default in pairs))
+        if effort not in ("normal", "thorough"):
+            raise ValueError(f'effort must be "normal" or "thorough", not {effort!r}.')
+        thorough = effort == "thorough"
+        if thorough and stages == 1:
+            raise ValueError(
+                'effort="thorough" puts a stage of finite operators before the infinite one, so it '
+                "needs two stages. Leave stages out, or leave effort out."
+            )
+
+        def asked(value: Any, plain: Any) -> Any:
+            return value if chooses or value != AUTO else plain
+
+        return cls(
+            asked(symmetries, ()), asked(stages, 1 + thorough), asked(transform, None), thorough
+        )

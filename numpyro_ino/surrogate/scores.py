@@ -41,10 +41,9 @@ def clearly_better(
 
 def errors_of_the_mean(data: Dataset) -> np.ndarray:
     """Those of predicting each function by the mean of the ones outside its group."""
-    groups = np.arange(len(data.outputs)) if data.groups is None else data.groups
-    others = groups[:, None] != groups
+    others = data.labels[:, None] != data.labels
     means = np.tensordot(others / others.sum(1, keepdims=True), data.outputs, 1)
-    return np.where(data.observed & data.grid.free[..., None], data.outputs - means, np.nan)
+    return np.where(data.counted, data.outputs - means, np.nan)
 
 
 def to_average(best: str, errors: dict[str, np.ndarray], data: Dataset) -> tuple[str, ...]:

@@ -10,11 +10,12 @@ from numpyro_ino.solvers.base import UnsuitableSolverError
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.hyperpriors import ANGLE_SUFFIX
+from numpyro_ino.surrogate.hyperpriors import hidden_layer
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.scores import errors_of_the_mean, score, to_average
 from numpyro_ino.surrogate.search import Search, search_again, search_for_mode
 from numpyro_ino.surrogate.trial import Trial
+from numpyro_ino.surrogate.tuning import tuned
 
 
 class Selection(NamedTuple):
@@ -51,7 +52,11 @@ def select_candidates(
             progress.say(f"Skipped the {candidate.name} prior, as {trial}.")
             continue
         trial = trial.holding(_inherited(best)) if candidate.inherits else trial
-        searches[candidate.name] = search = search_for_mode(trial, progress)
+        search = search_for_mode(trial, progress)
+        if candidate.tunable and score(search.quick_errors(), data) < budget.SCREENING_GAIN * to_beat:
+            search = tuned(search, progress)
+        searches[candidate.name] = search
+        progress.say(f"DBG {candidate.name} {score(search.quick_errors(), data)}")
         errors[candidate.name] = _screened_errors(search, to_beat)
         own = score(errors[candidate.name], data)
         if own < to_beat < budget.SCREENING_GAIN * own:
@@ -147,9 +152,7 @@ def _first_trial(
 
 
 def _inherited(search: Search) -> dict[str, np.ndarray]:
-    """The sites of the hidden layer: all but the outputs' scale and the noise."""
-    own = ("scale" + ANGLE_SUFFIX, "noise" + ANGLE_SUFFIX)
-    return {name: value for name, value in search.sites.items() if name not in own}
+    return search.trial.model.hyperprior.held | hidden_layer(search.sites)
 
 
 def _screened_errors(search: Search, to_beat: float) -> np.ndarray:

@@ -12,41 +12,100 @@ import numpy as np
 from numpyro_ino.preprocessing.gaps import complete_outputs
 from numpyro_ino.solvers import Solver
 from numpyro_ino.surrogate import budget
-from numpyro_ino.surrogate.candidates import Local
+from numpyro_ino.surrogate.candidates import Local, Stationary
 from numpyro_ino.surrogate.dataset import Dataset, Earlier
-from numpyro_ino.surrogate.options import AUTO
+from numpyro_ino.surrogate.networks import train_networks
+from numpyro_ino.surrogate.options import AUTO, Options
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.scores import clearly_better, score
 from numpyro_ino.surrogate.search import Search, search_for_mode
-from numpyro_ino.surrogate.selection import Selection
+from numpyro_ino.surrogate.selection import Selection, select_candidates
 from numpyro_ino.surrogate.trial import Trial
+from numpyro_ino.surrogate.tuning import tuned
 
 
-def check_stages(stages: int | str, data: Dataset) -> None:
-    """Raise if several `stages` are asked for, and the data cannot have them."""
-    if stages not in (AUTO, 1) and not _on_one_grid(data):
+def check_stages(options: Options, data: Dataset) -> None:
+    """Raise if several stages are asked for, and the data cannot have them."""
+    if options.stages not in (AUTO, 1) and not _on_one_grid(data):
+        remedy = 'effort="normal" and stages=1' if options.thorough else "stages=1"
         raise ValueError(
             "A later stage reads the input and the prediction side by side, so it needs input "
-            "functions on the outputs' domain. Pass stages=1."
+            f"functions on the outputs' domain. Pass {remedy}."
         )
 
 
-def add_stages(selection: Selection, stages: int | str, progress: Progress) -> Selection:
-    """So many `stages` in all, or as many as pay. The last is the result's best search."""
-    chain = [selection.best]
-    while len(chain) < (budget.MOST_STAGES if isinstance(stages, str) else stages):
-        search = _next_if_it_pays(chain, progress) if stages == AUTO else _next(chain[-1], progress)
-        if search is None:
-            break
-        chain.append(search.on(_following(chain[-1], None)))
-    if len(chain) == 1:
+def add_stages(selection: Selection, options: Options, progress: Progress) -> Selection:
+    """As many stages as are asked for, or as pay. The last is the result's best search."""
+    if isinstance(options.stages, str):
+        chain = _paying_chain(selection.best, progress)
+        if options.thorough and (search := _networks_if_they_pay(selection, chain[-1], progress)):
+            chain = [search]
+    else:
+        chain = [selection.best]
+        if options.thorough:
+            chain = [_corrector(selection, _after_networks(selection, progress), progress)]
+        while len(chain) + options.thorough < options.stages:
+            search = tuned(search_for_mode(_trial_after(chain[-1]), progress), progress)
+            chain.append(search.on(_following(chain[-1], None)))
+    if chain == [selection.best]:
         return selection
+    names = ["finite operators"] * bool(chain[0].trial.data.earlier)
+    names += [f"the {search.trial.candidate.name} prior" for search in chain]
     progress.say(
-        f"Predictions have {len(chain)} stages: the {chain[0].trial.candidate.name} prior at its "
-        "mode, and then the local prior, which reads the prediction so far and corrects it. The "
-        "hyperparameters are the last stage's."
+        f"Predictions have {len(names)} stages: {', then '.join(names)}. Each corrects the one "
+        "before, and the hyperparameters are the last one's."
     )
     return Selection(chain[-1], [], [], selection.scores)
+
+
+def _paying_chain(first: Search, progress: Progress) -> list[Search]:
+    chain = [first]
+    while len(chain) < budget.MOST_STAGES and (search := _next_if_it_pays(chain, progress)):
+        chain.append(search.on(_following(chain[-1], None)))
+    return chain
+
+
+def _networks_if_they_pay(selection: Selection, rival: Search, progress: Progress) -> Search | None:
+    """The corrector of trained finite operators, if it predicts clearly better than `rival`."""
+    data = selection.best.trial.data
+    if not _on_one_grid(data):
+        progress.say("Trained no finite operators: they need inputs on the outputs' domain.")
+        return None
+    data, before = _after_networks(selection, progress), rival.quick_errors()
+    after, search = _earlier_errors(data), None
+    if score(after, data) < budget.SCREENING_GAIN * score(before, data):
+        search = _corrector(selection, data, progress)
+        after = search.quick_errors()
+    pays = search is not None and clearly_better(after, before, data)
+    progress.say(
+        f"{'Kept' if pays else 'Dropped'} the finite operators: the held-out error is "
+        f"{score(after, data):.3g}, against {score(before, data):.3g}."
+    )
+    return search if pays else None
+
+
+def _after_networks(selection: Selection, progress: Progress) -> Dataset:
+    """The data for the stage after finite operators, which are trained here."""
+    trial = selection.best.trial
+    data = replace(trial.data, earlier=train_networks(trial.data, trial.job.seed, progress))
+    progress.say(
+        "Trained finite operators on folds of the runs. On the runs that each had not seen, the "
+        f"error is {score(_earlier_errors(data), data):.3g}. An infinite operator corrects them."
+    )
+    return data
+
+
+def _corrector(selection: Selection, data: Dataset, progress: Progress) -> Search:
+    """The prior that was named, or else the better of two, on what the finite operators leave."""
+    trial = selection.best.trial
+    candidates = [Stationary(), Local()] if selection.scores else [trial.candidate]
+    return select_candidates(candidates, data, trial.job.requested, trial.job.seed, progress).best
+
+
+def _earlier_errors(data: Dataset) -> np.ndarray:
+    assert data.earlier is not None
+    errors = data.outputs - data.transform(data.earlier.held_out)
+    return np.where(data.counted, errors, np.nan)
 
 
 def _on_one_grid(data: Dataset) -> bool:
@@ -67,10 +126,6 @@ def _trial_after(search: Search) -> Trial:
     return Trial.of(Local(), _following(search, search.quick_solver), "auto", search.trial.job.seed)
 
 
-def _next(search: Search, progress: Progress) -> Search:
-    return search_for_mode(_trial_after(search), progress)
-
-
 def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
     last, data = chain[-1], chain[0].trial.data
     if not _on_one_grid(data) or len(data.outputs) < budget.FEWEST_FOR_STAGES:
@@ -84,7 +139,7 @@ def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
             f"Skipped {name}, as the job is too large. stages={len(chain) + 1} asks for it."
         )
         return None
-    search = search_for_mode(trial, progress)
+    search = tuned(search_for_mode(trial, progress), progress)
     before, after, judged = last.quick_errors(), search.quick_errors(), "held-out functions"
     if clearly_better(after, before, data, budget.STAGE_MARGIN):
         before, after = _on_unseen([*chain, search])
@@ -100,7 +155,7 @@ def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
 def _on_unseen(chain: list[Search]) -> list[np.ndarray]:
     """The errors of the last two stages, with all of `chain` conditioned on other runs."""
     data = chain[0].trial.data
-    folds = (np.arange(len(data.outputs)) if data.groups is None else data.groups) % budget.FOLDS
+    folds = data.labels % budget.FOLDS
     errors: list[list[np.ndarray]] = []
     for fold in np.unique(folds):
         searches = [chain[0].on(data.select(folds != fold))]
@@ -108,8 +163,7 @@ def _on_unseen(chain: list[Search]) -> list[np.ndarray]:
             searches.append(search.on(_following(searches[-1], searches[-1].quick_solver)))
         unseen = folds == fold
         scalars = None if data.parameters is None else data.parameters[unseen]
-        counted = (data.observed & data.grid.free[..., None])[unseen]
-        truth = np.where(counted, data.outputs[unseen], np.nan)
+        truth = np.where(data.counted, data.outputs, np.nan)[unseen]
         stages = [(x.trial.data.transform, x.as_stage(x.quick_solver)) for x in searches[-2:]]
         functions = np.asarray(data.inputs)[unseen]
         errors.append([truth - to_user(stage(functions, scalars)) for to_user, stage in stages])

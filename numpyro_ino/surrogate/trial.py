@@ -81,7 +81,7 @@ class Trial:
             solver=Dense(),  # which the plan replaces
             out_channels=data.out_channels,
             input_domain=InputDomain(read_on, source.crosses),
-            **as_observed(data.observed & data.grid.free[..., None], outputs.shape, grid),
+            **as_observed(data.counted, outputs.shape, grid),
         )
         process = replace(process, **_earlier_mean(units, inputs.shape[-1]))
         abstract = replace(process, **hyperprior.abstract_fields())
@@ -148,7 +148,7 @@ class Trial:
             return values[..., self.data.varying] if values.shape[-1] > 1 else values
 
         outputs = counted(self.model.outputs if outputs is None else outputs)
-        observed = counted(self.data.observed & self.data.grid.free[..., None])
+        observed = counted(self.data.counted)
         if likelihood.imputed:  # the Kronecker solver drops the nodes that no function has
             nodes = self.data.observed[..., self.data.varying].any(0)
             observed = observed | (nodes if isinstance(likelihood.solver, Kronecker) else True)

@@ -1,0 +1,117 @@
+"""The symmetries that `fit` finds, refuses and obeys; and the outputs' logarithm."""
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from problems import close, smooth_pairs
+from scipy import stats
+
+import numpyro_ino as ino
+from numpyro_ino.surrogate import candidates
+
+F, ONE_SIDED, GRID = smooth_pairs(60)
+N, KEY = 20, jax.random.key(0)
+MIRROR = ino.Symmetry(flip=0, inputs=-1, outputs=-1)
+# A step of Burgers' equation, which has `MIRROR` and no other.
+BURGERS = F + 0.3 * F * (np.roll(F, 1, 1) - np.roll(F, -1, 1))
+
+
+def mirrored(functions):
+    return -np.roll(functions[:, ::-1], 1, 1)
+
+
+def fit(u, f=F, grid=GRID, **options):
+    return ino.fit(f[:N], u[:N], grid, **{"method": "map", "progress": False} | options)
+
+
+def error(posterior, truth):
+    return np.std(posterior.predict(F[N:]).mean - truth[N:]) / np.std(truth[N:])
+
+
+@pytest.fixture(autouse=True)
+def one_candidate(monkeypatch):
+    monkeypatch.setattr(candidates, "_FOR_SIMULATIONS", (candidates.Stationary(),))
+    monkeypatch.setattr(candidates, "_FOR_MEASUREMENTS", ())
+
+
+def test_a_real_symmetry_is_found_obeyed_and_saved(tmp_path):
+    posterior = fit(BURGERS)
+    assert posterior.symmetries == [MIRROR]
+    assert f"Kept {MIRROR}" in repr(posterior)
+    assert error(posterior, BURGERS) < 0.8 * error(fit(BURGERS, symmetries=None), BURGERS)
+    plain, moved = posterior.predict(F[N:]), posterior.predict(mirrored(F[N:]))
+    close(moved.mean, mirrored(plain.mean), 1e-9)
+    close(moved.std, -mirrored(plain.std), 1e-5)
+    posterior.save(tmp_path / "mirror.nc")
+    loaded = ino.load(tmp_path / "mirror.nc")
+    assert loaded.symmetries == [MIRROR]
+    close(loaded.predict(F[N:]).std, plain.std, 1e-5)
+    assert ino.plot.spectrum(loaded).lines
+    first = posterior.rollout(F[N], 2, key=KEY, count=1000)[:, 0]
+    close(first.std(0), plain.std[0], 0.15)
+
+
+@pytest.mark.parametrize("noise", [0, 0.05, 0.3])
+@pytest.mark.parametrize("u", [ONE_SIDED, BURGERS + 0.5 * np.roll(F, 1, 1)], ids=["shift", "drift"])
+def test_no_false_symmetry_is_kept(u, noise, rng):
+    assert fit(u + noise * rng.normal(size=u.shape)).symmetries == []
+
+
+def test_a_contradicted_symmetry_is_kept_with_a_warning():
+    with pytest.warns(UserWarning, match="The data contradict"):
+        assert fit(ONE_SIDED, symmetries=[MIRROR]).symmetries == [MIRROR]
+
+
+def test_a_wall_on_the_first_point_and_parameters_keep_the_symmetry(rng):
+    grid, scalars = ino.Grid(12, boundary="dirichlet"), rng.uniform(1, 2, (60, 1))
+    f = rng.normal(size=(60, 12))
+    u = scalars * np.tanh(np.roll(f, 1, 1) + np.roll(f, -1, 1)) * grid.free
+    options = {"parameters": scalars[:N], "prior": "local", "symmetries": [MIRROR]}
+    predict = fit(u, f, grid, **options).predict
+    plain, moved = (predict(x, parameters=scalars[N:]).mean for x in (f[N:], mirrored(f[N:])))
+    close(moved, mirrored(plain), 1e-8)
+    assert np.std(plain - u[N:]) < 0.5 * u.std()
+
+
+def test_the_logarithm_is_kept_where_it_pays_and_predictions_are_log_normal(tmp_path):
+    u = np.exp(np.roll(F, 1, 1))
+    posterior = fit(u, symmetries=None)
+    assert "Fitted the outputs' logarithm" in repr(posterior)
+    assert error(posterior, u) < 0.1 * error(fit(u, symmetries=None, transform=None), u)
+    assert "Fitted the outputs' logarithm" not in repr(fit(ONE_SIDED + 8, symmetries=None))
+
+    noisy = u * np.exp(0.2 * np.random.default_rng(0).normal(size=u.shape))
+    on_logs, on_outputs = fit(np.log(noisy), prior=linear), fit(noisy, prior=linear, transform="log")
+    normal, prediction = on_logs.predict(F[N:]), on_outputs.predict(F[N:])
+    expected = stats.lognorm(normal.std, scale=np.exp(normal.mean))
+    close((prediction.mean, prediction.std), (expected.mean(), expected.std()), 1e-3)
+    close(prediction.interval(0.9), expected.interval(0.9), 1e-3)
+    jacobian = np.log(noisy[N:]).sum(1)
+    close(prediction.log_prob(noisy[N:]), normal.log_prob(np.log(noisy[N:])) - jacobian, 1e-3)
+    on_outputs.save(tmp_path / "log.nc")
+    close(ino.load(tmp_path / "log.nc").predict(F[N:]).mean, prediction.mean)
+
+
+def linear():
+    return ino.FourierConv(2, numpyro.sample("variance", dist.LogNormal())) + ino.Bias()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"symmetries": [ino.Symmetry(swap=(0, 1))]}, "names an axis"),
+        ({"symmetries": [ino.Symmetry(flip=0, inputs=(1, -1))]}, "2 signs"),
+        ({"symmetries": "all"}, "a list of Symmetry"),
+        ({"transform": "sqrt"}, "transform must be"),
+        ({"transform": "log"}, "the outputs hold -"),
+        ({"stages": 0}, "stages"),
+        ({"effort": "great"}, "effort must be"),
+        ({"effort": "thorough", "stages": 1}, "needs two stages"),
+        ({"prior": lambda: linear().equivariant(MIRROR)}, "symmetries="),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(BURGERS, **options)

@@ -1,0 +1,116 @@
+"""Surrogates of several stages, and the finite operators that can be the first."""
+
+import jax
+import numpy as np
+import pytest
+from problems import close
+
+import numpyro_ino as ino
+from numpyro_ino.preprocessing.networks import MultiscaleFilter, gaussian_filters
+from numpyro_ino.surrogate import budget, candidates
+from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.networks import train_networks
+from numpyro_ino.surrogate.progress import Progress
+
+N, KEY, GRID = 40, jax.random.key(0), ino.Grid(8)
+ODD = ino.Symmetry(inputs=-1, outputs=-1)
+F = np.random.default_rng(0).normal(size=(80, 8))
+# A global part, which suits the stationary prior, and a local one, which does not.
+U = 2 * np.roll(F, 4, 1) + np.sin(2 * F)
+
+
+def fit(u=U, **options):
+    return ino.fit(F[:N], u[:N], GRID, **{"method": "map", "progress": False} | options)
+
+
+def error(posterior, rows=slice(N, None)):
+    return np.std(posterior.predict(F[rows]).mean - U[rows]) / np.std(U[rows])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_budget():
+    sizes = {"NETWORKS": 2, "NETWORK_WIDTH": 8, "NETWORK_DEPTH": 1, "NETWORK_EPOCHS": 300}
+    sizes |= {"MOST_STAGES": 2, "TUNING_STEPS": 10}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(candidates, "_FOR_SIMULATIONS", (candidates.Stationary(),))
+        patch.setattr(candidates, "_FOR_MEASUREMENTS", ())
+        for name, value in sizes.items():
+            patch.setattr(budget, name, value)
+        yield
+
+
+@pytest.fixture(scope="module")
+def single():
+    return fit(prior="stationary")
+
+
+@pytest.fixture(scope="module", params=["process", "networks"])
+def staged(request):
+    if request.param == "process":
+        return fit(symmetries=None)
+    return fit(prior="stationary", symmetries=[ODD], effort="thorough")
+
+
+def test_a_stage_predicts_better_with_honest_bands(staged, single):
+    assert "Predictions have 2 stages" in repr(staged)
+    assert error(staged) < 0.7 * error(single)
+    lower, upper = staged.predict(F[N:]).interval(0.9)
+    assert 0.8 < np.mean((lower < U[N:]) & (U[N:] < upper)) < 0.99
+    if staged.symmetries:
+        close(staged.predict(-F[N:]).mean, -staged.predict(F[N:]).mean, 1e-9)
+
+
+def test_gradients_pass_through_every_stage(staged, rng):
+    direction, step = rng.normal(size=8), 1e-4
+
+    def upper(f):
+        prediction = staged.predict(f)
+        return (prediction.mean + prediction.std).sum()
+
+    difference = (upper(F[N] + step * direction) - upper(F[N] - step * direction)) / (2 * step)
+    close(jax.grad(upper)(F[N]) @ direction, difference, 1e-4)
+
+
+def test_stages_are_rolled_out_updated_and_saved(staged, tmp_path):
+    prediction = staged.predict(F[N:])
+    first = staged.rollout(F[N], 2, key=KEY, count=500)[:, 0]
+    assert (np.abs(first.mean(0) - prediction.mean[0]) < 0.25 * prediction.std[0]).all()
+    close(first.std(0), prediction.std[0], 0.2)
+    updated = staged.update(F[N:], U[N:])
+    assert error(updated) < error(staged)
+    updated.save(tmp_path / "staged.nc")
+    loaded, expected = ino.load(tmp_path / "staged.nc").predict(F[N:]), updated.predict(F[N:])
+    close((loaded.mean, loaded.std), (expected.mean, expected.std), 1e-6)
+
+
+def test_no_stage_is_kept_to_explain_noise(rng):
+    posterior = fit(np.roll(F, 4, 1) + 0.3 * rng.normal(size=F.shape), symmetries=None)
+    assert "Dropped stage 2" in repr(posterior)
+    assert posterior.prior == "stationary"
+
+
+def test_no_network_has_seen_the_runs_that_it_holds_out():
+    def held_out(u):
+        data = Dataset.of(F[:N], u[:N], GRID, None, None, None, None, print)
+        return train_networks(data, 0, Progress(False)).held_out
+
+    reordered = U.copy()
+    reordered[::2] = np.roll(U[::2], 1, 1)  # one fold's outputs, with the same mean and spread
+    before, after = held_out(U), held_out(reordered)
+    close(after[::2], before[::2], 1e-3)
+    assert np.std(after[1::2] - before[1::2]) > 0.5 * U.std()
+
+
+def test_a_multiscale_filter_is_a_sum_of_gaussians_and_their_derivatives(rng):
+    filters, lags = gaussian_filters((64,)), np.fft.fftfreq(64, 1 / 64)
+    gaussian = np.exp(-((lags / 4) ** 2) / 2)  # the fourth width
+    values, one = rng.normal(size=(1, 64, 1)), np.ones((1, 1))
+    for order, shape in enumerate([1, -lags, lags**2 - 16]):
+        found = MultiscaleFilter(one, np.eye(len(filters))[[9 + order]], one)(values).ravel()
+        expected = sum(w * np.roll(values.ravel(), k) for k, w in enumerate(shape * gaussian))
+        close(found / found.std(), expected / expected.std(), 1e-6)
+
+
+def test_stages_need_inputs_on_the_outputs_domain():
+    with pytest.raises(ValueError, match="Pass stages=1"):
+        ino.fit(F, U[:, 0], None, input_grid=GRID, stages=2)
