@@ -83,7 +83,10 @@ def test_the_logarithm_is_kept_where_it_pays_and_predictions_are_log_normal(tmp_
     assert "Fitted the outputs' logarithm" not in repr(fit(ONE_SIDED + 8, symmetries=None))
 
     noisy = u * np.exp(0.2 * np.random.default_rng(0).normal(size=u.shape))
-    on_logs, on_outputs = fit(np.log(noisy), prior=linear), fit(noisy, prior=linear, transform="log")
+    on_logs, on_outputs = (
+        fit(np.log(noisy), prior=linear),
+        fit(noisy, prior=linear, transform="log"),
+    )
     normal, prediction = on_logs.predict(F[N:]), on_outputs.predict(F[N:])
     expected = stats.lognorm(normal.std, scale=np.exp(normal.mean))
     close((prediction.mean, prediction.std), (expected.mean(), expected.std()), 1e-3)

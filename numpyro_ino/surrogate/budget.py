@@ -56,6 +56,8 @@ ADAM_STEPS = 500
 # Held-out error sets a local prior's hidden layer in so many steps of Adam. Each predicts some values
 # from others, of different functions. Too few functions would be overfitted.
 TUNING_STEPS, TUNING_SEEN, TUNING_HIDDEN, FEWEST_FOR_TUNING = 50, 1000, 600, 20
+# It must cut the error to this share, as a layer that is held has no posterior.
+TUNING_MARGIN = 0.98
 # This many functions give the inputs' spectrum, which only sets a hyperparameter's unit.
 FUNCTIONS_FOR_POWER = 200
 

@@ -53,10 +53,10 @@ def select_candidates(
             continue
         trial = trial.holding(_inherited(best)) if candidate.inherits else trial
         search = search_for_mode(trial, progress)
-        if candidate.tunable and score(search.quick_errors(), data) < budget.SCREENING_GAIN * to_beat:
+        within_reach = score(search.quick_errors(), data) < budget.SCREENING_GAIN * to_beat
+        if candidate.tunable and within_reach:
             search = tuned(search, progress)
         searches[candidate.name] = search
-        progress.say(f"DBG {candidate.name} {score(search.quick_errors(), data)}")
         errors[candidate.name] = _screened_errors(search, to_beat)
         own = score(errors[candidate.name], data)
         if own < to_beat < budget.SCREENING_GAIN * own:

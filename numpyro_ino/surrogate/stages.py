@@ -1,7 +1,7 @@
 """Further stages: a local operator that reads the prediction so far, and corrects it.
 
 It learns from held-out predictions, which err as those for new inputs will. But each of them has
-seen all the other runs, so a stage's own held-out error can flatter. It is judged on runs that no
+seen all the other runs, so a stage's own held-out error can mislead. It is judged on runs that no
 stage has seen.
 """
 
@@ -141,7 +141,7 @@ def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
         return None
     search = tuned(search_for_mode(trial, progress), progress)
     before, after, judged = last.quick_errors(), search.quick_errors(), "held-out functions"
-    if clearly_better(after, before, data, budget.STAGE_MARGIN):
+    if score(after, data) < budget.CLOSE * score(before, data):
         before, after = _on_unseen([*chain, search])
         judged = f"{len(before)} functions that no stage had seen"
     pays = clearly_better(after, before, data, budget.STAGE_MARGIN)

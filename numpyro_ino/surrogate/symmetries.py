@@ -44,7 +44,6 @@ class ImageTest:
             return None
         errors = self._truth - signs * self._predictions(symmetry)
         own, moved, averaged = self._sizes(self._held_out, errors, (self._held_out + errors) / 2)
-        print("DBG", own.mean(), moved.mean(), averaged.mean())
         if clearly_above(moved, own, budget.CONTRADICTION) or not averaged.mean() < own.mean():
             return None
         return replace(symmetry, outputs=_as_signs(signs))

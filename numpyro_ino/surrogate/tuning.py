@@ -18,10 +18,11 @@ from numpyro_ino.inference.adam import descend_with_adam
 from numpyro_ino.inference.potential import Potential
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.surrogate import budget
+from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.hyperpriors import hidden_layer
 from numpyro_ino.surrogate.model import Model
 from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.scores import clearly_better
+from numpyro_ino.surrogate.scores import score
 from numpyro_ino.surrogate.search import Search, search_for_mode
 from numpyro_ino.surrogate.trial import Trial
 
@@ -51,28 +52,40 @@ class HeldOutError(eqx.Module):
 
 
 def tuned(search: Search, progress: Progress) -> Search:
-    """`search` with its hidden layer held at the least held-out error, if that is clearly better."""
+    """`search` with its hidden layer held at the least held-out error, if that predicts better."""
     trial, steps = search.trial, budget.TUNING_STEPS
-    if len(np.unique(trial.data.labels[trial.data.observed.all(-1).any(axis=tuple(range(1, trial.data.grid.ndim + 1)))])) < budget.FEWEST_FOR_TUNING:
+    if _complete_rows(trial.data)[1].max(initial=0) + 1 < budget.FEWEST_FOR_TUNING:
         return search
-    tracked = progress.tracker(f"{trial.candidate.name} prior, held-out error")(range(steps))
+    name = trial.candidate.name
+    tracked = progress.tracker(f"{name} prior, held-out error")(range(steps))
     batches = (batch for _, batch in zip(tracked, _batches(search), strict=False))
-    sites = search.potential.latents.unravel(descend_with_adam(batches, search.ends[0].position, steps))
+    position = descend_with_adam(batches, search.ends[0].position, steps)
+    sites = search.potential.latents.unravel(position)
     result = search_for_mode(trial.holding(hidden_layer(sites)), progress, sites)
-    from numpyro_ino.surrogate.scores import score
-    progress.say(f"TUNED {score(search.quick_errors(), trial.data)} {score(result.quick_errors(), trial.data)}")
-    better = clearly_better(result.quick_errors(), search.quick_errors(), trial.data)
-    return result if better else search
+    before, after = (score(x.quick_errors(), trial.data) for x in (search, result))
+    if not after < budget.TUNING_MARGIN * before:
+        return search
+    progress.say(
+        f"Set the {name} prior's hidden layer by held-out error, which is {after:.3g}, against "
+        f"{before:.3g} at the likelihood's mode. Only its other hyperparameters are inferred."
+    )
+    return result
+
+
+def _complete_rows(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The covariance's rows that have every channel, and each one's group, counted from 0."""
+    rows = np.flatnonzero(data.observed.all(-1) & data.grid.free)
+    return rows, np.unique(data.labels[rows // data.grid.size], return_inverse=True)[1]
 
 
 def _batches(search: Search) -> Iterator[Potential]:
     """Each hides a new third of the functions, and takes some values of those and of the rest."""
-    trial, data = search.trial, search.trial.data
+    trial = search.trial
     model, rng = jax.device_put(trial.model), np.random.default_rng(trial.job.seed)
-    rows = np.flatnonzero(data.observed.all(-1) & data.grid.free)
-    names, labels = np.unique(data.labels[rows // data.grid.size], return_inverse=True)
+    rows, labels = _complete_rows(trial.data)
     counts = np.minimum([budget.TUNING_SEEN, budget.TUNING_HIDDEN], len(rows) // 3)
     while True:
-        hidden = (rng.permutation(len(names)) % 3 == 0)[labels]
-        parts = (np.resize(rng.permutation(x), k) for x, k in zip((rows[~hidden], rows[hidden]), counts, strict=True))
+        hidden = (rng.permutation(labels.max() + 1) % 3 == 0)[labels]
+        sides = zip((rows[~hidden], rows[hidden]), counts, strict=True)
+        parts = (np.resize(rng.permutation(side), count) for side, count in sides)
         yield replace(search.potential, model=HeldOutError(model, *parts))
