@@ -36,7 +36,7 @@ class Symmetry:
         swap = None if self.swap is None else _axes("swap", self.swap)
         if swap is not None and len(swap) != 2:
             raise ValueError(f"swap must be a pair of axes, such as (0, 1), not {self.swap!r}.")
-        tidy = {"flip": _axes("flip", self.flip), "swap": swap}
+        tidy: dict[str, Any] = {"flip": _axes("flip", self.flip), "swap": swap}
         tidy |= {name: _signs(name, getattr(self, name)) for name in ("inputs", "outputs")}
         for name, value in tidy.items():
             object.__setattr__(self, name, value)

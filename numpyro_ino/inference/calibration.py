@@ -185,7 +185,7 @@ def fit_calibration(
         if (count := values.shape[1]) > _MOST_VALUES:
             values = values[:, np.random.default_rng(0).integers(count, size=_MOST_VALUES)]
         channels.append(_fit_channel(values, len(mean), keep_noise))
-    fields = map(np.array, [*zip(*channels, strict=True), flat])
+    fields: Any = map(np.array, [*zip(*channels, strict=True), flat])
     marginal = replace(Calibration(*fields), position=position, noise_position=noise_position)
 
     latent, noise = marginal._terms(latent, noise, *steep)

@@ -99,7 +99,8 @@ class Architecture:
 
     def with_weights(self, weights: tuple[Array, ...]) -> FiniteNO:
         """The operator with these leaves."""
-        return jax.tree.structure(jax.eval_shape(self.draw, jax.random.key(0))).unflatten(weights)
+        shapes = jax.eval_shape(self.draw, jax.random.key(0))
+        return jax.tree.unflatten(jax.tree.structure(shapes), weights)
 
     def _kernel(self) -> Kernel:
         # The tanh form of the GELU is the faster one.

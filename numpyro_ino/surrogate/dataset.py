@@ -177,7 +177,8 @@ class Dataset:
         plain = Group(self.symmetries)
         return Group(
             self.symmetries,
-            *(first_points_on_walls(plain, grid) for grid in (self.grid, self.read_on)),
+            walls=first_points_on_walls(plain, self.grid),
+            input_walls=first_points_on_walls(plain, self.read_on),
             predictions=self.outputs.shape[-1] if self.earlier else 0,
             parameters=0 if self.parameters is None else self.parameters.shape[-1],
         )

@@ -6,6 +6,7 @@ stage has seen.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -116,7 +117,8 @@ def _following(search: Search, solver: Solver | None) -> Dataset:
     """The data for the stage after `search`, which conditions with the plan's solver or this."""
     data, held_out = search.trial.data, search.validation(solver).mean
     # At walls and gaps nothing was predicted, and the run's own values must not show there.
-    standard = np.asarray(data.grid.spread(held_out[:, data.grid.free]))
+    free: Any = held_out[:, data.grid.free]
+    standard = np.asarray(data.grid.spread(free))
     values = search.trial.units.outputs.restore(standard)
     values = complete_outputs(values, data.observed | ~data.grid.free[..., None], data.grid)
     return replace(data, earlier=Earlier(search.as_stage(solver, factorised=False), values))

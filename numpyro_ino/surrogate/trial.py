@@ -162,13 +162,11 @@ class Trial:
             solver=likelihood.solver,
             **as_observed(observed, outputs.shape, process.domain),
         )
-        plain = (
-            self.job.kernel.kernel if isinstance(self.job.kernel, Equivariant) else self.job.kernel
-        )
-        likelihood.solver.check(
-            replace(process, kernel=plain, residual=self.job.covariance.residual).covariance,
-            process.noise_structure,
-        )
+        kernel = self.job.kernel
+        plain = kernel.kernel if isinstance(kernel, Equivariant) else kernel
+        residual: Any = self.job.covariance.residual
+        covariance = replace(process, kernel=plain, residual=residual).covariance
+        likelihood.solver.check(covariance, process.noise_structure)
         return jax.device_put(Model(self.model.hyperprior, process, outputs))
 
     def on(self, data: Dataset) -> "Trial":

@@ -24,7 +24,6 @@ from numpyro_ino.surrogate.model import Model
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.scores import score
 from numpyro_ino.surrogate.search import Search, search_for_mode
-from numpyro_ino.surrogate.trial import Trial
 
 
 class HeldOutError(eqx.Module):

@@ -57,7 +57,7 @@ class EquivariantSpectral(Spectral):
 
     def orbits(self, covariance: CovarianceOperator) -> Orbits:
         """All those of the job."""
-        band = None if self.band is None else tuple(np.ravel(self.band))
+        band = None if self.band is None else tuple(map(int, np.ravel(self.band)))
         return orbits_of(covariance.grid, as_equivariant(covariance).group, band)
 
     def log_prob(self, covariance: CovarianceOperator, observations: Observations) -> Array:
