@@ -57,6 +57,7 @@ nav:
       - tutorials/10_hierarchical_model.md
   - Guide:
       - surrogates.md
+      - symmetry.md
       - measured.md
       - models.md
       - checks.md

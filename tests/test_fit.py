@@ -191,8 +191,8 @@ def test_a_rollout_starts_on_either_grid():
 def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
     monkeypatch.setattr(budget, "INDUCING_POINTS", 100)
     monkeypatch.setattr(budget, "INDUCING_SUBSET", 150)
-    monkeypatch.setitem(budget.LIMITS, "layered", budget.Limits(most_work=0))
-    for name in ("position", "residual", "filter", "linear", "pooled"):
+    monkeypatch.setitem(budget.LIMITS, "position", budget.Limits(most_work=0))
+    for name in ("residual", "filter", "linear", "pooled"):
         monkeypatch.setitem(budget.LIMITS, name, budget.Limits(needless_below=9))
     grid = ino.Grid(12, boundary="dirichlet", points="both")
     f = rng.normal(size=(24, 12))
@@ -200,7 +200,7 @@ def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
     posterior = fit(f[:16], u[:16], grid, prior=None, groups=np.arange(16) // 2)
     assert (posterior.prior, posterior.solver.exact) == ("local", False)
     assert set(posterior.scores) == {"stationary", "local", "mean"}
-    assert "Skipped the layered prior, as the job is too large" in repr(posterior)
+    assert "Skipped the position prior, as the job is too large" in repr(posterior)
     prediction = posterior.predict(f[16:])
     assert error(prediction, u[16:]) < 0.5
     assert np.abs(prediction.sample(KEY)[:, [0, -1]]).max() < 1e-12

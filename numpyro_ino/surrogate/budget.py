@@ -131,7 +131,7 @@ class Limits:
         starts: Of the search for its mode.
         most_work: Of conditioning on all the data.
         most_points: Of the outputs' domain.
-        most_pair_size, most_entries: Of its covariance, for one pair of functions and for all.
+        most_pair_size: Of its covariance, for one pair of functions.
         needless_below: A held-out error of the leading candidate, below which it cannot pay off.
         margin: The share of that error to which it must cut it, to take the lead.
     """
@@ -140,7 +140,6 @@ class Limits:
     most_work: float = math.inf
     most_points: float = math.inf
     most_pair_size: float = math.inf
-    most_entries: float = math.inf
     needless_below: float = 0.0
     margin: float = 0.98
 
@@ -154,10 +153,9 @@ LIMITS = {
     "position": Limits(most_work=3e11),
     # Where it wins it wins by much, so it may take minutes. It cannot match a near-exact fit.
     "local": Limits(most_work=1e13, most_pair_size=2**27, needless_below=1e-3),
-    # Each entry takes Fourier transforms, and it pays only on rough outputs.
-    "layered": Limits(most_work=8e11, most_pair_size=2**16, most_entries=2e8, needless_below=0.05),
-    # A second layer gains a few percent, and only where the first leaves much.
-    "deep": Limits(most_work=2e10, needless_below=0.1),
+    # These two run only when they are named: a second stage gains more in the same time.
+    "layered": Limits(),
+    "deep": Limits(),
     # The rest are for outputs that their inputs do not determine. A smaller error than this leaves
     # a residual nothing to explain. A Kronecker gradient on 1,100 points takes 0.3 s.
     # These three need no margin: where much is unexplained, no prior can cut the error by much.

@@ -61,8 +61,7 @@ class Candidate(ABC):
     Attributes:
         padded: Whether it sees zeros beyond a wall, and not a boundary condition.
         crosses: Whether it can cross between different domains.
-        builds_on: The candidate that must be in the lead for this one to be tried unasked.
-        inherits: Whether it holds that candidate's hidden layer at its mode.
+        builds_on: The candidate whose hidden layer it holds, at that one's mode.
         needs_functions: Whether it has no meaning for parameters alone.
         tunable: Whether the default search may set its hidden layer by held-out error.
         seeks_rivals: Whether every start of the search is followed to its end.
@@ -75,7 +74,6 @@ class Candidate(ABC):
     padded: ClassVar[bool] = False
     crosses: ClassVar[bool] = False
     builds_on: ClassVar["Candidate | None"] = None
-    inherits: ClassVar[bool] = False
     needs_functions: ClassVar[bool] = False
     tunable: ClassVar[bool] = False
     seeks_rivals: ClassVar[bool] = False
@@ -167,7 +165,7 @@ class Layered(Candidate):
     """
 
     name = "layered"
-    padded = inherits = True
+    padded = True
     builds_on = Local()
 
     def kernel(self, setting: Setting) -> Kernel:
@@ -187,7 +185,6 @@ class Deep(Candidate):
     """The stationary prior with a second hidden layer."""
 
     name = "deep"
-    builds_on = Stationary()
     needs_functions = True
 
     def kernel(self, setting: Setting) -> Kernel:

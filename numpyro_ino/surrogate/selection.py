@@ -51,7 +51,6 @@ def select_candidates(
         if isinstance(trial, str):
             progress.say(f"Skipped the {candidate.name} prior, as {trial}.")
             continue
-        trial = trial.holding(_inherited(best)) if candidate.inherits else trial
         search = search_for_mode(trial, progress)
         within_reach = score(search.quick_errors(), data) < budget.SCREENING_GAIN * to_beat
         if candidate.tunable and within_reach:
@@ -123,8 +122,6 @@ def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial 
     crosses = best.data.source.crosses or not best.data.grid.ndim  # which leaves few candidates
     if best_score < limits.needless_below and not crosses:
         return f"the {leader.name} prior's error is already below {limits.needless_below:g}{way_in}"
-    if (base := candidate.builds_on) and base != leader:
-        return f"it builds on the {base.name} prior, and the {leader.name} one is ahead{way_in}"
     try:
         trial = Trial.of(candidate, best.data, job.requested, job.seed)
     except UnsuitableSolverError:
@@ -136,7 +133,6 @@ def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial 
         trial.work > limits.most_work
         or covariance.domain.size > limits.most_points
         or covariance.pair_size > limits.most_pair_size
-        or covariance.count**2 * covariance.pair_size > limits.most_entries
     )
     return f"the job is too large{way_in}" if too_large and not crosses else trial
 
@@ -145,14 +141,10 @@ def _first_trial(
     candidate: Candidate, data: Dataset, solver: str | Solver, seed: int, progress: Progress
 ) -> Trial:
     trial = Trial.of(candidate, data, solver, seed)
-    if not (candidate.inherits and candidate.builds_on):
+    if candidate.builds_on is None:
         return trial
     base = search_for_mode(Trial.of(candidate.builds_on, data, "auto", seed), progress)
-    return trial.holding(_inherited(base))
-
-
-def _inherited(search: Search) -> dict[str, np.ndarray]:
-    return search.trial.model.hyperprior.held | hidden_layer(search.sites)
+    return trial.holding(hidden_layer(base.sites))
 
 
 def _screened_errors(search: Search, to_beat: float) -> np.ndarray:
