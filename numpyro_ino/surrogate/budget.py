@@ -111,7 +111,9 @@ WORK_FOR_SYMMETRY = 2
 MOST_STAGES, STAGES_NEEDLESS_BELOW, FEWEST_FOR_STAGES = 3, 0.05, 40
 MOST_STAGE_WORK, STAGE_MARGIN = 2e12, 0.95
 # It is judged on one of so many folds at a time, until this many functions have been unseen.
-FOLDS, ENOUGH_UNSEEN = 4, 50
+FOLDS, ENOUGH_UNSEEN = 4, 100
+# So many standard errors are enough: a needless stage only repeats the prediction before it.
+STAGE_ERRORS = 1
 
 # Finite operators, for effort="thorough"
 

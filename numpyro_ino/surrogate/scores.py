@@ -31,12 +31,16 @@ def clearly_above(
 
 
 def clearly_better(
-    errors: np.ndarray, before: np.ndarray, data: Dataset, margin: float = 1
+    errors: np.ndarray,
+    before: np.ndarray,
+    data: Dataset,
+    margin: float = 1,
+    by: float = budget.STANDARD_ERRORS,
 ) -> bool:
-    """Whether `errors` score below `margin` times those `before`, and not by luck."""
+    """Whether `errors` score below `margin` times those `before`, and `by` standard errors."""
     if not score(errors, data) < margin * score(before, data):
         return False
-    return clearly_above(error_by_function(before, data), error_by_function(errors, data))
+    return clearly_above(error_by_function(before, data), error_by_function(errors, data), by)
 
 
 def errors_of_the_mean(data: Dataset) -> np.ndarray:

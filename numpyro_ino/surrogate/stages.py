@@ -146,7 +146,7 @@ def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
     if score(after, data) < budget.CLOSE * score(before, data):
         before, after = _on_unseen([*chain, search])
         judged = f"{len(before)} functions that no stage had seen"
-    pays = clearly_better(after, before, data, budget.STAGE_MARGIN)
+    pays = clearly_better(after, before, data, budget.STAGE_MARGIN, budget.STAGE_ERRORS)
     progress.say(
         f"{'Kept' if pays else 'Dropped'} {name}: on {judged} the error is "
         f"{score(after, data):.3g}, against {score(before, data):.3g}."
