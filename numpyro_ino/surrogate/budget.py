@@ -153,8 +153,9 @@ LIMITS = {
     "stationary": Limits(starts=3),
     # It costs as much again, and seldom wins.
     "position": Limits(most_work=3e11),
-    # Where it wins it wins by much, so it may take minutes. It cannot match a near-exact fit.
-    "local": Limits(most_work=1e13, most_pair_size=2**27, needless_below=1e-3),
+    # Where it wins it wins by much, so it may take minutes. An error within a few times the
+    # noise's floor leaves it little to win.
+    "local": Limits(most_work=1e13, most_pair_size=2**27, needless_below=3e-4),
     # These two run only when they are named: a second stage gains more in the same time.
     "layered": Limits(),
     "deep": Limits(),
