@@ -83,8 +83,9 @@ def test_stages_are_rolled_out_updated_and_saved(staged, tmp_path):
     close((loaded.mean, loaded.std), (expected.mean, expected.std), 1e-6)
 
 
-def test_no_stage_is_kept_to_explain_noise(rng):
-    posterior = fit(np.roll(F, 4, 1) + 0.3 * rng.normal(size=F.shape), symmetries=None)
+def test_no_stage_is_kept_to_explain_noise():
+    noise = np.random.default_rng(1).normal(size=F.shape)
+    posterior = fit(np.roll(F, 4, 1) + 0.3 * noise, symmetries=None)
     assert "Dropped stage 2" in repr(posterior)
     assert posterior.prior == "stationary"
 

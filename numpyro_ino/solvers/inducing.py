@@ -153,9 +153,8 @@ class Inducing(Solver):
         )
         factor = backend.cholesky(precision[None])
         whitened = backend.solve(factor, projected[None])[0]
-        return InducingFactor(
-            inducing, factor, whitened, residuals, variance.ravel()[: len(kept)], kept
-        )
+        variance = variance.ravel()[: len(kept)]
+        return InducingFactor(inducing, factor, whitened, residuals, variance, kept, typical)
 
     def refinement(self, domain: Domain, *others: Domain) -> tuple[int, ...]:
         return (1,) * domain.ndim
@@ -190,7 +189,8 @@ class InducingPoints(eqx.Module):
 class InducingFactor(Factor):
     """A linear model on the features: its weights' precision's factor, and their whitened mean.
 
-    `residuals`, `noise_variance` and `kept` have an entry for each training value.
+    `residuals`, `noise_variance` and `kept` have an entry for each training value. `typical` is
+    the mean variance that the inducing points leave unexplained.
     """
 
     inducing: InducingPoints
@@ -199,6 +199,7 @@ class InducingFactor(Factor):
     residuals: Array
     noise_variance: Array
     kept: Array
+    typical: Array
 
     def is_positive_definite(self) -> Array:
         return jnp.isfinite(diagonals(self.factor)).all()
@@ -252,7 +253,7 @@ class InducingFactor(Factor):
         )
 
     def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        """It leaves out single functions only."""
+        """It leaves out single functions only. The variances are those that `predict` gives."""
         backend = self.inducing.backend
         shape = covariance.inputs.shape[:-1]
         require_memory(
@@ -262,16 +263,19 @@ class InducingFactor(Factor):
         )
 
         def one(at: Array) -> HeldOut:
-            features, _ = self.inducing.features(covariance, at)
+            features, unexplained = self.inducing.features(covariance, at)
             features = backend.solve(self.factor, features[None])[0]
             whiten = _whitener(backend, covariance, self.noise_variance[at], self.kept[at])
             weighted = whiten(whiten(features.T), transpose=True)
             errors = self.residuals[at] - features.T @ self.whitened
             alpha = whiten(whiten(errors), transpose=True)
             precision = whiten(whiten(jnp.eye(len(at))), transpose=True) - weighted @ weighted.T
-            return held_out_from_precision(
+            result = held_out_from_precision(
                 backend, precision[None], alpha[None], self.kept[at][None]
             )
+            # Training counted half of a value's own unexplained variance, and half of the typical.
+            correction = self.kept[at] * (unexplained - self.typical) / 2
+            return result._replace(variance=result.variance + correction)
 
         assert groups is None
         result = jax.lax.map(one, jnp.arange(math.prod(shape)).reshape(covariance.count, -1))

@@ -88,8 +88,8 @@ MOST_SLOPES = 9
 
 # Where it has a smaller standard deviation than this, it is nearly linear in the outputs.
 LEAST_LOG_SPREAD = 0.1
-# It must cut the held-out error to this share, as it makes `project` approximate.
-LOG_MARGIN = 0.95
+# It must cut the held-out error to this share, as another prior must.
+LOG_MARGIN = 0.98
 
 # Symmetries
 
