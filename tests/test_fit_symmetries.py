@@ -14,8 +14,8 @@ from numpyro_ino.surrogate import candidates
 F, ONE_SIDED, GRID = smooth_pairs(60)
 N, KEY = 20, jax.random.key(0)
 MIRROR = ino.Symmetry(flip=0, inputs=-1, outputs=-1)
-# A step of Burgers' equation, which has `MIRROR` and no other.
-BURGERS = F + 0.3 * F * (np.roll(F, 1, 1) - np.roll(F, -1, 1))
+# Like a step of Burgers' equation, it has `MIRROR` and no other.
+BURGERS = F + np.tanh(F) * (np.roll(F, 1, 1) - np.roll(F, -1, 1))
 
 
 def mirrored(functions):
