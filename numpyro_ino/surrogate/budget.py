@@ -7,7 +7,7 @@ How many draws predict is a matter for every `Posterior`, and is in `inference/t
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The likelihoods
 
@@ -63,9 +63,11 @@ FUNCTIONS_FOR_POWER = 200
 
 # Selection
 
-# The inducing solver is first scored with fewer points, and with all only where that could matter:
+# The inducing solver is first scored with fewer points, and with more only where that could matter:
 # they have cut the error by up to 1.6 times, and this factor leaves room above that.
 SCREENING_POINTS, SCREENING_GAIN = 800, 2
+# A slow candidate is skipped if its cheap stand-in errs this many times as much as the best.
+HOPELESS_STAND_IN = 1.5
 # No more candidates than this are averaged, as each costs a prediction.
 MOST_AVERAGED = 3
 # Only those within this factor of the best are averaged with it. A poorer one can seem to cancel
@@ -136,6 +138,7 @@ class Limits:
         most_pair_size: Of its covariance, for one pair of functions.
         needless_below: A held-out error of the leading candidate, below which it cannot pay off.
         margin: The share of that error to which it must cut it, to take the lead.
+        stand_in: A cheaper candidate, whose error says whether this one can be worth minutes.
     """
 
     starts: int = 1
@@ -144,8 +147,13 @@ class Limits:
     most_pair_size: float = math.inf
     needless_below: float = 0.0
     margin: float = 0.98
+    stand_in: str | None = None
 
 
+# A Kronecker gradient on 1,100 points takes 0.3 s.
+_KRONECKER = Limits(
+    starts=2, most_work=3e11, most_points=1100, needless_below=0.05, stand_in="filter"
+)
 LIMITS = {
     # Nothing is known of a user's prior, and the starts may show a rival optimum.
     "custom": Limits(starts=4),
@@ -160,11 +168,11 @@ LIMITS = {
     "layered": Limits(),
     "deep": Limits(),
     # The rest are for outputs that their inputs do not determine. A smaller error than this leaves
-    # a residual nothing to explain. A Kronecker gradient on 1,100 points takes 0.3 s.
+    # a residual nothing to explain.
     # These three need no margin: where much is unexplained, no prior can cut the error by much.
     "residual": Limits(most_work=3e11, needless_below=0.05, margin=1),
     "filter": Limits(most_work=3e11, needless_below=0.05, margin=1),
-    "linear": Limits(starts=2, most_work=3e11, most_points=1100, needless_below=0.05, margin=1),
-    "pooled": Limits(starts=2, most_work=3e11, most_points=1100, needless_below=0.05),
+    "linear": replace(_KRONECKER, margin=1),
+    "pooled": _KRONECKER,
     "integral": Limits(starts=2),
 }

@@ -1,11 +1,12 @@
 """Choosing among the candidates by their errors on held-out functions."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_ino.memory import TooLargeError
-from numpyro_ino.solvers import Solver
+from numpyro_ino.solvers import Inducing, Solver
 from numpyro_ino.solvers.base import UnsuitableSolverError
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.candidates import Candidate
@@ -47,7 +48,7 @@ def select_candidates(
     errors = {leader: searches[leader].errors()}
     for candidate in others:
         best, to_beat = searches[leader], score(errors[leader], data)
-        trial = worth_trying(candidate, best.trial, to_beat)
+        trial = worth_trying(candidate, best.trial, {k: score(x, data) for k, x in errors.items()})
         if isinstance(trial, str):
             progress.say(f"Skipped the {candidate.name} prior, as {trial}.")
             continue
@@ -115,9 +116,10 @@ def _to_average(
     return averaged
 
 
-def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial | str:
-    """The trial of a candidate against the `best` so far; or why there is none."""
+def worth_trying(candidate: Candidate, best: Trial, scores: dict[str, float]) -> Trial | str:
+    """A candidate's trial against the `best`, given the `scores` so far; or why there is none."""
     limits, leader, job = candidate.limits, best.candidate, best.job
+    best_score = scores[leader.name]
     way_in = f'. prior="{candidate.name}" asks for it'
     crosses = best.data.source.crosses or not best.data.grid.ndim  # which leaves few candidates
     if best_score < limits.needless_below and not crosses:
@@ -128,6 +130,9 @@ def worth_trying(candidate: Candidate, best: Trial, best_score: float) -> Trial 
         return f"the {getattr(job.requested, 'name', job.requested)} solver cannot evaluate it"
     except TooLargeError:
         return "it would not fit in memory"
+    stand_in = scores.get(limits.stand_in or "", 0)
+    if trial.plan.without_nuts and stand_in > budget.HOPELESS_STAND_IN * best_score:
+        return f"it would be slow, and the {limits.stand_in} prior is far behind{way_in}"
     covariance = trial.job.covariance
     too_large = (
         trial.work > limits.most_work
@@ -149,7 +154,13 @@ def _first_trial(
 
 def _screened_errors(search: Search, to_beat: float) -> np.ndarray:
     """The held-out errors, from fewer inducing points wherever those settle the comparison."""
-    own = score(search.quick_errors(), search.trial.data)
-    wins = own < search.trial.candidate.limits.margin * to_beat
-    settled = wins or budget.SCREENING_GAIN * to_beat < own < np.inf
-    return search.quick_errors() if settled else search.errors()
+    data, solver, errors = search.trial.data, search.trial.plan.solver, search.quick_errors()
+    own, needed = score(errors, data), search.trial.candidate.limits.margin * to_beat
+    if own < needed or budget.SCREENING_GAIN * to_beat < own < np.inf:
+        return errors
+    if isinstance(solver, Inducing) and solver.count > 3 * budget.SCREENING_POINTS:
+        # Twice the points cost a third of what all do. The rest gain no more than these did.
+        errors = search.errors(replace(solver, count=2 * budget.SCREENING_POINTS))
+        if (doubled := score(errors, data)) < needed or doubled**2 / own > to_beat:
+            return errors
+    return search.errors()
