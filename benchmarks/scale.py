@@ -64,6 +64,8 @@ def surrogate(problem, arguments, **options):
         "seconds": time.perf_counter() - start,
         "peak_gb": peak_gigabytes(),
         "prior": posterior.prior,
+        "symmetries": str(posterior.symmetries),
+        "notes": posterior.notes,
         "pareto_k": posterior.pareto_k,
     }
 
@@ -83,6 +85,11 @@ def burgers_1024(arguments):
 
 def navier_stokes(arguments):
     return ino.datasets.navier_stokes(*((70, 8) if arguments.quick else (350, 64))), 300, 50
+
+
+def million_values(arguments):
+    n, points = (70, 16) if arguments.quick else (4050, 256)
+    return ino.datasets.kuramoto_sivashinsky(n, points, time=1.0), 4000, 50
 
 
 def burgers_16(arguments):
@@ -114,6 +121,7 @@ CASES = {
     "gradient": gradient,
     "conditioning": conditioning,
     "burgers_1024": partial(surrogate, burgers_1024),
+    "million_values": partial(surrogate, million_values, prior="local"),
     "paper_model": partial(surrogate, shocks, method="laplace", prior=paper_prior, num_samples=60),
 }
 # 500 epochs of this many functions would take the peer hours in all.

@@ -159,7 +159,7 @@ def test_fit_prepares_and_calibrates_a_long_axis_without_a_quadratic_array(rng):
     finally:
         tracemalloc.stop()
     assert peak < 8 * 4096**2
-    reason = worth_trying(Local(), Trial.of(Stationary(), data, "auto", 0), 1)
+    reason = worth_trying(Local(), Trial.of(Stationary(), data, "auto", 0), {"stationary": 1})
     assert reason == 'the job is too large. prior="local" asks for it'
 
 
@@ -230,3 +230,12 @@ def test_a_posterior_checks_before_it_evaluates_the_layers_on_a_finer_grid(poste
     monkeypatch.setattr(memory, "memory_limit", lambda: 10**8)
     with pytest.raises(memory.TooLargeError, match="on a finer grid"):
         posterior.predict(np.ones(2**20), grid=ino.Grid(2**20))
+
+
+def test_a_million_values_get_fewer_inducing_points():
+    def points(n):
+        f = np.random.default_rng(0).normal(size=(n, 256))
+        data = Dataset.of(f, np.tanh(f), ino.Grid(256), None, None, None, None, print)
+        return Trial.of(Local(), data, "auto", 0).plan.solver.count
+
+    assert 1000 <= points(4000) < points(100)

@@ -152,9 +152,7 @@ def _conditioning_solver(job: Job, preferred: Solver | None) -> Solver:
     covariance, noise = job.covariance, job.noise_structure
     solver = _fastest(job, preferred) if job.requested == "auto" else job.requested
     if solver == "inducing":
-        many = covariance.size > budget.MANY_VALUES
-        points = budget.MORE_INDUCING_POINTS if many else budget.INDUCING_POINTS
-        solver = Inducing(points, budget.INDUCING_SUBSET, job.seed)
+        solver = _affordable_inducing(job)
     elif solver == "spectral" and not noise.missing:
         solver = adapted(Spectral(), covariance)
         shares = budget.ENERGY_TO_LEAVE_OUT
@@ -166,6 +164,17 @@ def _conditioning_solver(job: Job, preferred: Solver | None) -> Solver:
     chosen = choose_solver(solver, covariance, noise)
     chosen.check_conditioning(covariance, noise)
     return chosen
+
+
+def _affordable_inducing(job: Job) -> Inducing:
+    many = job.covariance.size > budget.MANY_VALUES
+    points = budget.MORE_INDUCING_POINTS if many else budget.INDUCING_POINTS
+    solver = Inducing(points, budget.INDUCING_SUBSET, job.seed)
+    while solver.count > budget.FEWEST_INDUCING_POINTS:
+        if job.work(solver, job.covariance.count) <= budget.MOST_INDUCING_WORK:
+            break
+        solver = replace(solver, count=solver.count - 100)
+    return solver
 
 
 def _fastest(job: Job, preferred: Solver | None) -> str:
