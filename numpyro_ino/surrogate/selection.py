@@ -69,7 +69,8 @@ def select_candidates(
     }
     listed = ", ".join(f"{name} {value:.3g}" for name, value in scores.items())
     progress.say(f"Kept the {leader} prior. Held-out error over the outputs' spread: {listed}.")
-    partners = [searches[name] for name in _to_average(leader, errors, data, progress)]
+    averaged = () if data.earlier else _to_average(leader, errors, data, progress)
+    partners = [searches[name] for name in averaged]
     rest = [searches[name] for name in sorted(errors, key=scores.__getitem__) if name != leader]
     return Selection(searches[leader], partners, rest, scores)
 
