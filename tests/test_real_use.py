@@ -242,7 +242,7 @@ def test_paths_that_are_too_narrow_on_held_out_trajectories_are_widened(rng):
     before, after = (x.reshape(-1, 12) for x in (states[:, :-1], states[:, 1:]))
     posterior = fit(before, after)
 
-    def roll(rest, initial, _, steps, count):
+    def roll(rest, units, initial, _, steps, count):
         """Paths whose mean errs by twice their spread."""
         assert rest.outputs.shape[1] < len(before)
         truth = initial[:, None] * 0.9 ** np.arange(1, steps + 1)[:, None, None]

@@ -91,10 +91,8 @@ class Basis:
 
     def at_nodes(self, covariances: Array, coordinates: Array) -> tuple[Array, Array]:
         """The variance and the function, from `(blocks, size, size)` and `(blocks, size, c)`."""
-        shape = self.domain.shape
-        return jnp.maximum(diagonals(covariances), 0).reshape(shape), coordinates.reshape(
-            *shape, -1
-        )
+        shape, variance = self.domain.shape, jnp.maximum(diagonals(covariances), 0)
+        return variance.reshape(shape), coordinates.reshape(*shape, -1)
 
 
 class Factor(eqx.Module):

@@ -99,7 +99,7 @@ def _after_networks(selection: Selection, progress: Progress) -> Dataset:
 def _corrector(selection: Selection, data: Dataset, progress: Progress) -> Search:
     """The prior that was named, or else the better of two, on what the finite operators leave."""
     trial = selection.best.trial
-    candidates = [Stationary(), Local()] if selection.scores else [trial.candidate]
+    candidates = [Stationary(), Local()] if selection.others else [trial.candidate]
     return select_candidates(candidates, data, trial.job.requested, trial.job.seed, progress).best
 
 

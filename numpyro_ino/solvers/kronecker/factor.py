@@ -169,6 +169,7 @@ class KroneckerBasis(Basis):
     def standard_normal(self, normals: Array) -> Array:
         return normals.reshape(self.domain.size, 1, -1)
 
-    def at_nodes(self, variances: Array, coordinates: Array) -> tuple[Array, Array]:
-        variance, values = self.synthesis**2 @ variances[:, 0], self.synthesis @ coordinates[:, 0]
-        return super().at_nodes(variance, values)
+    def at_nodes(self, covariances: Array, coordinates: Array) -> tuple[Array, Array]:
+        variance = self.synthesis**2 @ jnp.maximum(covariances[:, 0, 0], 0)
+        shape = self.domain.shape
+        return variance.reshape(shape), (self.synthesis @ coordinates[:, 0]).reshape(*shape, -1)
