@@ -48,7 +48,7 @@ def single():
 def staged(request):
     if request.param == "process":
         return fit(symmetries=None)
-    return fit(prior="stationary", symmetries=[ODD], effort="thorough")
+    return fit(prior="local", symmetries=[ODD], effort="thorough")
 
 
 def test_a_stage_predicts_better_with_honest_bands(staged, single):
