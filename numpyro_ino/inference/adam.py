@@ -1,7 +1,6 @@
 """The descent towards a mode by Optax, for many parameters and for minibatches."""
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -19,14 +18,19 @@ _LEARNING_RATE = 0.1
 _ADAM = optax.scale_by_adam(b2=0.95)
 
 
-def descend_with_adam(batches: Iterable[Potential], start: np.ndarray, steps: int) -> np.ndarray:
+def descend_with_adam(
+    batches: Iterable[Potential],
+    start: np.ndarray,
+    steps: int,
+    track: Callable[[Iterable], Iterable] = iter,
+) -> np.ndarray:
     """Where Adam ends, after a step on each of the first `steps` of `batches`.
 
-    A step to where the energy is not finite is taken halfway back.
+    A step to where the energy is not finite is taken halfway back. `track` shows the progress.
     """
     position = last = start
     state = width = None
-    for step, potential in enumerate(itertools.islice(batches, steps)):
+    for step, potential in zip(track(range(steps)), batches, strict=False):
         width = potential.width if width is None else width
         energy, gradient = potential(position)
         if not np.isfinite(energy):

@@ -123,9 +123,9 @@ def search_for_mode(
     if not (starts and np.isfinite(potential(starts[0])[0])):
         starts = starting_points(potential, candidate.limits.starts)
     if potential.size > MANY_PARAMETERS and _params(potential, starts[0]):
-        steps = progress.tracker(f"{candidate.name} prior, Adam")(range(budget.ADAM_STEPS))
-        batches = (batch for _, batch in zip(steps, trial.minibatches(likelihood), strict=False))
-        trained = descend_with_adam(batches, starts[0], budget.ADAM_STEPS)
+        batches = trial.minibatches(likelihood)
+        track = progress.tracker(f"{candidate.name} prior, Adam")
+        trained = descend_with_adam(batches, starts[0], budget.ADAM_STEPS, track)
         trial, rest = _hold_params(trial, potential, trained, progress)
         potential, starts = trial.potential(likelihood), [rest]
     tracked = progress.tracker(f"{candidate.name} prior, starts")

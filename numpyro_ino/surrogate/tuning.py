@@ -56,9 +56,8 @@ def tuned(search: Search, progress: Progress) -> Search:
     if _complete_rows(trial.data)[1].max(initial=0) + 1 < budget.FEWEST_FOR_TUNING:
         return search
     name = trial.candidate.name
-    tracked = progress.tracker(f"{name} prior, held-out error")(range(steps))
-    batches = (batch for _, batch in zip(tracked, _batches(search), strict=False))
-    position = descend_with_adam(batches, search.ends[0].position, steps)
+    track = progress.tracker(f"{name} prior, held-out error")
+    position = descend_with_adam(_batches(search), search.ends[0].position, steps, track)
     sites = search.potential.latents.unravel(position)
     result = search_for_mode(trial.holding(hidden_layer(sites)), progress, sites)
     before, after = (score(x.quick_errors(), trial.data) for x in (search, result))
