@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -60,7 +61,7 @@ class Rectangle(Pairs):
     columns: Array | slice
 
     def combine(self, fn: Combiner, left: Array, right: Array) -> Array:
-        return fn(left[..., self.rows, None], right[..., None, self.columns])
+        return fn(_as_rows(left, self.rows), right[..., None, self.columns])
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,16 @@ class Triangle(Pairs):
     def combine(self, fn: Combiner, left: Array, right: Array) -> Array:
         right = right[..., self.column_offset : self.column_offset + self.count]
         forwards = jnp.concatenate([right, right[..., :1]], axis=-1)[..., None, :]
-        short = fn(left[..., self.row_offsets + self.rows, None], forwards)
+        short = fn(_as_rows(left, self.row_offsets + self.rows), forwards)
         last = self.row_offsets + self.count - 1
-        long = fn(left[..., last - self.rows, None], forwards[..., ::-1])
+        long = fn(_as_rows(left, last - self.rows), forwards[..., ::-1])
         return jnp.where(np.arange(self.count + 1) <= self.rows[:, None], short, long)
+
+
+def _as_rows(values: Array, rows: Array | slice) -> Array:
+    """`values[..., rows, None]`."""
+    if isinstance(rows, slice) or len(rows) > 1:
+        return values[..., rows, None]
+    # XLA turns a gather of one row into a slice whose name can clash with the loop's own, and
+    # JAX 0.10 then fails to compile.
+    return jax.lax.dynamic_slice_in_dim(values, rows[0], 1, -1)[..., None]

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from numpyro_ino.checks import warn
-from numpyro_ino.domains.action import Action, alike
+from numpyro_ino.domains.action import Action, alike, first_points_on_walls
 from numpyro_ino.domains.symmetry import Element, Group, Symmetry
 from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.surrogate import budget
@@ -43,7 +43,8 @@ class ImageTest:
         if not moved.mean() < budget.HOPELESS_IMAGES * own.mean():
             return None
         errors = self._truth - signs * self._predictions(symmetry)
-        own, moved, averaged = self._sizes(self._held_out, errors, (self._held_out + errors) / 2)
+        held_out = self._as_informed(symmetry)
+        own, moved, averaged = self._sizes(held_out, errors, (held_out + errors) / 2)
         if clearly_above(moved, own, budget.CONTRADICTION) or not averaged.mean() < own.mean():
             return None
         return replace(symmetry, outputs=_as_signs(signs))
@@ -51,7 +52,7 @@ class ImageTest:
     def contradiction(self, symmetry: Symmetry) -> float | None:
         """How many times larger the errors on the images are, if that is more than luck."""
         errors = self._truth - np.array(symmetry.outputs) * self._predictions(symmetry)
-        own, moved = self._sizes(self._held_out, errors)
+        own, moved = self._sizes(self._as_informed(symmetry), errors)
         return (
             moved.mean() / own.mean() if clearly_above(moved, own, budget.CONTRADICTION) else None
         )
@@ -63,16 +64,29 @@ class ImageTest:
     def _sizes(self, *errors: np.ndarray) -> list[np.ndarray]:
         return [error_by_function(x, self.data) for x in errors]
 
-    def _predictions(self, symmetry: Symmetry, count: int | None = None) -> np.ndarray:
+    def _walls(self, symmetry: Symmetry) -> tuple[int, ...]:
+        """The axes on which an image lacks its first point: the grid has no far wall to give it."""
+        return first_points_on_walls(Group((symmetry,)), self.data.read_on)
+
+    def _as_informed(self, symmetry: Symmetry) -> np.ndarray:
+        """The held-out errors, as they would be without the inputs that an image lacks."""
+        if not (walls := self._walls(symmetry)):
+            return self._held_out
+        whole, without = (self._predictions(Symmetry(), walls=x) for x in ((), walls))
+        return self._held_out + whole - without
+
+    def _predictions(
+        self, symmetry: Symmetry, count: int | None = None, walls: tuple[int, ...] = ()
+    ) -> np.ndarray:
         """g⁻¹ of the prediction for g f, for the first `count` runs, without the outputs' signs."""
         data, rows, parts = self.data, self._rows[:count], []
-        element = _element(symmetry)
+        element, blind = _element(symmetry), Action(data.read_on, walls or self._walls(symmetry))
         for start in range(0, len(rows), budget.IMAGES_AT_ONCE):
             batch = np.resize(rows[start:], min(budget.IMAGES_AT_ONCE, len(self._rows)))
             functions = scalars = None
             if data.inputs is not None:
                 functions = Action(data.read_on).apply(element, data.inputs[batch])
-                functions = functions * np.array(symmetry.inputs)
+                functions = blind.without_walls(functions) * np.array(symmetry.inputs)
             if data.parameters is not None:
                 scalars = data.parameters[batch]
             with np.errstate(over="ignore"):
