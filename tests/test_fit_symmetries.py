@@ -10,6 +10,11 @@ from scipy import stats
 
 import numpyro_ino as ino
 from numpyro_ino.surrogate import candidates
+from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.progress import Progress
+from numpyro_ino.surrogate.search import search_for_mode
+from numpyro_ino.surrogate.symmetries import ImageTest
+from numpyro_ino.surrogate.trial import Trial
 
 F, ONE_SIDED, GRID = smooth_pairs(60)
 N, KEY = 20, jax.random.key(0)
@@ -118,3 +123,14 @@ def linear():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         fit(BURGERS, **options)
+
+
+def test_a_mirror_is_found_although_its_images_lack_a_wall():
+    grid, f = ino.Grid(8, boundary="dirichlet"), np.random.default_rng(0).normal(size=(40, 9))
+    u = (np.roll(f, 1, 1) + np.roll(f, -1, 1))[:, :8] * grid.free
+    data = Dataset.of(f[:, :8], u, grid, None, None, None, None, print)
+    test = ImageTest(
+        search_for_mode(Trial.of(candidates.Local(), data, "auto", 0), Progress(False))
+    )
+    assert test.contradiction(ino.Symmetry(flip=0)) is None
+    assert test.contradiction(ino.Symmetry(flip=0, outputs=-1)) > 2
