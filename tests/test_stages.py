@@ -77,7 +77,7 @@ def test_stages_are_rolled_out_updated_and_saved(staged, tmp_path):
     assert (np.abs(first.mean(0) - prediction.mean[0]) < 0.25 * prediction.std[0]).all()
     close(first.std(0), prediction.std[0], 0.2)
     updated = staged.update(F[N:], U[N:])
-    assert error(updated) < error(staged)
+    assert error(updated) < 0.8 * error(staged)
     updated.save(tmp_path / "staged.nc")
     loaded, expected = ino.load(tmp_path / "staged.nc").predict(F[N:]), updated.predict(F[N:])
     close((loaded.mean, loaded.std), (expected.mean, expected.std), 1e-6)

@@ -348,6 +348,7 @@ class Posterior:
         """A posterior that is also conditioned on more runs. NaN marks a missing output.
 
         It keeps the draws, the standardisation and the calibration: nothing is inferred again.
+        Only the last stage gets the runs: it corrects the earlier ones as they are.
         `loc` and `noise` are those of the new runs, as in `predict`.
         """
         self._units.check_arguments(parameters, loc)
@@ -357,17 +358,16 @@ class Posterior:
             self._ensemble, self._ready_units, inputs, outputs, parameters, loc, noise
         )
         runs = inputs, outputs, parameters, loc, averaged(noise)
-
-        def add_runs(other: Ensemble, units: Units) -> Any:
-            return to_numpy(with_more_data(other, units, *runs, screen=False))
-
-        partners = tuple(replace(x, ensemble=add_runs(x.ensemble, x.units)) for x in self._partners)
+        partners = tuple(
+            replace(x, ensemble=to_numpy(with_more_data(x.ensemble, x.units, *runs, screen=False)))
+            for x in self._partners
+        )
         groups = self._groups
         if groups is not None:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
         updated = replace(self, _ensemble=to_numpy(ensemble), _partners=partners, _groups=groups)
-        return replace(updated, _units=self._units.updated(add_runs), _prior_draws=None)
+        return replace(updated, _prior_draws=None)
 
     def thin(self, count: int) -> "Posterior":
         """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""

@@ -112,7 +112,7 @@ class Architecture:
 
 
 class NetworkStage(Stage):
-    """The mean of some trained operators, and over the `symmetries`. `update` leaves it as it is.
+    """The mean of some trained operators, and over the `symmetries`.
 
     Attributes:
         weights: The operators' leaves, each with a first axis over the operators.

@@ -1,6 +1,5 @@
 """An earlier stage of a surrogate, whose prediction the next stage reads and corrects."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,13 +32,10 @@ class ProcessStage(Stage):
         return ProcessStage(self.ensemble.with_factors(), self.units.with_factors())
 
     def with_functions(self, rows: np.ndarray) -> "ProcessStage":
-        return ProcessStage(self.ensemble.with_functions(rows), self.units.with_functions(rows))
-
-    def updated(self, add_runs: Any) -> "ProcessStage":
-        ready = self.units.with_factors()
-        return replace(
-            self, ensemble=add_runs(self.ensemble, ready), units=self.units.updated(add_runs)
-        )
+        own = rows[rows < self.ensemble.outputs.shape[1]]  # it has none from `Posterior.update`
+        if not own.size:
+            return self
+        return ProcessStage(self.ensemble.with_functions(own), self.units.with_functions(own))
 
 
 def _mean(gaussian: Gaussian, *_: Any) -> Any:

@@ -50,10 +50,6 @@ class Stage(eqx.Module):
         """The stage without its other training runs, as far as it can forget them."""
         return self
 
-    def updated(self, add_runs: Callable) -> "Stage":
-        """The stage with more runs, which `add_runs(ensemble, units)` gives to an ensemble."""
-        return self
-
 
 class Units(eqx.Module):
     """How the user's data map to the process's inputs and outputs.
@@ -143,10 +139,6 @@ class Units(eqx.Module):
     def with_functions(self, rows: np.ndarray) -> Self:
         """Likewise, after `Stage.with_functions`."""
         return self._with_stage(lambda stage: stage.with_functions(rows))
-
-    def updated(self, add_runs: Callable) -> Self:
-        """Likewise, after `Stage.updated`."""
-        return self._with_stage(lambda stage: stage.updated(add_runs))
 
     def _with_stage(self, change: Callable[[Stage], Stage]) -> Self:
         return self
