@@ -64,7 +64,14 @@ def sum_over_blocks(term: Callable[[Array, Array], Array], waves: Waves, blocks:
 
 def variance_at_points(waves: Waves, covariances: Array) -> Array:
     """`(count, points)`, from the waves' `covariances` `(blocks, count, waves, waves)`."""
-    return sum_over_blocks(lambda x, wave: jnp.sum(wave * (x @ wave), -2), waves, covariances)
+
+    def term(covariance: Array, wave: Array) -> Array:
+        # A loop, as on large jobs JAX 0.10 crashes where it fuses this sum with the matrix product.
+        rows = (covariance @ wave).swapaxes(0, 1)
+        start = jnp.zeros(rows.shape[1:], rows.dtype)
+        return jax.lax.scan(lambda total, x: (total + x[0] * x[1], None), start, (wave, rows))[0]
+
+    return sum_over_blocks(term, waves, covariances)
 
 
 def matrices_at_points(waves: Waves, covariances: Array) -> Array:
