@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -72,8 +73,12 @@ class ImageTest:
         """The held-out errors, as they would be without the inputs that an image lacks."""
         if not (walls := self._walls(symmetry)):
             return self._held_out
-        whole, without = (self._predictions(Symmetry(), walls=x) for x in ((), walls))
-        return self._held_out + whole - without
+        return self._held_out + self._unmoved - self._predictions(Symmetry(), walls=walls)
+
+    @cached_property
+    def _unmoved(self) -> np.ndarray:
+        """The predictions for the runs themselves."""
+        return self._predictions(Symmetry())
 
     def _predictions(
         self, symmetry: Symmetry, count: int | None = None, walls: tuple[int, ...] = ()
