@@ -44,7 +44,7 @@ ENERGY_FOR_SYMMETRY = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3)
 MOST_CONDITIONED_GAPS = 6000
 # Inducing points cost their square for each value. Data with many values still gain from more.
 INDUCING_POINTS, MORE_INDUCING_POINTS, MANY_VALUES = 2000, 3000, 16_000
-# Past this work they become fewer again, down to so many: a million values then take minutes.
+# Past this work they become fewer again, down to so many.
 MOST_INDUCING_WORK, FEWEST_INDUCING_POINTS = 1.5e13, 1000
 # The values in the inducing solver's likelihood, which match the sampling and the mode's work.
 INDUCING_SUBSET, INDUCING_MODE_SUBSET = 700, 1500
