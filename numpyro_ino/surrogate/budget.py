@@ -116,6 +116,8 @@ MOST_STAGES, STAGES_NEEDLESS_BELOW, FEWEST_FOR_STAGES = 3, 0.05, 40
 MOST_STAGE_WORK, STAGE_MARGIN = 2e12, 0.95
 # It is judged on one of so many folds at a time, until this many functions have been unseen.
 FOLDS, ENOUGH_UNSEEN = 4, 100
+# That takes a minute, so it is spared a stage whose own held-out error is this many times as large.
+STAGE_WORTH_JUDGING = 1.1
 # So many standard errors are enough: a needless stage only repeats the prediction before it.
 STAGE_ERRORS = 1
 
@@ -127,6 +129,8 @@ NETWORKS, NETWORK_WIDTH, NETWORK_DEPTH = 5, 24, 6
 NETWORK_BATCH, NETWORK_BATCH_POINTS = 10, 2048
 # Each trains for so many epochs, or until it has passed so many points: 10 µs each, on one core.
 NETWORK_EPOCHS, NETWORK_POINTS = 600, 16_000_000
+# They get no corrector if they err this many times as much as the infinite operators alone.
+CORRECTOR_GAIN = 2
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class Options:
-    """Each of the first three is `AUTO` if `fit` is to decide."""
+    """The first three are `AUTO` where `fit` is to decide. It `chooses` the prior."""
 
     symmetries: tuple[Symmetry, ...] | str
     stages: int | str
     transform: str | None
     thorough: bool
+    chooses: bool
 
     @classmethod
     def of(
@@ -47,6 +48,5 @@ class Options:
         def asked(value: Any, plain: Any) -> Any:
             return value if chooses or value != AUTO else plain
 
-        return cls(
-            asked(symmetries, ()), asked(stages, 1 + thorough), asked(transform, None), thorough
-        )
+        additions = asked(symmetries, ()), asked(stages, 1 + thorough), asked(transform, None)
+        return cls(*additions, thorough, chooses)

@@ -5,6 +5,7 @@ seen all the other runs, so a stage's own held-out error can mislead. It is judg
 stage has seen.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,8 @@ from numpyro_ino.surrogate.selection import Selection, select_candidates
 from numpyro_ino.surrogate.trial import Trial
 from numpyro_ino.surrogate.tuning import tuned
 
+NextStage = Callable[[list[Search], Progress], Search | None]
+
 
 def check_stages(options: Options, data: Dataset) -> None:
     """Raise if several stages are asked for, and the data cannot have them."""
@@ -37,17 +40,16 @@ def check_stages(options: Options, data: Dataset) -> None:
 
 def add_stages(selection: Selection, options: Options, progress: Progress) -> Selection:
     """As many stages as are asked for, or as pay. The last is the result's best search."""
+    first = selection.best
     if isinstance(options.stages, str):
-        chain = _paying_chain(selection.best, progress)
-        if options.thorough and (search := _networks_if_they_pay(selection, chain[-1], progress)):
+        chain = _chain(first, budget.MOST_STAGES, _next_if_it_pays, progress)
+        if options.thorough and (search := _networks_if_they_pay(first, chain[-1], progress)):
             chain = [search]
     else:
-        chain = [selection.best]
         if options.thorough:
-            chain = [_corrector(selection, _after_networks(selection, progress), progress)]
-        while len(chain) + options.thorough < options.stages:
-            search = tuned(search_for_mode(_trial_after(chain[-1]), progress), progress)
-            chain.append(search.on(_following(chain[-1], None)))
+            data = _after_networks(first, progress)
+            first = _corrector(first, data, options.chooses, progress)
+        chain = _chain(first, options.stages - options.thorough, _next, progress)
     if chain == [selection.best]:
         return selection
     names = ["finite operators"] * bool(chain[0].trial.data.earlier)
@@ -59,23 +61,24 @@ def add_stages(selection: Selection, options: Options, progress: Progress) -> Se
     return Selection(chain[-1], [], [], selection.scores)
 
 
-def _paying_chain(first: Search, progress: Progress) -> list[Search]:
+def _chain(first: Search, most: int, next_stage: NextStage, progress: Progress) -> list[Search]:
+    """Up to `most` stages. Each is found with the quick solver, and kept with the full one."""
     chain = [first]
-    while len(chain) < budget.MOST_STAGES and (search := _next_if_it_pays(chain, progress)):
+    while len(chain) < most and (search := next_stage(chain, progress)):
         chain.append(search.on(_following(chain[-1], None)))
     return chain
 
 
-def _networks_if_they_pay(selection: Selection, rival: Search, progress: Progress) -> Search | None:
+def _networks_if_they_pay(first: Search, rival: Search, progress: Progress) -> Search | None:
     """The corrector of trained finite operators, if it predicts clearly better than `rival`."""
-    data = selection.best.trial.data
+    data = first.trial.data
     if not _on_one_grid(data):
         progress.say("Trained no finite operators: they need inputs on the outputs' domain.")
         return None
-    data, before = _after_networks(selection, progress), rival.quick_errors()
+    data, before = _after_networks(first, progress), rival.quick_errors()
     after, search = _earlier_errors(data), None
-    if score(after, data) < budget.SCREENING_GAIN * score(before, data):
-        search = _corrector(selection, data, progress)
+    if score(after, data) < budget.CORRECTOR_GAIN * score(before, data):
+        search = _corrector(first, data, True, progress)
         after = search.quick_errors()
     pays = search is not None and clearly_better(after, before, data)
     progress.say(
@@ -85,9 +88,9 @@ def _networks_if_they_pay(selection: Selection, rival: Search, progress: Progres
     return search if pays else None
 
 
-def _after_networks(selection: Selection, progress: Progress) -> Dataset:
+def _after_networks(first: Search, progress: Progress) -> Dataset:
     """The data for the stage after finite operators, which are trained here."""
-    trial = selection.best.trial
+    trial = first.trial
     data = replace(trial.data, earlier=train_networks(trial.data, trial.job.seed, progress))
     progress.say(
         "Trained finite operators on folds of the runs. On the runs that each had not seen, the "
@@ -96,10 +99,10 @@ def _after_networks(selection: Selection, progress: Progress) -> Dataset:
     return data
 
 
-def _corrector(selection: Selection, data: Dataset, progress: Progress) -> Search:
-    """The prior that was named, or else the better of two, on what the finite operators leave."""
-    trial = selection.best.trial
-    candidates = [Stationary(), Local()] if selection.others else [trial.candidate]
+def _corrector(first: Search, data: Dataset, chooses: bool, progress: Progress) -> Search:
+    """A prior on what the finite operators leave: the better of two, or that of `first`."""
+    trial = first.trial
+    candidates = [Stationary(), Local()] if chooses else [trial.candidate]
     return select_candidates(candidates, data, trial.job.requested, trial.job.seed, progress).best
 
 
@@ -128,6 +131,10 @@ def _trial_after(search: Search) -> Trial:
     return Trial.of(Local(), _following(search, search.quick_solver), "auto", search.trial.job.seed)
 
 
+def _next(chain: list[Search], progress: Progress) -> Search:
+    return tuned(search_for_mode(_trial_after(chain[-1]), progress), progress)
+
+
 def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
     last, data = chain[-1], chain[0].trial.data
     if not _on_one_grid(data) or len(data.outputs) < budget.FEWEST_FOR_STAGES:
@@ -143,7 +150,7 @@ def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
         return None
     search = tuned(search_for_mode(trial, progress), progress)
     before, after, judged = last.quick_errors(), search.quick_errors(), "held-out functions"
-    if score(after, data) < budget.CLOSE * score(before, data):
+    if score(after, data) < budget.STAGE_WORTH_JUDGING * score(before, data):
         before, after = _on_unseen([*chain, search])
         judged = f"{len(before)} functions that no stage had seen"
     pays = clearly_better(after, before, data, budget.STAGE_MARGIN, budget.STAGE_ERRORS)
