@@ -30,7 +30,7 @@ def error(posterior, rows=slice(N, None)):
 @pytest.fixture(scope="module", autouse=True)
 def small_budget():
     sizes = {"NETWORKS": 2, "NETWORK_WIDTH": 8, "NETWORK_DEPTH": 1, "NETWORK_EPOCHS": 300}
-    sizes |= {"MOST_STAGES": 2, "TUNING_STEPS": 10}
+    sizes |= {"MOST_STAGES": 2}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(candidates, "_FOR_SIMULATIONS", (candidates.Stationary(),))
         patch.setattr(candidates, "_FOR_MEASUREMENTS", ())

@@ -56,8 +56,11 @@ FIRST_STEPS, SEARCH_STEPS = 20, 60
 # Adam trains a prior's many `numpyro.param` values. This costs about a quarter of what NUTS does.
 ADAM_STEPS = 500
 # Held-out error sets a local prior's hidden layer in so many steps of Adam. Each predicts some
-# values from others, of different functions. Too few functions would be overfitted.
-TUNING_STEPS, TUNING_SEEN, TUNING_HIDDEN, FEWEST_FOR_TUNING = 50, 1000, 600, 20
+# values from others, of different functions.
+TUNING_STEPS, TUNING_SEEN, TUNING_HIDDEN = 50, 1000, 600
+# The layer has about ten hyperparameters. With under five functions for each, the error that it was
+# tuned on flatters it against the other priors, and narrows the bands.
+FEWEST_FOR_TUNING = 50
 # It must cut the error to this share, as a layer that is held has no posterior.
 TUNING_MARGIN = 0.98
 # This many functions give the inputs' spectrum, which only sets a hyperparameter's unit.

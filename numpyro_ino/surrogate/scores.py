@@ -37,10 +37,16 @@ def clearly_better(
     margin: float = 1,
     by: float = budget.STANDARD_ERRORS,
 ) -> bool:
-    """Whether `errors` score below `margin` times those `before`, and `by` standard errors."""
+    """Whether `errors` score below `margin` times those `before`, and `by` standard errors.
+
+    Each function's gain is relative to its own errors. In absolute terms, one hard function that
+    gains much would raise the standard error as fast as the mean, and hide a gain on all the rest.
+    """
     if not score(errors, data) < margin * score(before, data):
         return False
-    return clearly_above(error_by_function(before, data), error_by_function(errors, data), by)
+    old, new = (error_by_function(x, data) for x in (before, errors))
+    both = np.maximum(old + new, np.finfo(float).tiny)
+    return clearly_above(old / both, new / both, by)
 
 
 def errors_of_the_mean(data: Dataset) -> np.ndarray:
