@@ -102,6 +102,24 @@ def test_the_logarithm_is_kept_where_it_pays_and_predictions_are_log_normal(tmp_
     close(ino.load(tmp_path / "log.nc").predict(F[N:]).mean, prediction.mean)
 
 
+@pytest.mark.parametrize("points", ["left", "center", "both"])
+def test_the_logarithm_holds_near_the_walls_of_a_finer_grid(points, rng):
+    """Each run is a multiple of one arch, however near to a wall."""
+    sizes = rng.normal(size=(30, 1))
+
+    def runs(count):
+        grid = ino.Grid(count + (points == "both"), 1.0, boundary="dirichlet", points=points)
+        (x,) = grid.coordinates
+        return sizes + 0 * x, np.exp(sizes) * x * (1 - x), grid
+
+    (f, u, grid), (new, truth, finer) = runs(8), runs(24)
+    posterior = fit(u, f, grid, prior="local", transform="log", solver="inducing")
+    prediction = posterior.predict(new[N:], grid=finer)
+    np.testing.assert_allclose(prediction.mean, truth[N:], rtol=0.1, atol=1e-9)
+    spread = prediction.std[:, finer.free] / prediction.mean[:, finer.free]
+    assert (spread[:, [0, -1]] < 1.01 * spread[:, 1:-1].max(1, keepdims=True)).all()
+
+
 def linear():
     return ino.FourierConv(2, numpyro.sample("variance", dist.LogNormal())) + ino.Bias()
 

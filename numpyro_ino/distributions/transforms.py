@@ -46,12 +46,15 @@ class Affine(eqx.Module):
         space = tuple(range(self.scale.ndim - 1))
         return (values - self.offset.mean(space)) / self.scale.max(space)
 
-    def on(self, domain: Domain, target: Domain) -> "Affine":
-        """The map for functions on `target`, if this one is for those on `domain`."""
+    def on(self, domain: Domain, target: Domain, floor: float = 1.0) -> "Affine":
+        """The map for functions on `target`, if this one is for those on `domain`.
+
+        Its scale stays above `floor` times the least of this one's.
+        """
         if domain == target:
             return self
         offset, scale = to_numpy([domain.interpolate(x, target) for x in (self.offset, self.scale)])
-        least = self.scale.min(tuple(range(self.scale.ndim - 1)))
+        least = floor * self.scale.min(tuple(range(self.scale.ndim - 1)))
         return Affine(offset, array_module(scale).maximum(scale, least))
 
 
@@ -172,5 +175,6 @@ class Warp(Transform):
         return max(rows, size, len(_NODES))
 
     def on(self, domain: Domain, target: Domain) -> "Warp":
-        inner, outer = (x.on(domain, target) for x in (self.inner, self.outer))
-        return replace(self, inner=inner, outer=outer)
+        # The outer scale is the outputs' size, which goes on falling towards a wall.
+        outer = self.outer.on(domain, target, floor=0.01)
+        return replace(self, inner=self.inner.on(domain, target), outer=outer)

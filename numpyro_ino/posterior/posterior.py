@@ -478,7 +478,8 @@ class Posterior:
                 calibration = calibration.for_the_operator(process.residual is not None)
         if noise is not None:
             query = replace(query, noise=query.noise / outputs.scale)
-        return replace(query, to_user=ToUser(outputs, calibration), single=single)
+        to_user = ToUser(outputs, calibration, self._units.donors(domain))
+        return replace(query, to_user=to_user, single=single)
 
     def _at_draws(
         self, draws: np.ndarray, loc: Any, noise: Any, labels: Labels, runs: Any

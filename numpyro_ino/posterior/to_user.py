@@ -17,12 +17,21 @@ from numpyro_ino.solvers.spectral.predictive import ModalCovariance
 
 
 class ToUser(eqx.Module):
-    """Maps the `Gaussian` that the process predicts to the one that the user sees."""
+    """Maps the `Gaussian` that the process predicts to the one that the user sees.
+
+    Attributes:
+        donors: For each node, the one whose mean and variance it takes; None for its own.
+    """
 
     outputs: Affine
     calibration: Calibration | None
+    donors: Array | None = None
 
     def __call__(self, gaussian: Gaussian) -> Gaussian:
+        restored = self._restore(gaussian)
+        return restored if self.donors is None else _with_donors(restored, self.donors)
+
+    def _restore(self, gaussian: Gaussian) -> Gaussian:
         domain, calibration = gaussian.domain, self.calibration
         mean = self.outputs.restore(gaussian.mean)
         if calibration is None:
@@ -34,9 +43,24 @@ class ToUser(eqx.Module):
             gaussian = _with_spectrum(
                 gaussian, calibration.spectrum, calibration.white * noise, latent + noise
             )
-        own = gaussian.variance
-        factor = safe_sqrt(jnp.where(own > 0, (latent + noise) / jnp.where(own > 0, own, 1), 1))
+        factor = _stretch(gaussian, latent + noise)
         return replace(gaussian, mean=mean, output_scale=self.outputs.scale * factor)
+
+
+def _stretch(gaussian: Gaussian, variance: Array) -> Array:
+    """The factor on `output_scale` that gives this `variance`, wherever there is any."""
+    own = gaussian.variance
+    return safe_sqrt(jnp.where(own > 0, variance / jnp.where(own > 0, own, 1), 1))
+
+
+def _with_donors(gaussian: Gaussian, donors: Array) -> Gaussian:
+    """The same correlations, with the mean and variance of each node's donor."""
+    mean, variance = (
+        x.reshape(len(x), len(donors), -1)[:, donors].reshape(x.shape)
+        for x in (gaussian.mean, gaussian.variance)
+    )
+    scale = gaussian.output_scale * _stretch(gaussian, variance)
+    return replace(gaussian, mean=mean, output_scale=scale)
 
 
 def _with_spectrum(gaussian: Gaussian, spectrum: Array, noise: Array, total: Array) -> Gaussian:

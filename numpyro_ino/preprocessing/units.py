@@ -13,9 +13,11 @@ from jax import Array
 from numpyro_ino.checks import as_floats, check_channels, check_finite, warn
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.query import as_batch, read_new_inputs
-from numpyro_ino.distributions.transforms import Affine, Transform
+from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.pairing import InputDomain
+from numpyro_ino.domains.resampling import nearest_inside
 from numpyro_ino.labels import Labels, align_parameters
 from numpyro_ino.precision import array_module, to_numpy
 from numpyro_ino.preprocessing.gaps import InputGaps, mask_on
@@ -130,6 +132,10 @@ class Units(eqx.Module):
 
     def inside(self, domain: Domain) -> Any:
         """False at the nodes of `domain` that lie outside the data's region; None if none does."""
+        return None
+
+    def donors(self, domain: Domain) -> Any:
+        """For each node of `domain`, the one whose prediction it takes; None for their own."""
         return None
 
     def with_factors(self) -> Self:
@@ -270,6 +276,15 @@ class StandardUnits(Units):
         if not shared or self.gaps is None or self.gaps.inside is None:
             return None
         return mask_on(self.gaps.inside, self.input_domain, domain)
+
+    def donors(self, domain: Domain) -> Any:
+        # The logarithm of the outputs over their typical size does not vanish at a wall as they do.
+        # Interpolating to the wall would bias it, and extrapolating would inflate its variance.
+        if not isinstance(self.transform, Warp) or domain == self.domain:
+            return None
+        axes = zip(as_grid(self.domain).axes, as_grid(domain).axes, strict=True)
+        index = np.ix_(*(nearest_inside(axis, new) for axis, new in axes))
+        return np.arange(domain.size).reshape(domain.shape)[index].ravel()
 
 
 def noise_floor(domain: Domain) -> float:
