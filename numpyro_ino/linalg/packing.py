@@ -116,7 +116,7 @@ class Folded:
     def unpack(self, stored: Array) -> Array:
         parts = jnp.moveaxis(stored, 0, 2).reshape(*self.shape[1:3], -1)
         if self.shape[2] == 1:
-            return parts[:, 0, self._places]
+            return parts[:, 0][:, self._places]  # one index would be a large constant to compile
         side = np.sign(np.subtract.outer(*[np.arange(self.size)] * 2)).astype(stored.dtype)
         matrices = jax.lax.complex(parts[:, 0], parts[:, 1])[:, self._places]
         return jax.lax.complex(matrices.real, matrices.imag * side)
