@@ -25,7 +25,10 @@ from numpyro_ino.surrogate.selection import Selection, adopt, search_if_affordab
 
 
 class ImageTest:
-    """The errors of a surrogate on some of its runs: held out, and moved by a symmetry."""
+    """The errors of a surrogate on some of its runs: held out, and moved by a symmetry.
+
+    It holds the surrogate's factors, which may be gigabytes: let it go before conditioning again.
+    """
 
     def __init__(self, search: Search) -> None:
         self.data, self._stage = search.trial.data, search.as_stage(search.quick_solver)
@@ -108,11 +111,7 @@ def find_symmetries(selection: Selection, progress: Progress) -> Selection:
     too_few = len(data.outputs) < budget.FEWEST_FOR_SYMMETRY
     if data.inputs is None or data.source.crosses or not data.grid.ndim or masked or too_few:
         return selection
-    test, group = ImageTest(best), Group(())
-    for symmetry in progress.tracker("Symmetries")(list(_possible(data))):
-        if not _holds(group, symmetry, data) and (real := test.real_form(symmetry)):
-            with suppress(ValueError):  # its signs contradict those of the others
-                group = Group((*group.symmetries, real))
+    group = _real_group(ImageTest(best), progress)
     if not group.symmetries:
         progress.say("Found no symmetry among mirrors, exchanges of axes and signs.")
         return selection
@@ -136,14 +135,7 @@ def impose_symmetries(
     """The best prior that can take the user's `symmetries`. It warns of any that seems false."""
     data = selection.best.trial.data
     if len(data.outputs) >= budget.FEWEST_FOR_SYMMETRY:
-        test = ImageTest(selection.best)
-        for symmetry in symmetries:
-            if ratio := test.contradiction(symmetry):
-                warn(
-                    f"The data contradict {symmetry}, or hold no runs like its images: those are "
-                    f"predicted with {ratio:.3g} times the error on held-out runs. It is kept, as "
-                    'you asked. Check its axes and signs, or pass symmetries="auto".'
-                )
+        _warn_of_contradictions(ImageTest(selection.best), symmetries)
     symmetric, only = data.with_symmetries(symmetries), not selection.others
     for search in (selection.best, *selection.others):
         result = search_if_affordable(search, symmetric, progress, insist=only)
@@ -154,6 +146,26 @@ def impose_symmetries(
     raise ValueError(
         f"No prior could take the symmetries, as {result}. Name one with prior=, or use fewer."
     )
+
+
+def _real_group(test: ImageTest, progress: Progress) -> Group:
+    """The group of the symmetries that pass `test`."""
+    group = Group(())
+    for symmetry in progress.tracker("Symmetries")(list(_possible(test.data))):
+        if not _holds(group, symmetry, test.data) and (real := test.real_form(symmetry)):
+            with suppress(ValueError):  # its signs contradict those of the others
+                group = Group((*group.symmetries, real))
+    return group
+
+
+def _warn_of_contradictions(test: ImageTest, symmetries: tuple[Symmetry, ...]) -> None:
+    for symmetry in symmetries:
+        if ratio := test.contradiction(symmetry):
+            warn(
+                f"The data contradict {symmetry}, or hold no runs like its images: those are "
+                f"predicted with {ratio:.3g} times the error on held-out runs. It is kept, as "
+                'you asked. Check its axes and signs, or pass symmetries="auto".'
+            )
 
 
 def _possible(data: Dataset) -> Iterator[Symmetry]:
