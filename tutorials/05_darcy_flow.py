@@ -31,7 +31,8 @@ plt.show()
 # A stationary prior sees the whole input at once, and treats all places alike. The pressure at a
 # point depends most on the rock nearby, and on how far off the walls are. That is what the local
 # prior describes, with two `LocalConv` windows and the position. `fit` tries each, and keeps the one
-# that best predicts held-out training functions.
+# that best predicts held-out training functions. It then tries the pressure's logarithm, the
+# square's symmetries and a second stage. The notes say which of them paid.
 
 # %%
 train = slice(12 if QUICK else 70)
