@@ -13,7 +13,7 @@ import matplotlib.pyplot as plt
 import numpyro_ino as ino
 
 QUICK = os.environ.get("INO_QUICK") == "1"
-points = 6 if QUICK else 17
+points = 6 if QUICK else 13
 rock, pressure, grid = ino.datasets.darcy(90, points)
 print(grid)
 
@@ -31,12 +31,13 @@ plt.show()
 # A stationary prior sees the whole input at once, and treats all places alike. The pressure at a
 # point depends most on the rock nearby, and on how far off the walls are. That is what the local
 # prior describes, with two `LocalConv` windows and the position. `fit` tries each, and keeps the one
-# that best predicts held-out training functions. It then tries the pressure's logarithm, the
-# square's symmetries and a second stage. The notes say which of them paid.
+# that best predicts held-out training functions. It then tries the pressure's logarithm and the
+# square's symmetries, and the notes say which paid. `stages=1` saves the minutes that it would spend
+# on trying a second operator.
 
 # %%
 train = slice(12 if QUICK else 70)
-posterior = ino.fit(rock[train], pressure[train], grid, method="map", progress=False)
+posterior = ino.fit(rock[train], pressure[train], grid, method="map", stages=1, progress=False)
 posterior
 
 # %% [markdown]
