@@ -54,6 +54,7 @@ left.plot(grid.coordinates[0], samples.T, color="C1", lw=0.6)
 left.set_title("The worst test function, with four samples")
 right.loglog(widths, errors, ".")
 right.set(xlabel="predicted relative error", ylabel="actual", title="Wide bands mark large errors")
+right.set_xlim(right.get_ylim())
 plt.show()
 
 # %% [markdown]
