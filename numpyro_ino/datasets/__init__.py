@@ -1,9 +1,11 @@
 """Example data: seeded simulators, and a reader of benchmark files.
 
 Each returns `(inputs, outputs, grid)`, with float64 NumPy arrays of shape `(n, *grid.shape)`.
+Those whose names start with `mesh_` return a `Mesh` as the grid.
 """
 
 from numpyro_ino.datasets.flows import navier_stokes
+from numpyro_ino.datasets.meshes import mesh_poisson, mesh_reaction_diffusion
 from numpyro_ino.datasets.periodic import burgers, kdv, kuramoto_sivashinsky, reaction_diffusion
 from numpyro_ino.datasets.shocks import burgers_shocks
 from numpyro_ino.datasets.walled import darcy, heat, poisson
@@ -16,6 +18,8 @@ __all__ = [
     "heat",
     "kdv",
     "kuramoto_sivashinsky",
+    "mesh_poisson",
+    "mesh_reaction_diffusion",
     "navier_stokes",
     "poisson",
     "reaction_diffusion",

@@ -11,7 +11,7 @@ from scipy.spatial import Delaunay
 from numpyro_ino.checks import check_count
 from numpyro_ino.datasets.checks import Numbers, check_positive, check_times
 from numpyro_ino.datasets.fields import generator, random_series
-from numpyro_ino.domains.mesh import Mesh
+from numpyro_ino.domains import Mesh
 
 Points = Float[np.ndarray, "nodes 2"]
 Triangles = Int[np.ndarray, "triangles 3"]
