@@ -1,6 +1,7 @@
 """The distribution of the outputs for new inputs."""
 
 import math
+import os
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import Any
@@ -22,6 +23,8 @@ from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.distributions.transforms import Transform
+from numpyro_ino.distributions.vtk import write_fields
+from numpyro_ino.domains import Mesh
 from numpyro_ino.labels import Labels
 from numpyro_ino.linalg import default_backend
 from numpyro_ino.linalg.matrices import plus_diagonal
@@ -192,7 +195,8 @@ class Prediction(FunctionDistribution):
         """The `mean`, the `std`, and the `lower` and `upper` ends of the interval of `prob`.
 
         They have the dimensions and coordinates that the training outputs came with. After plain
-        arrays those are `function`, the grid's `x`, `y` and `z`, and `channel`.
+        arrays those are `function`, the grid's `x`, `y` and `z`, and `channel`. A mesh has the
+        one dimension `node`, along which `x`, `y` and `z` give the nodes' positions.
         """
         fields = (self.mean, self.std, *self.interval(prob))
         arrays = dict(zip(("mean", "std", "lower", "upper"), map(np.asarray, fields), strict=True))
@@ -203,8 +207,31 @@ class Prediction(FunctionDistribution):
         if run and (runs := getattr(self, "_runs", None)) is not None:
             coordinates[run[0]] = runs
         coordinates = {dim: labels for dim, labels in coordinates.items() if labels is not None}
+        if isinstance(self.grid, Mesh):
+            node, positions = (
+                dims[len(self.batch_shape)],
+                zip("xyz", self.grid.points.T, strict=False),
+            )
+            coordinates |= {name: (node, x) for name, x in positions if name not in dims}
         attributes = {"prob": prob} | ({"name": self._labels.name} if self._labels.name else {})
         return xarray.Dataset({k: (dims, x) for k, x in arrays.items()}, coordinates, attributes)
+
+    def to_vtk(self, path: str | os.PathLike, *, prob: float = 0.9) -> None:
+        """Write the fields of `to_xarray` for ParaView, with the mesh, cloud or grid they are on.
+
+        One function gives the arrays of point data `mean`, `std`, `lower` and `upper`. Several
+        functions or channels add their labels, as in `mean_function_2_channel_0`. A grid's axes
+        become x, y and z in their order.
+
+        Args:
+            path: Its ending chooses the format: `.vtu`, `.vtk`, `.xdmf` (which puts a `.h5` file
+                beside it), Gmsh's `.msh`, `.med`, `.avs`, Tecplot's `.tec` or `.dat`, or `.ply`.
+            prob: The probability of the interval from `lower` to `upper`.
+
+        Examples:
+            >>> posterior.predict(new_inputs[0]).to_vtk("prediction.vtu")  # doctest: +SKIP
+        """
+        write_fields(path, self.grid, self.to_xarray(prob), len(self.batch_shape))
 
     @_in_own_precision
     def as_outputs(self, name: str, values: Any) -> Any:
