@@ -3,7 +3,7 @@
 from numpyro_ino import datasets, plot
 from numpyro_ino.datasets import read
 from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sample_operator
-from numpyro_ino.domains import Grid
+from numpyro_ino.domains import Grid, Mesh
 from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.finite import FiniteNO
 from numpyro_ino.inference.nuts import warm_nuts
@@ -16,6 +16,7 @@ from numpyro_ino.kernels import (
     Coordinates,
     Erf,
     FourierConv,
+    GraphConv,
     Kernel,
     KernelIntegral,
     LeakyReLU,
@@ -46,6 +47,7 @@ __all__ = [
     "Erf",
     "FiniteNO",
     "FourierConv",
+    "GraphConv",
     "Grid",
     "Inducing",
     "InfiniteNO",
@@ -58,6 +60,7 @@ __all__ = [
     "MaternConv",
     "MaternIntegral",
     "MaternPool",
+    "Mesh",
     "Posterior",
     "Prediction",
     "ReLU",

@@ -46,8 +46,8 @@ def check_domain(domain: Any, name: str = "grid") -> None:
     """Raise TypeError unless the argument `name` is a domain."""
     if not isinstance(domain, Domain):
         raise TypeError(
-            f"{name} must be a Grid, not {type(domain).__name__}. Use Grid(shape, length=...) or "
-            "Grid.from_coordinates(x)."
+            f"{name} must be a Grid or a Mesh, not {type(domain).__name__}. Use "
+            "Grid(shape, length=...), Grid.from_coordinates(x) or Mesh(points, cells)."
         )
 
 
@@ -87,7 +87,7 @@ def with_channel_axis(name: str, values: Any, domain: Domain) -> Any:
     elif shape[:ndim] == domain.shape:
         remedy = f"Functions go along the first axis: for a single one, pass {name}[None]."
     else:
-        remedy = "Give the grid one entry per axis of a function, in the same order."
+        remedy = domain.shape_hint(name, shape)
     points = "".join(f", {size}" for size in domain.shape)
     raise ValueError(
         f"{name} has shape {shape}, but {domain} needs (n{points}) or (n{points}, channels). "

@@ -10,9 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import as_floats, as_inputs, check_count, check_domain
-from numpyro_ino.covariance.operator import checked_structure
+from numpyro_ino.covariance.operator import checked_structure, space_of
 from numpyro_ino.domains.action import Action, averaged
-from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.kernels.base import Kernel, check_kernel
 from numpyro_ino.kernels.twins import Slot, Twin
@@ -40,7 +41,7 @@ class FiniteNO(eqx.Module):
     """
 
     body: Twin
-    grid: Grid = eqx.field(static=True)
+    grid: Domain = eqx.field(static=True)
     width: int = eqx.field(static=True)
     in_channels: int = eqx.field(static=True)
     out_channels: int | None = eqx.field(static=True)
@@ -49,7 +50,7 @@ class FiniteNO(eqx.Module):
     def __init__(
         self,
         kernel: Kernel,
-        grid: Grid,
+        grid: Domain,
         width: int,
         *,
         in_channels: int = 1,
@@ -67,12 +68,12 @@ class FiniteNO(eqx.Module):
         )
         self.group = kernel.averaged_over
         if self.group:
-            Action(grid).check(self.group)
+            Action.on(grid).check(self.group)
             self.group.check_channels("inputs", self.in_channels)
             self.group.check_channels("outputs", self.out_channels or 1)
-        checked_structure(kernel, self.in_channels, grid.torus, grid)
-        extended_channels = self.in_channels * 2 ** sum(axis.walled for axis in grid.axes)
-        slot = Slot(grid.torus, self.width, extended_channels, self.out_channels or 1)
+        checked_structure(kernel, self.in_channels, space_of(grid), grid)
+        walls = sum(axis.walled for axis in grid.axes) if isinstance(grid, Grid) else 0
+        slot = Slot(space_of(grid), self.width, self.in_channels * 2**walls, self.out_channels or 1)
         self.body = kernel.twin(slot, key)
 
     def __call__(self, inputs: ArrayLike) -> Array:
@@ -90,7 +91,7 @@ class FiniteNO(eqx.Module):
             )
         values = jnp.asarray(values)
         outputs = (
-            averaged(self._apply, self.group, self.grid, values)
+            averaged(self._apply, self.group, as_grid(self.grid), values)
             if self.group
             else self._apply(values)
         )
@@ -98,7 +99,9 @@ class FiniteNO(eqx.Module):
         return outputs[0] if single else outputs
 
     def _apply(self, inputs: Array) -> Array:
-        return self.grid.fold(self.body(self.grid.extend(inputs)), first=1)
+        if isinstance(self.grid, Grid):
+            return self.grid.fold(self.body(self.grid.extend(inputs)), first=1)
+        return self.body(inputs) * self.grid.free[:, None]
 
     def _is_one_function(self, shape: tuple[int, ...]) -> bool:
         if self.in_channels == 1 and shape[1:] == self.grid.shape:

@@ -32,7 +32,7 @@ class Labels:
 
     @classmethod
     def of(
-        cls, name: str, functions: Any, grid: Grid, partner: Any = None, in_order: bool = False
+        cls, name: str, functions: Any, grid: Domain, partner: Any = None, in_order: bool = False
     ) -> "Labels":
         """Tell which dimensions of `functions` are the grid's axes.
 
@@ -62,12 +62,7 @@ class Labels:
             trained: The domain of the functions that had these labels.
             channels: The length of the channel axis, if there is one.
         """
-        axes = (
-            list("xyz")[: domain.ndim]
-            if domain.ndim <= 3
-            else [f"x{k}" for k in range(domain.ndim)]
-        )
-        dims = self.dims or (*axes, *["channel"] * bool(channels))
+        dims = self.dims or (*domain.axis_names, *["channel"] * bool(channels))
         found = dict(zip(dims, [*domain.axis_coordinates, np.arange(channels or 0)], strict=False))
         for k, (dim, labels, dtype) in enumerate(
             zip(dims, self.coordinates, self.dtypes, strict=False)
@@ -75,9 +70,11 @@ class Labels:
             if labels:
                 found[dim] = np.array(labels, dtype)
             if labels and k < domain.ndim:
-                found[dim] = _moved(
-                    found[dim], trained.axis_coordinates[k], domain.axis_coordinates[k]
-                )
+                old, new = trained.axis_coordinates[k], domain.axis_coordinates[k]
+                if isinstance(domain, Grid):
+                    found[dim] = _moved(found[dim], old, new)
+                elif not trained.same_nodes(domain):
+                    found[dim] = new
         return found
 
     def align(self, name: str, values: Any) -> Any:
@@ -186,13 +183,13 @@ def _coordinate(values: xarray.DataArray, dim: Any) -> tuple:
 
 
 def _spatial_dims(
-    name: str, functions: xarray.DataArray, grid: Grid, shared: tuple[str, ...]
+    name: str, functions: xarray.DataArray, grid: Domain, shared: tuple[str, ...]
 ) -> tuple[str, ...]:
     """The dimensions that match the grid's axes, or none if their sizes do not."""
     dims = _names(functions)
 
     def evidence(space: tuple[str, ...]) -> tuple[int, bool, bool]:
-        coordinates = zip(space, grid.coordinates, strict=True)
+        coordinates = zip(space, grid.axis_coordinates, strict=True)
         return (
             sum(_same_points(_coordinate(functions, dim), x) for dim, x in coordinates),
             space == dims[1 : grid.ndim + 1],

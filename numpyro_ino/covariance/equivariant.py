@@ -55,11 +55,11 @@ class EquivariantOperator(CovarianceOperator):
 
     @property
     def on_outputs(self) -> Action:
-        return Action(self.grid, self.group.walls)
+        return Action.on(self.domain, self.group.walls)
 
     @property
     def on_inputs(self) -> Action:
-        return Action(as_grid(self.inputs_on), self.group.input_walls)
+        return Action.on(self.inputs_on, self.group.input_walls)
 
     @property
     def column_elements(self) -> tuple[Element, ...]:

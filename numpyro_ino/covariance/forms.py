@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.nodes import NodeCovariance
 from numpyro_ino.covariance.pairs import Pairs
 from numpyro_ino.domains.axis import along
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.space import Space
+from numpyro_ino.domains.spectral.torus import Torus, as_torus
 
 # Up to this many terms, a sum of products fuses into its consumer and beats a matrix product.
 _MOST_FUSED_TERMS = 8
@@ -18,10 +20,15 @@ _MOST_FUSED_TERMS = 8
 
 @dataclass(frozen=True)
 class Form:
-    """The covariance between the functions of each of `pairs`, at the points of `torus`."""
+    """The covariance between the functions of each of `pairs`, at the points of `space`."""
 
-    torus: Torus
+    space: Space
     pairs: Pairs
+
+    @property
+    def torus(self) -> Torus:
+        """`space`, for a layer that needs shifts."""
+        return as_torus(self.space)
 
     def scaled(self, factor: Array | float) -> "Form":
         """This covariance times `factor`."""
@@ -34,6 +41,16 @@ class Form:
     def pooled(self, gains: Array) -> Array:
         """The sum of `spectrum` times `gains`, `(rows, columns)`."""
         return jnp.tensordot(gains, self.spectrum(), self.torus.ndim)
+
+    def integrated(self, weight: NodeCovariance) -> Array:
+        """On a mesh, Σ w(x) w(y) weight(x, y) c(x, y), `(rows, columns)`."""
+        nodes = weight.mesh.weights
+        both = np.outer(nodes, nodes) * weight.matrix()
+        return jnp.tensordot(both, self.full().at_every_point(), 2)
+
+    def entries(self, x: Array, y: Array) -> Array:
+        """On a mesh, c between the nodes `x[k]` and `y[k]`, `(len(x), rows, columns)`."""
+        return self.full().at_every_point()[x, y]
 
     def full(self) -> "Full":
         """This covariance between every two points."""
@@ -56,6 +73,10 @@ class Lags(Form):
     def scaled(self, factor: Array | float) -> "Lags":
         return replace(self, values=factor * self.values)
 
+    @property
+    def is_constant(self) -> bool:
+        return self.values.size == math.prod(self.values.shape[-2:])
+
     def at_every_lag(self) -> Array:
         return jnp.broadcast_to(self.values, self.torus.lag_shape + self.values.shape[-2:])
 
@@ -63,15 +84,21 @@ class Lags(Form):
         return self.torus.analyse(self.at_every_lag())
 
     def pooled(self, gains: Array) -> Array:
-        if self.values.size > math.prod(self.values.shape[-2:]):
+        if not self.is_constant:
             return super().pooled(gains)
         level, correlation = Lags.factors(self)  # a constant, whose one spectrum serves every pair
         return level * Form.pooled(Lags(self.torus, self.pairs, correlation), gains)
 
+    def integrated(self, weight: NodeCovariance) -> Array:
+        return self.values[0] * weight.integral()
+
+    def entries(self, x: Array, y: Array) -> Array:
+        return self.values
+
     def full(self) -> "Full":
-        ndim = self.torus.ndim
-        if self.values.shape[:ndim] == (1,) * ndim:
-            return Full(self.torus, self.pairs, self.values[(None,) * ndim])
+        ndim = self.space.ndim
+        if self.is_constant:
+            return Full(self.space, self.pairs, self.values[(None,) * ndim])
         points = np.indices(self.torus.shape * 2, sparse=True)
         index = tuple(
             axis.lag_index[(x - y) % axis.size]
@@ -81,7 +108,7 @@ class Lags(Form):
 
     def __add__(self, other: Form) -> Form:
         if isinstance(other := other.materialize(), Lags):
-            return Lags(self.torus, self.pairs, self.values + other.values)
+            return Lags(self.space, self.pairs, self.values + other.values)
         return super().__add__(other)
 
     def factors(self) -> tuple[Array, Array]:
@@ -105,8 +132,28 @@ class Separable(Lags):
 
 
 @dataclass(frozen=True)
+class NodeSeparable(Form):
+    """On a mesh: `correlation` between the nodes, times `level` `(rows, columns)`."""
+
+    level: Array
+    correlation: NodeCovariance
+
+    def scaled(self, factor: Array | float) -> "NodeSeparable":
+        return replace(self, level=factor * self.level)
+
+    def integrated(self, weight: NodeCovariance) -> Array:
+        return self.level * weight.integral_against(self.correlation)
+
+    def entries(self, x: Array, y: Array) -> Array:
+        return self.correlation.entries(x, y)[:, None, None] * self.level
+
+    def full(self) -> "Full":
+        return Full(self.space, self.pairs, self.correlation.matrix()[..., None, None] * self.level)
+
+
+@dataclass(frozen=True)
 class Full(Form):
-    """Any covariance. `values` broadcasts against `(*torus.shape, *torus.shape, rows, columns)`."""
+    """Any covariance. `values` broadcasts against `(*space.shape, *space.shape, rows, columns)`."""
 
     values: Array
 
@@ -114,7 +161,7 @@ class Full(Form):
         return replace(self, values=factor * self.values)
 
     def at_every_point(self) -> Array:
-        return jnp.broadcast_to(self.values, self.torus.shape * 2 + self.values.shape[-2:])
+        return jnp.broadcast_to(self.values, self.space.shape * 2 + self.values.shape[-2:])
 
     def spectrum(self) -> Array:
         torus, ndim = self.torus, self.torus.ndim
@@ -192,6 +239,12 @@ class Features(Form):
             return jnp.einsum("t...,t...->...", a, b)
 
         return self.pairs.combine(inner, left * along(weights, 0, left.ndim), right)
+
+
+def level_of(form: Form) -> Array:
+    """For a covariance that is constant or separable, its factor for each pair of functions."""
+    assert isinstance(form, Lags | NodeSeparable)
+    return form.factors()[0] if isinstance(form, Lags) else form.level
 
 
 def _wave_terms(terms: Array, torus: Torus, axis: int, turn: bool) -> Array:

@@ -12,15 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.covariance.forms import Features, Form, Lags
+from numpyro_ino.covariance.expansions import Expansion
+from numpyro_ino.covariance.forms import Features, Form, Lags, level_of
 from numpyro_ino.covariance.outputs import at_points, between
 from numpyro_ino.covariance.pairs import Diagonal, Matched, Pairs, Rectangle, Triangle
 from numpyro_ino.covariance.patches import Locations, Patches
-from numpyro_ino.covariance.structure import Deviation, Layers, Structure
+from numpyro_ino.covariance.structure import Deviation, Layers, Separability, Structure
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.domains.space import Nodes, Space
 from numpyro_ino.domains.spectral.modes import FourierModes
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.spectral.torus import Torus, as_torus
 from numpyro_ino.linalg.packing import PackedMatrices
 from numpyro_ino.memory import at_once, split_evenly
 
@@ -46,6 +49,7 @@ class CovarianceOperator(eqx.Module):
     This is all that a solver sees of a kernel. Any operator gives its `diagonal`, its `matrix` and
     its `cross` covariance with new functions. Its `structure` says whether it also has single
     `entries`, whether it is stationary and so has `blocks`, and whether it has `kronecker_factors`.
+    The inputs may lie on any domain. Outputs on a mesh have the subclass `MeshOperator`.
 
     Attributes:
         inputs: `(n, *domain.shape, channels)`, or on `input_domain` if there is one.
@@ -74,16 +78,17 @@ class CovarianceOperator(eqx.Module):
     @property
     def structure(self) -> Structure:
         """What is known of K in advance. It raises if the kernel is invalid on this domain."""
-        torus = self._from_inputs(self._refined_torus)
-        return checked_structure(self.kernel, self.inputs.shape[-1], torus, self.grid)
+        space = self._from_inputs(self._refined_space)
+        return checked_structure(self.kernel, self.inputs.shape[-1], space, self.domain)
 
     @property
     def pair_size(self) -> int:
         """The most values that one pair of functions takes on its way through the layers."""
-        structure, tori = self.structure, (self.input_torus, self.torus)
-        if structure.costly or not structure.stationary:
-            return max(torus.size for torus in tori) ** 2
-        return max(math.prod(torus.lag_shape) for torus in tori)
+        structure, spaces = self.structure, (self.input_space, self.space)
+        general = structure.separability is Separability.GENERAL
+        if structure.costly or (general and not structure.stationary):
+            return max(space.size for space in spaces) ** 2
+        return max(math.prod(space.lag_shape) for space in spaces)
 
     @property
     def terms(self) -> int:
@@ -120,9 +125,9 @@ class CovarianceOperator(eqx.Module):
 
     def matrix(self, others: Array | None = None) -> Array:
         """K as `(n, m, n, m)`; or its rows against the outputs for the inputs `others`."""
-        return self.matrix_on(self.grid, others)
+        return self.matrix_on(self.domain, others)
 
-    def matrix_on(self, grid: Grid, others: Array | None) -> Array:
+    def matrix_on(self, grid: Domain, others: Array | None) -> Array:
         """`matrix`, between the nodes of another `grid` of the same domain."""
         inputs = self.inputs if others is None else jnp.concatenate([self.inputs, others])
         first = 0 if others is None else self.count
@@ -130,7 +135,7 @@ class CovarianceOperator(eqx.Module):
         evaluate = self._evaluator(self._features(self._place(inputs, self.inputs_on)))
 
         def tile(rows: Array) -> Array:
-            values = between(evaluate(Rectangle(rows, slice(first, None))), grid, grid)
+            values = self._between(evaluate(Rectangle(rows, slice(first, None))), grid)
             return spread(values, len(rows), width).transpose(2, 0, 3, 1)
 
         most = tile_size() // (max(self.pair_size, size**2) * width)
@@ -140,25 +145,13 @@ class CovarianceOperator(eqx.Module):
 
     def cross(self, inputs: Array, input_domain: Domain, domain: Domain) -> "CrossCovariance":
         """The covariance with, and of, the outputs on `domain` for new `inputs`."""
-        both = [self._place(self.inputs, self.inputs_on), self._place(inputs, input_domain)]
-        evaluate = self.without_residual._evaluator(self._features(jnp.concatenate(both)))
-        cross = evaluate(Rectangle(slice(self.count), slice(self.count, None)))
-        diagonal = evaluate(Diagonal(len(inputs), self.count))
-        return CrossCovariance(self, self._like_own(domain), len(inputs), cross, diagonal)
+        forms = self._cross_forms(inputs, input_domain)
+        return CrossCovariance(self, self._like_own(domain), len(inputs), *forms)
 
     def kronecker_factors(self) -> tuple[Array, Array]:
         """G `(n, n)` and A `(m, m)`, where K without the residual is separable: G ⊗ A."""
-        features = self._features(self._place(self.inputs, self.inputs_on))
-        evaluate, count = self.without_residual._evaluator(features), self.count
-
-        def levels(rows: Array) -> Array:
-            return spread(_factors(evaluate(Rectangle(rows, slice(None))))[0], len(rows), count)
-
-        tiles, size = split_evenly(count, tile_size() // (self.pair_size * count))
-        rows = np.minimum(np.arange(tiles * size), count - 1).reshape(tiles, size)
-        correlation = _factors(evaluate(features.pairs))[1]
-        among_functions = map_tiles(levels, rows).reshape(-1, count)[:count]
-        return among_functions, _between_nodes(self.torus, correlation, self.grid, self.grid)
+        levels, diagonal = self._levels()
+        return levels, _between_nodes(self.torus, _factors(diagonal)[1], self.grid, self.grid)
 
     def residual_matrix(self, domain: Domain | None = None) -> Array:
         """The residual's covariance between the nodes of `domain`, by default its own; or zeros."""
@@ -251,37 +244,65 @@ class CovarianceOperator(eqx.Module):
 
     @property
     def torus(self) -> Torus:
-        """Where the layers are evaluated."""
-        torus = self._refined_torus
-        return torus if self.structure.symmetric else replace(torus, even=(False,) * torus.ndim)
+        """`space`, for spectral code."""
+        return as_torus(self.space)
 
     @property
-    def _refined_torus(self) -> Torus:
+    def space(self) -> Space:
+        """Where the last layers are evaluated."""
+        return self._as_symmetric_as_known(self._refined_space)
+
+    @property
+    def _refined_space(self) -> Space:
         return self.grid.torus.refined(self.refinement or (1,) * self.domain.ndim)
 
     @property
-    def input_torus(self) -> Torus:
+    def input_space(self) -> Space:
         """Where the first layers are evaluated."""
-        torus = self._from_inputs(self.torus)
-        return torus if self.structure.symmetric else replace(torus, even=(False,) * torus.ndim)
+        return self._as_symmetric_as_known(self._from_inputs(self.space))
 
-    def _from_inputs(self, torus: Torus) -> Torus:
-        """The torus on which the layers start, if they end on this one."""
+    def _as_symmetric_as_known(self, space: Space) -> Space:
+        lopsided = isinstance(space, Torus) and not self.structure.symmetric
+        return replace(as_torus(space), even=(False,) * space.ndim) if lopsided else space
+
+    def _from_inputs(self, space: Space) -> Space:
+        """The space on which the layers start, if they end on this one."""
         if self.input_domain is None:
-            return torus
-        return replace(as_grid(self.input_domain).torus, target=torus)
+            return space
+        return replace(space_of(self.input_domain), target=space)
+
+    def _between(self, form: Form, domain: Domain) -> Array:
+        """The outputs' covariance between the nodes of `domain`, `(m, m, *tile)`."""
+        return between(form, as_grid(domain), as_grid(domain))
+
+    def _cross_forms(self, inputs: Array, domain: Domain) -> tuple[Form, Form]:
+        """The covariance of new `inputs` on `domain`: with the training ones, and their own."""
+        both = [self._place(self.inputs, self.inputs_on), self._place(inputs, domain)]
+        evaluate = self.without_residual._evaluator(self._features(jnp.concatenate(both)))
+        cross = evaluate(Rectangle(slice(self.count), slice(self.count, None)))
+        return cross, evaluate(Diagonal(len(inputs), self.count))
+
+    def _levels(self) -> tuple[Array, Form]:
+        """G, where K is separable; and each function's covariance with itself, which shows A."""
+        features = self._features(self._place(self.inputs, self.inputs_on))
+        evaluate, count = self.without_residual._evaluator(features), self.count
+
+        def levels(rows: Array) -> Array:
+            return spread(level_of(evaluate(Rectangle(rows, slice(None)))), len(rows), count)
+
+        tiles, size = split_evenly(count, tile_size() // (self.pair_size * count))
+        rows = np.minimum(np.arange(tiles * size), count - 1).reshape(tiles, size)
+        return map_tiles(levels, rows).reshape(-1, count)[:count], evaluate(features.pairs)
 
     def _like_own(self, domain: Domain) -> Grid:
         """Where the layers' grid is padded it has no mirror images, whatever walls `domain` has."""
         axes = zip(as_grid(domain).axes, self.grid.boundary, strict=True)
         return Grid.from_axes([replace(axis, boundary=boundary) for axis, boundary in axes])
 
-    def _evaluator(self, diagonal: Features) -> Callable[[Pairs], Form]:
+    def _evaluator(self, diagonal: Form) -> Callable[[Pairs], Form]:
         """The outputs' covariance for any pairs, from that of each input with itself."""
-        through_layers, functions = (
-            self.kernel.bind(diagonal),
-            jnp.arange(diagonal.values.shape[-1]),
-        )
+        assert isinstance(diagonal.pairs, Diagonal)
+        through_layers, functions = self.kernel.bind(diagonal), jnp.arange(diagonal.pairs.count)
         residual = None if self.residual is None else self.residual.lags(self.torus)
 
         def evaluate(pairs: Pairs) -> Form:
@@ -297,11 +318,10 @@ class CovarianceOperator(eqx.Module):
         """The covariance on the torus for any pairs of these locations, taken in turn."""
         index, torus = tuple(map(jnp.concatenate, zip(*indices, strict=True))), self.grid.torus
         locations = Locations(torus, self.grid.extend(jnp.asarray(self.inputs)), index)
-        patches = Patches.of(locations, Diagonal(len(index[0])))
-        through_layers = self.kernel.bind(patches)
+        own = self._through_layers(locations)
 
         def evaluate(pairs: Pairs) -> Array:
-            values = _at_one_point(through_layers(replace(patches, pairs=pairs)))
+            values = own(pairs)
             if self.residual is None:
                 return values
             function, *lags = (pairs.combine(jnp.subtract, x, x) for x in index)
@@ -311,12 +331,21 @@ class CovarianceOperator(eqx.Module):
 
         return evaluate
 
-    def _place(self, inputs: Array, domain: Domain) -> Array:
-        grid = as_grid(self.inputs_on)
-        return grid.place_on_torus(jnp.asarray(inputs), as_grid(domain), self.input_torus)
+    def _through_layers(self, locations: Locations) -> Callable[[Pairs], Array]:
+        """The operator's own covariance, for any pairs of these `locations`."""
+        patches = Patches.of(locations, Diagonal(len(locations.index[0])))
+        through_layers = self.kernel.bind(patches)
+        return lambda pairs: _at_one_point(through_layers(replace(patches, pairs=pairs)))
 
-    def _features(self, functions: Array) -> Features:
-        return Features.of(functions, self.input_torus, Diagonal(len(functions)))
+    def _place(self, inputs: Array, domain: Domain) -> Array:
+        """`inputs` on `domain`, at the points of `input_space`."""
+        own, space = self.inputs_on, self.input_space
+        if not isinstance(space, Torus):
+            return domain.interpolate(jnp.asarray(inputs), own)
+        return as_grid(own).place_on_torus(jnp.asarray(inputs), as_grid(domain), space)
+
+    def _features(self, functions: Array) -> Form:
+        return inputs_form(functions, self.input_space, Diagonal(len(functions)))
 
     def _locate(self, rows: Array) -> Index:
         return tuple(jnp.unravel_index(rows, (self.count, *self.domain.shape)))
@@ -361,7 +390,7 @@ class CrossCovariance:
     """
 
     def __init__(
-        self, training: CovarianceOperator, grid: Grid, count: int, cross: Form, diagonal: Form
+        self, training: CovarianceOperator, grid: Any, count: int, cross: Form, diagonal: Form
     ) -> None:
         self.domain, self.count = grid, count
         self._training, self._cross, self._diagonal = training, cross, diagonal
@@ -406,10 +435,22 @@ class CrossCovariance:
         return jnp.moveaxis(spread(values, 1, self.count)[..., 0, :], -1, 0)
 
 
-def checked_structure(kernel: Layers, channels: int, torus: Torus, grid: Grid) -> Structure:
-    """The structure of `kernel` from inputs on `torus` to outputs on `grid`, if it is valid."""
-    structure = kernel.output_structure(channels, torus)
-    if "dirichlet" in grid.boundary and kernel.ends_in_pool:
+def space_of(domain: Domain) -> Space:
+    """Where layers act on the functions of `domain`."""
+    return Nodes.of(domain) if isinstance(domain, Mesh) else as_grid(domain).torus
+
+
+def inputs_form(functions: Array, space: Space, pairs: Pairs) -> Form:
+    """The covariance of `functions` `(n, *space.shape, channels)`: the mean over channels."""
+    if isinstance(space, Torus):
+        return Features.of(functions, space, pairs)
+    return Expansion.of(functions, space, pairs)
+
+
+def checked_structure(kernel: Layers, channels: int, space: Space, domain: Domain) -> Structure:
+    """The structure of `kernel` from inputs on `space` to outputs on `domain`, if it is valid."""
+    structure = kernel.output_structure(channels, space)
+    if isinstance(domain, Grid) and "dirichlet" in domain.boundary and kernel.ends_in_pool:
         raise ValueError(
             f"{kernel} has a last branch that MaternPool makes constant in space, and between "
             "Dirichlet walls a constant is zero. End that branch with MaternIntegral."
@@ -434,7 +475,7 @@ def spread(values: Array, rows: int, columns: int) -> Array:
 def _at_one_point(form: Form) -> Array:
     form = form.materialize()
     assert isinstance(form, Lags)
-    return form.values[(0,) * form.torus.ndim]
+    return form.values[(0,) * form.space.ndim]
 
 
 def map_tiles(tile: Callable[[Array], Array], rows: np.ndarray | Array) -> Array:

@@ -1,7 +1,7 @@
 """Forms for single entries of a covariance. A location is one function at one point.
 
 One convolution of the inputs makes each entry an inner product of the patches round two locations.
-From there on each location counts as a function on a torus of one point, which is all that
+From there on each location counts as a function on a space of one point, which is all that
 pointwise layers need.
 """
 
@@ -16,14 +16,14 @@ from jax import Array
 from numpyro_ino.covariance.forms import Form, Lags
 from numpyro_ino.covariance.pairs import Pairs
 from numpyro_ino.domains.axis import along
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.space import Space
 
 
 @dataclass(frozen=True)
 class Locations:
-    """Points of some functions `(n, *torus.shape, channels)`. `index` is 1 + ndim vectors."""
+    """Points of some functions `(n, *space.shape, channels)`. `index` is 1 + ndim vectors."""
 
-    torus: Torus
+    space: Space
     functions: Array
     index: tuple[Array, ...]
 
@@ -34,23 +34,28 @@ class Locations:
 
     @cached_property
     def patches(self) -> Array:
-        """f(z − a) for every lag a: `(channels, *torus.shape, locations)`."""
-        lags = np.indices((*self.torus.shape, 1), sparse=True)
-        shifted = zip(self.index[1:], lags, self.torus.shape, strict=False)
+        """On a torus, f(z − a) for every lag a: `(channels, *space.shape, locations)`."""
+        lags = np.indices((*self.space.shape, 1), sparse=True)
+        shifted = zip(self.index[1:], lags, self.space.shape, strict=False)
         values = self.functions[self.index[0], *((z - a) % size for z, a, size in shifted)]
         return jnp.moveaxis(values, -1, 0)
 
-    def in_function(self, function: np.ndarray) -> "Locations":
-        """The same points, with one `function` `(*torus.shape, channels)` in place of each."""
+    def in_function(self, function: np.ndarray | Array) -> "Locations":
+        """The same points, with one `function` `(*space.shape, channels)` in place of each."""
         shape = (len(self.functions), *function.shape)
         return replace(self, functions=jnp.broadcast_to(function, shape))
 
 
 @dataclass(frozen=True)
-class PointTorus(Torus):
-    """The torus of one point, which remembers the locations."""
+class Point(Space):
+    """The space of one point, which remembers the locations."""
 
     locations: Locations = field(compare=False)
+
+
+def space_around(space: Space) -> Space:
+    """That on which the functions live, even where single entries are evaluated."""
+    return space.locations.space if isinstance(space, Point) else space
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,9 @@ class Patches(Form):
 
     @classmethod
     def of(cls, locations: Locations, pairs: Pairs) -> "Patches":
-        torus, channels = locations.torus, locations.functions.shape[-1]
-        point = PointTorus(
-            (1,) * torus.ndim, torus.period, torus.start, torus.shift, torus.even, locations
+        point, channels = (
+            Point((1,) * locations.space.ndim, locations),
+            locations.functions.shape[-1],
         )
         return cls(point, pairs, locations, jnp.full(channels, 1 / channels))
 
@@ -82,12 +87,12 @@ class Patches(Form):
         for position, covariance in enumerate(covariances, start=1):
             left = jnp.moveaxis(covariance(jnp.moveaxis(left, position, 0)), 0, position)
         left = left * along(variance * self.weights, 0, left.ndim)
-        return Products(self.torus, self.pairs, left, patches)
+        return Products(self.space, self.pairs, left, patches)
 
     def materialize(self) -> Lags:
         centres = self.locations.centres
         return Products(
-            self.torus, self.pairs, self.weights[:, None] * centres, centres
+            self.space, self.pairs, self.weights[:, None] * centres, centres
         ).materialize()
 
     def __add__(self, other: Form) -> Form:
@@ -113,7 +118,7 @@ class Products(Form):
     def materialize(self) -> Lags:
         left, right = (side.reshape(-1, side.shape[-1]) for side in (self.left, self.right))
         values = self.pairs.combine(lambda a, b: jnp.einsum("t...,t...->...", a, b), left, right)
-        return Lags(self.torus, self.pairs, values[(None,) * self.torus.ndim])
+        return Lags(self.space, self.pairs, values[(None,) * self.space.ndim])
 
     def __add__(self, other: Form) -> Form:
         if isinstance(other, Products) and other.right is self.right:

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 from jax import Array
 
 from numpyro_ino.covariance.forms import Form
+from numpyro_ino.covariance.nodes import NodeCovariance
+from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.domains.symmetry import Group
 
@@ -30,7 +33,7 @@ class Structure:
     A layer states the first five fields. The others are gathered along the way.
 
     Attributes:
-        stationary: Their covariance depends on the lag alone.
+        stationary: Their covariance depends on the lag alone. On a mesh it is then a constant.
         gaussian: They come straight from a random linear layer.
         channels: How many channels they have, while they are still the inputs or coordinates.
         cause: The layer that lost stationarity, or first failed to create it.
@@ -60,7 +63,7 @@ class Layers(Protocol):
     @property
     def ends_in_pool(self) -> bool: ...
 
-    def output_structure(self, channels: int, torus: Torus) -> Structure: ...
+    def output_structure(self, channels: int, space: Space) -> Structure: ...
 
     def bind(self, diagonal: Form) -> CovarianceMap: ...
 
@@ -69,3 +72,5 @@ class Deviation(Protocol):
     """The part of `Residual` that a `CovarianceOperator` calls."""
 
     def lags(self, torus: Torus) -> Array: ...
+
+    def between_nodes(self, mesh: Mesh) -> NodeCovariance: ...

@@ -2,5 +2,6 @@
 
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.mesh.mesh import Mesh
 
-__all__ = ["Domain", "Grid"]
+__all__ = ["Domain", "Grid", "Mesh"]

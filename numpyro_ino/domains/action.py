@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from numpyro_ino.domains.axis import Axis
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.symmetry import Element, Group
 from numpyro_ino.precision import array_module
@@ -22,6 +23,16 @@ class Action:
 
     grid: Grid
     walls: tuple[int, ...] = ()
+
+    @classmethod
+    def on(cls, domain: Domain, walls: tuple[int, ...] = ()) -> "Action":
+        """That on any domain that has one."""
+        if not isinstance(domain, Grid):
+            raise ValueError(
+                f"Symmetries mirror and exchange the axes of a Grid, and {domain} has none. Leave "
+                "them out, or add the runs' mirror images to the data, in one group with each."
+            )
+        return cls(domain, walls)
 
     def check(self, group: Group) -> None:
         """Raise unless the grid has these symmetries."""

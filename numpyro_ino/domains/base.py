@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import sparse
 
 
 class Domain(ABC):
@@ -49,6 +50,26 @@ class Domain(ABC):
         """
 
     @abstractmethod
+    def same_nodes(self, other: "Domain") -> bool:
+        """Whether `other` has these very nodes in this order, whatever its boundary."""
+
+    @abstractmethod
+    def padded(self) -> "Domain":
+        """The same nodes with no boundary condition: beyond them a layer sees zeros."""
+
+    @abstractmethod
+    def differences(self, functions: np.ndarray) -> list[np.ndarray]:
+        """The steps of `functions` between neighbouring nodes: one array for each axis."""
+
+    @abstractmethod
+    def bending_energy(self) -> sparse.csr_array:
+        """The matrix of a function's squared curvature, whose typical entries are about 1."""
+
+    @abstractmethod
+    def shape_hint(self, name: str, shape: tuple[int, ...]) -> str:
+        """The remedy for the argument `name`, whose `shape` is not that of functions here."""
+
+    @abstractmethod
     def squared_gradient(self, functions: Array) -> Array:
         """Twice the squared slope at each node, with the domain's extent as the unit of length."""
 
@@ -70,6 +91,11 @@ class Domain(ABC):
         return tuple(map(np.arange, self.shape))
 
     @property
+    def axis_names(self) -> list[str]:
+        """What each axis of `shape` is called, where the data gave it no name."""
+        return list("xyz")[: self.ndim] if self.ndim <= 3 else [f"x{k}" for k in range(self.ndim)]
+
+    @property
     def noise_factor(self) -> np.ndarray:
         """The multiple of the noise's variance at each node."""
         return np.asarray(self.free * 1.0)
@@ -82,7 +108,7 @@ class Domain(ABC):
     def check_same_domain(self, other: Any) -> None:
         """Raise unless this domain `covers` the `other`."""
         if not isinstance(other, Domain):
-            raise TypeError(f"grid must be a Grid, not {type(other).__name__}.")
+            raise TypeError(f"grid must be a Grid or a Mesh, not {type(other).__name__}.")
         if not self.covers(other):
             raise ValueError(
                 f"{other} is not on the domain of {self}. Give both the same length, origin and "

@@ -24,7 +24,7 @@ def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | N
     if unevenness > tolerance:
         raise ValueError(
             f"The coordinates are not evenly spaced: their steps run from {steps.min():.6g} to "
-            f"{steps.max():.6g}. Interpolate the functions onto a uniform grid first."
+            f"{steps.max():.6g}. For an uneven axis, use Mesh(x) in place of the grid."
         )
     if points is None:
         centred = abs(x[0] - step / 2) <= tolerance

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from numpyro_ino.domains.axis import Axis, outer_product
 from numpyro_ino.domains.base import Domain
@@ -169,8 +170,26 @@ class Grid(Domain):
         return tuple(map(split_factor, self.axes, as_grid(other).axes))
 
     def interpolate(self, functions: Any, target: Domain) -> Any:
-        same = all(map(np.array_equal, self.coordinates, as_grid(target).coordinates))
-        return functions if same else _interpolate(functions, self, target)
+        return functions if self.same_nodes(target) else _interpolate(functions, self, target)
+
+    def same_nodes(self, other: Domain) -> bool:
+        return all(map(np.array_equal, self.coordinates, as_grid(other).coordinates))
+
+    def differences(self, functions: np.ndarray) -> list[np.ndarray]:
+        return [np.diff(functions, axis=k + 1) for k, size in enumerate(self.shape) if size > 1]
+
+    def bending_energy(self) -> sparse.csr_array:
+        def curvature(axis: Axis) -> sparse.spmatrix:
+            identity = sparse.eye(axis.size, format="csr")
+            steps = identity[np.roll(np.arange(axis.size), -1)] - identity
+            steps = steps if axis.boundary == "periodic" else steps[:-1]
+            return steps.T @ steps
+
+        laplacian = reduce(sparse.kronsum, map(curvature, self.axes[::-1]))
+        return sparse.csr_array(laplacian @ laplacian)
+
+    def shape_hint(self, name: str, shape: tuple[int, ...]) -> str:
+        return "Give the grid one entry per axis of a function, in the same order."
 
     def squared_gradient(self, functions: Array) -> Array:
         squares = jnp.zeros_like(functions)
@@ -204,6 +223,7 @@ class Grid(Domain):
             start=tuple(float(axis.coordinates[0]) for axis in self.axes),
             shift=tuple(axis.shift for axis in self.axes),
             even=tuple(axis.walled for axis in self.axes),
+            dirichlet=tuple(axis.boundary == "dirichlet" for axis in self.axes),
         )
 
     def extend(self, inputs: Array) -> Array:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -47,5 +48,7 @@ class InputDomain:
             outputs.check_same_domain(requested)
         if self.crosses or requested is None:
             return self.given
-        apart = not outputs.same_points(self.given)
+        if not outputs.covers(requested):  # some points of a mesh, too few to give an input
+            return self.given
+        apart = not (outputs.same_points(self.given) and isinstance(outputs, Grid))
         return self.given if apart and fits(self.given) > fits(requested) else requested

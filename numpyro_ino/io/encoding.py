@@ -8,11 +8,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy import sparse
 
 from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.mesh.geometry import Geometry
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.io.schema import SCHEMA, Row
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.residual import Residual
+
+# The tag of a mesh, which is no dataclass. Its stored names are the arguments of `_mesh`.
+_MESH = "Mesh"
 
 
 class UnknownNameError(Exception):
@@ -28,6 +34,11 @@ def encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return value.item()
     if isinstance(value, Grid):
         return {"grid": encode(value.axes, name, arrays)}
+    if isinstance(value, Mesh):
+        # Its arrays are named by their content, so that a file holds them once.
+        own = encode(_mesh_fields(value), f"mesh.{value.geometry.digest[:16]}", arrays)
+        fixed = encode(np.flatnonzero(value.fixed) if value.fixed.any() else None, name, arrays)
+        return {"class": _MESH, "items": own["items"] | {"fixed": fixed}}
     if isinstance(value, tuple | list):
         return [encode(entry, f"{name}.{k}", arrays) for k, entry in enumerate(value)]
     if isinstance(value, dict):
@@ -57,6 +68,8 @@ def decode(description: Any, arrays: dict[str, np.ndarray]) -> Any:
     items = {key: decode(entry, arrays) for key, entry in description["items"].items()}
     if "class" not in description:
         return items
+    if description["class"] == _MESH:
+        return _mesh(**items)
     if description["class"] not in SCHEMA:
         raise UnknownNameError(description["class"])
     return build(SCHEMA[description["class"]], items)
@@ -94,6 +107,29 @@ def unlisted_fields(row: Row, kind: type) -> list[str]:
     """The fields of the dataclass `kind` that `row` neither stores nor leaves out on purpose."""
     listed = {*row.fields.values(), *row.unsaved}
     return [field.name for field in dataclasses.fields(kind) if field.name not in listed]
+
+
+def _mesh_fields(mesh: Mesh) -> dict[str, Any]:
+    if (graph := mesh.geometry.given) is None:
+        return {"points": mesh.points, "cells": mesh.cells, "eigenpairs": mesh.eigenpair_count}
+    entries = graph.stiffness.tocoo()
+    # An entry for each node tells their number, and netCDF cannot hold an empty array.
+    nodes = np.arange(mesh.size)
+    stiffness = np.r_[entries.data, 0 * nodes], np.r_[entries.row, nodes], np.r_[entries.col, nodes]
+    return {"stiffness": stiffness, "eigenpairs": mesh.eigenpair_count}
+
+
+def _mesh(
+    fixed: Any, eigenpairs: int, points: Any = None, cells: Any = None, stiffness: Any = None
+) -> Mesh:
+    if stiffness is None:
+        geometry = Geometry.of(points, cells)
+    else:
+        matrix = sparse.csr_array((stiffness[0], stiffness[1:]))
+        matrix.eliminate_zeros()
+        geometry = Geometry.of_graph(matrix)
+    mask = None if fixed is None else np.isin(np.arange(len(geometry.points)), fixed)
+    return Mesh.from_geometry(geometry, mask, eigenpairs)
 
 
 def _class_defaults(kind: type) -> dict[str, Any]:

@@ -96,6 +96,9 @@ SCHEMA: dict[str, Row] = {
     "Linear": Row(kernels.Linear, {"variance": "variance"}),
     "Scale": Row(kernels.Scale, {"weights": "weights"}),
     "FourierConv": Row(kernels.FourierConv, {"modes": "modes", "variance": "variance"}),
+    "GraphConv": Row(
+        kernels.GraphConv, {"radii": "radii", "variance": "variance", "absorbing": "absorbing"}
+    ),
     "LocalConv": Row(
         kernels.LocalConv,
         {"radius": "radius", "lengthscale": "lengthscale", "nu": "nu", "variance": "variance"},
@@ -151,7 +154,7 @@ SCHEMA: dict[str, Row] = {
     "EquivariantSpectral": Row(
         EquivariantSpectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)
     ),
-    # A grid is stored as the list of its axes.
+    # A grid is stored as the list of its axes. `encoding.py` says how a mesh is.
     "Axis": Row(
         Axis,
         {

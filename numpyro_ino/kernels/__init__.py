@@ -13,6 +13,7 @@ from numpyro_ino.kernels.activations import (
 )
 from numpyro_ino.kernels.base import Kernel
 from numpyro_ino.kernels.convolutions import FourierConv, LocalConv, MaternConv
+from numpyro_ino.kernels.graph import GraphConv
 from numpyro_ino.kernels.integrals import KernelIntegral, MaternIntegral, MaternPool
 from numpyro_ino.kernels.pointwise import Bias, Coordinates, Linear, Scale
 from numpyro_ino.kernels.residual import Residual
@@ -25,6 +26,7 @@ __all__ = [
     "Coordinates",
     "Erf",
     "FourierConv",
+    "GraphConv",
     "Kernel",
     "KernelIntegral",
     "LeakyReLU",

@@ -16,7 +16,7 @@ from numpyro_ino.checks import check_count
 from numpyro_ino.covariance.forms import Form, Full, Lags
 from numpyro_ino.covariance.pairs import Diagonal, Pairs
 from numpyro_ino.covariance.structure import CovarianceMap, Structure
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.space import Space
 from numpyro_ino.kernels import duals, twins
 from numpyro_ino.kernels.parameters import Scalar, function, parameter, show
 from numpyro_ino.kernels.pointwise import Pointwise
@@ -40,7 +40,7 @@ class Nonlinearity(Pointwise):
     def dual(self, left: Array, right: Array, covariance: Array) -> Array:
         """E φ(a) φ(b), from the summaries of a and b and their covariance."""
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         if not incoming.gaussian:
             raise ValueError(
                 f"{self} must follow a random linear layer, or the result is no Gaussian process. "
@@ -52,30 +52,30 @@ class Nonlinearity(Pointwise):
     def bind(self, diagonal: Form) -> CovarianceMap:
         diagonal = diagonal.materialize()
         assert isinstance(diagonal.pairs, Diagonal)
-        torus, count = diagonal.torus, diagonal.pairs.count
-        spare = (1,) * torus.ndim
+        space, count = diagonal.space, diagonal.pairs.count
+        spare = (1,) * space.ndim
 
         def apply(left: Array, right: Array, pairs: Pairs, values: Array) -> Array:
             return self.dual(pairs.left(left), pairs.right(right), values)
 
         if isinstance(diagonal, Lags):
-            variance = jnp.broadcast_to(diagonal.values[(0,) * (torus.ndim + 1)], count)
+            variance = jnp.broadcast_to(diagonal.values[(0,) * (space.ndim + 1)], count)
             both = self.summarise(jnp.maximum(variance, 0).reshape(*spare, count))
 
             def stationary(form: Form) -> Lags:
                 form = form.materialize()
                 assert isinstance(form, Lags)
-                return Lags(torus, form.pairs, apply(both, both, form.pairs, form.values))
+                return Lags(space, form.pairs, apply(both, both, form.pairs, form.values))
 
             return stationary
 
-        points = tuple(np.indices(torus.shape, sparse=True))
+        points = tuple(np.indices(space.shape, sparse=True))
         variance = diagonal.full().at_every_point()[*points, *points, 0]
-        variance = jnp.maximum(jnp.broadcast_to(variance, (*torus.shape, count)), 0)
-        left = self.summarise(variance.reshape(*torus.shape, *spare, count))
-        right = self.summarise(variance.reshape(*spare, *torus.shape, count))
+        variance = jnp.maximum(jnp.broadcast_to(variance, (*space.shape, count)), 0)
+        left = self.summarise(variance.reshape(*space.shape, *spare, count))
+        right = self.summarise(variance.reshape(*spare, *space.shape, count))
         return lambda form: Full(
-            torus, form.pairs, apply(left, right, form.pairs, form.full().values)
+            space, form.pairs, apply(left, right, form.pairs, form.full().values)
         )
 
     def twin(self, slot: Slot, key: Array) -> Twin:

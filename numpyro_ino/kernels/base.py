@@ -24,11 +24,13 @@ from numpyro_ino.checks import (
 )
 from numpyro_ino.covariance.equivariant import EquivariantOperator
 from numpyro_ino.covariance.forms import Form, Lags
+from numpyro_ino.covariance.mesh import MeshOperator
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.pairing import InputDomain
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.parameters import check_axes, show
@@ -56,8 +58,8 @@ class Kernel(eqx.Module):
     isotropic: ClassVar[bool] = False
 
     @abstractmethod
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        """Describe the output, and refuse an input or a grid that does not suit."""
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        """Describe the output, and refuse an input or a domain that does not suit."""
 
     @abstractmethod
     def bind(self, diagonal: Form) -> CovarianceMap:
@@ -98,36 +100,37 @@ class Kernel(eqx.Module):
         constant = self.separability(Separability.GENERAL) is Separability.CONSTANT
         return self.integrates and constant
 
-    def torus_after(self, torus: Torus) -> Torus:
-        """Where its output lives, if its input lives on `torus`."""
-        return torus.target if self.integrates and torus.target else torus
+    def space_after(self, space: Space) -> Space:
+        """Where its output lives, if its input lives on `space`."""
+        return space.target if self.integrates and space.target else space
 
-    def describe(self, incoming: Structure, torus: Torus) -> Structure:
+    def describe(self, incoming: Structure, space: Space) -> Structure:
         """`structure`, with what is gathered along the way."""
-        output = self.structure(incoming, torus)
-        in_full = not (output.stationary or output.factored)
+        output = self.structure(incoming, space)
+        separability = self.separability(incoming.separability)
+        compact = output.stationary or output.factored or separability is not Separability.GENERAL
         obstacle = output.without_entries if self.has_entries(incoming) else self
         return replace(
             output,
-            costly=incoming.costly or output.costly or in_full,
+            costly=incoming.costly or output.costly or not compact,
             symmetric=incoming.symmetric and output.symmetric and self.symmetric,
             without_entries=incoming.without_entries or obstacle,
-            separability=self.separability(incoming.separability),
+            separability=separability,
         )
 
-    def output_structure(self, channels: int, torus: Torus) -> Structure:
+    def output_structure(self, channels: int, space: Space) -> Structure:
         """That of a whole kernel on inputs with so many channels. It raises if that is invalid."""
-        if torus.target and not self.integrates:
+        if space.target and not self.integrates:
             raise _never_crosses(self)
-        return _gaussian_structure(self, Structure(channels=channels, factored=True), torus)
+        return _gaussian_structure(self, Structure(channels=channels, factored=True), space)
 
     def layers(self) -> Iterator["Kernel"]:
         """The single layers, in the order written."""
         yield self
 
-    def placed_layers(self, torus: Torus) -> Iterator[tuple["Kernel", Torus]]:
-        """Each of `layers` with the torus that it reads, if the kernel's inputs lie on `torus`."""
-        yield self, torus
+    def placed_layers(self, space: Space) -> Iterator[tuple["Kernel", Space]]:
+        """Each of `layers` with the space that it reads, if the kernel's inputs lie on `space`."""
+        yield self, space
 
     def is_invariant(self, group: Group) -> bool:
         """Whether its prior is known to be unchanged by every element of `group`."""
@@ -153,9 +156,10 @@ class Kernel(eqx.Module):
         group = Group(symmetries)
         return Equivariant(self, group, self.is_invariant(group)) if symmetries else self
 
-    def operator(self, *arguments: Any, **options: Any) -> CovarianceOperator:
+    def operator(self, inputs: Any, domain: Domain, *rest: Any, **named: Any) -> CovarianceOperator:
         """Its covariance on some inputs. The arguments are those of `CovarianceOperator`."""
-        return CovarianceOperator(self, *arguments, **options)
+        kind = MeshOperator if isinstance(domain, Mesh) else CovarianceOperator
+        return kind(self, inputs, domain, *rest, **named)
 
     def covariance(
         self, f1: ArrayLike, f2: ArrayLike, grid: Domain | None, *, input_grid: Domain | None = None
@@ -225,9 +229,9 @@ class Kernel(eqx.Module):
         if "__repr__" not in vars(cls):  # or the dataclass machinery would write its own
             cls.__repr__ = Kernel.__repr__  # type: ignore[method-assign]
 
-    def _check_axes(self, torus: Torus, *names: str) -> None:
+    def _check_axes(self, space: Space, *names: str) -> None:
         for name in names:
-            check_axes(self, name, getattr(self, name), torus.ndim)
+            check_axes(self, name, getattr(self, name), space)
 
 
 class Composite(Kernel):
@@ -261,18 +265,18 @@ class Chain(Composite):
     def ends_in_pool(self) -> bool:
         return super().ends_in_pool or self.parts[-1].ends_in_pool
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         for part in self.parts:
-            incoming, torus = part.describe(incoming, torus), part.torus_after(torus)
+            incoming, space = part.describe(incoming, space), part.space_after(space)
         return incoming
 
     def separability(self, incoming: Separability) -> Separability:
         return reduce(lambda state, part: part.separability(state), self.parts, incoming)
 
-    def placed_layers(self, torus: Torus) -> Iterator[tuple[Kernel, Torus]]:
+    def placed_layers(self, space: Space) -> Iterator[tuple[Kernel, Space]]:
         for part in self.parts:
-            yield from part.placed_layers(torus)
-            torus = part.torus_after(torus)
+            yield from part.placed_layers(space)
+            space = part.space_after(space)
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         maps = [self.parts[0].bind(diagonal)]
@@ -305,9 +309,9 @@ class Sum(Composite):
     def ends_in_pool(self) -> bool:
         return any(part.ends_in_pool for part in self.parts)
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         branches = [
-            _gaussian_structure(part, incoming, self._start_of(part, torus)) for part in self.parts
+            _gaussian_structure(part, incoming, self._start_of(part, space)) for part in self.parts
         ]
         return replace(
             next((branch for branch in branches if not branch.stationary), branches[0]),
@@ -323,25 +327,25 @@ class Sum(Composite):
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         def given_to(part: Kernel, form: Form) -> Form:
-            torus = self._start_of(part, form.torus)
-            if torus is form.torus:
+            space = self._start_of(part, form.space)
+            if space is form.space:
                 return form
-            return Lags(torus, form.pairs, jnp.zeros((1,) * (torus.ndim + 2)))
+            return Lags(space, form.pairs, jnp.zeros((1,) * (space.ndim + 2)))
 
         maps = [(part, part.bind(given_to(part, diagonal))) for part in self.parts]
         return lambda form: reduce(add, (branch(given_to(part, form)) for part, branch in maps))
 
-    def placed_layers(self, torus: Torus) -> Iterator[tuple[Kernel, Torus]]:
+    def placed_layers(self, space: Space) -> Iterator[tuple[Kernel, Space]]:
         for part in self.parts:
-            yield from part.placed_layers(self._start_of(part, torus))
+            yield from part.placed_layers(self._start_of(part, space))
 
-    def _start_of(self, part: Kernel, torus: Torus) -> Torus:
+    def _start_of(self, part: Kernel, space: Space) -> Space:
         """Where the sum crosses to another domain, a branch that reads no input starts there."""
-        if not (torus.target and self.integrates) or part.integrates:
-            return torus
+        if not (space.target and self.integrates) or part.integrates:
+            return space
         if part.reads_input:
             raise _never_crosses(part)
-        return torus.target
+        return space.target
 
     def twin(self, slot: Slot, key: Array) -> Twin:
         keys = jax.random.split(key, len(self.parts))
@@ -371,12 +375,12 @@ class Equivariant(Kernel):
     def equivariant(self, *symmetries: Symmetry) -> Kernel:
         return self.kernel.equivariant(*self.group.symmetries, *symmetries)
 
-    def operator(self, *arguments: Any, **options: Any) -> CovarianceOperator:
-        options |= {"group": self.group, "invariant": self.invariant}
-        return EquivariantOperator(self.kernel, *arguments, **options)
+    def operator(self, inputs: Any, domain: Domain, *rest: Any, **named: Any) -> CovarianceOperator:
+        named |= {"group": self.group, "invariant": self.invariant}
+        return EquivariantOperator(self.kernel, inputs, domain, *rest, **named)
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        return self.kernel.describe(incoming, torus)
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        return self.kernel.describe(incoming, space)
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         raise TypeError(f"{self} is no layer: its operator averages whole covariances.")
@@ -388,8 +392,8 @@ class Equivariant(Kernel):
     def layers(self) -> Iterator[Kernel]:
         return self.kernel.layers()
 
-    def placed_layers(self, torus: Torus) -> Iterator[tuple[Kernel, Torus]]:
-        return self.kernel.placed_layers(torus)
+    def placed_layers(self, space: Space) -> Iterator[tuple[Kernel, Space]]:
+        return self.kernel.placed_layers(space)
 
     def twin(self, slot: Slot, key: Array) -> Twin:
         return self.kernel.twin(slot, key)
@@ -402,13 +406,13 @@ def _never_crosses(kernel: Kernel) -> ValueError:
     return ValueError(
         f"The inputs are not on the domain of the outputs, and {kernel} never crosses from one to "
         "the other. Give each branch a MaternIntegral or a MaternPool. If it is meant to be one "
-        "domain, give both grids the same length, origin and boundary."
+        "domain, give both grids the same length, origin and boundary, or both meshes one region."
     )
 
 
-def _gaussian_structure(kernel: Kernel, incoming: Structure, torus: Torus) -> Structure:
+def _gaussian_structure(kernel: Kernel, incoming: Structure, space: Space) -> Structure:
     """The structure of a whole kernel or a branch, which must be a Gaussian process."""
-    structure = kernel.describe(incoming, torus)
+    structure = kernel.describe(incoming, space)
     if not structure.gaussian:
         raise ValueError(
             f"{kernel} is no Gaussian process: a kernel, and each branch of a sum, must end in a "

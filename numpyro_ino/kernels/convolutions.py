@@ -1,5 +1,6 @@
 """Convolutions with random filters."""
 
+import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.expansions import through_filters
 from numpyro_ino.covariance.forms import Form, Full, Lags
-from numpyro_ino.covariance.patches import Patches
-from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.covariance.patches import Patches, space_around
+from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
 from numpyro_ino.domains.axis import along
 from numpyro_ino.domains.products import is_small
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.space import Nodes, Space
+from numpyro_ino.domains.spectral.torus import Torus, as_torus
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.base import Kernel, keeping_stationarity
 from numpyro_ino.kernels.parameters import (
@@ -31,6 +34,7 @@ from numpyro_ino.kernels.parameters import (
 )
 from numpyro_ino.kernels.spectra import aliased_spectra, filter_gains, halve_nyquist, matern_spectra
 from numpyro_ino.kernels.twins import Slot, Twin
+from numpyro_ino.kernels.windows import HermiteWindows
 from numpyro_ino.linalg.matrices import safe_sqrt
 
 
@@ -91,7 +95,12 @@ class StationaryConvolution(Convolution):
     def spectra(self, torus: Torus) -> list[Array]:
         """The coefficients' variances are a product over axes: each axis's, for s = 0…size//2."""
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        if isinstance(space, Nodes):
+            raise ValueError(
+                f"{self} needs shifts, which only a Grid has. On {space.mesh}, use LocalConv or "
+                "GraphConv for a local operator, or MaternIntegral or MaternPool for a global one."
+            )
         return Structure(stationary=True, gaussian=True)
 
     def power(self, torus: Torus) -> list[Array]:
@@ -99,7 +108,7 @@ class StationaryConvolution(Convolution):
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         if isinstance(diagonal, Patches):
-            torus = diagonal.locations.torus
+            torus = as_torus(diagonal.locations.space)
             spectra = map(halve_nyquist, self.spectra(torus), torus.shape)
             covariances = list(map(_times_covariance, spectra, map(jnp.ones, torus.shape)))
             return _on_patches(covariances, self.variance * (torus.volume / torus.size) ** 2)
@@ -134,15 +143,16 @@ class FourierConv(StationaryConvolution):
         self.modes = counts if np.ndim(modes) else counts[0]
         self.variance = check_variance(variance)
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        self._check_axes(torus, "modes")
-        most = [size // 2 for size in torus.shape]
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        structure = super().structure(incoming, space)
+        self._check_axes(space, "modes")
+        most = [size // 2 for size in space.shape]
         if np.any(np.asarray(self.modes) > most):
             raise ValueError(
                 f"{self} has more modes than the grid, whose highest frequency is "
                 f"{most if len(set(most)) > 1 else most[0]}. Lower modes, or use a finer grid."
             )
-        return super().structure(incoming, torus)
+        return structure
 
     def spectra(self, torus: Torus) -> list[Array]:
         return [
@@ -178,9 +188,10 @@ class MaternConv(StationaryConvolution):
         self.nu = check_nu(nu)
         self.variance = check_variance(variance)
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        self._check_axes(torus, "lengthscale", "nu")
-        return super().structure(incoming, torus)
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        structure = super().structure(incoming, space)
+        self._check_axes(space, "lengthscale", "nu")
+        return structure
 
     def spectra(self, torus: Torus) -> list[Array]:
         return matern_spectra(torus, self.lengthscale, self.nu)
@@ -197,7 +208,7 @@ class LocalConv(Convolution):
     """A convolution whose Matérn filter lies under a Gaussian window, which sums to 1.
 
     It keeps stationarity but does not create it: applied to the inputs, it rules out the spectral
-    solver.
+    solver. On a mesh it is the graph neural operator's layer, and its window is a Gaussian density.
 
     Args:
         radius: The window's standard deviation, in the grid's units. At 0 the layer is `Linear`.
@@ -222,9 +233,25 @@ class LocalConv(Convolution):
         self.nu = check_nu(nu)
         self.variance = check_variance(variance)
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        self._check_axes(torus, "radius", "lengthscale", "nu")
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        self._check_axes(space, "radius", "lengthscale", "nu")
+        if isinstance(space, Nodes):
+            if space.mesh.is_graph:
+                raise ValueError(f"{self} needs positions, and a graph has none. Use GraphConv.")
+            incoming = replace(incoming, stationary=False)
         return replace(keeping_stationarity(self, incoming), factored=False)
+
+    def has_entries(self, incoming: Structure) -> bool:
+        return incoming.factored or incoming.separability is Separability.CONSTANT
+
+    def filters(self, space: Space) -> HermiteWindows:
+        """On a mesh, the fixed filters of which the random one is a combination."""
+        assert isinstance(space, Nodes)
+        return HermiteWindows(space.mesh, jnp.asarray(self.radius))
+
+    def _mixing(self, space: Space) -> Array:
+        lengthscale, nu = map(jnp.asarray, (self.lengthscale, self.nu))
+        return self.variance * self.filters(space).mixing(lengthscale, nu)
 
     def windows(self, torus: Torus) -> list[Array]:
         """p(a) on each axis, for the lags 0…size − 1."""
@@ -259,12 +286,17 @@ class LocalConv(Convolution):
         return [jnp.fft.fft2(entry).real for entry in self.filter_covariances(torus)]
 
     def bind(self, diagonal: Form) -> CovarianceMap:
+        space = space_around(diagonal.space)
+        if isinstance(space, Nodes):
+            return through_filters(self.filters(space), self._mixing(space), diagonal)
+        torus = as_torus(space)
+        if isinstance(diagonal, Lags) and diagonal.is_constant:
+            gain = self.variance * math.prod(x[0] for x in self.power(torus))
+            return lambda form: form.scaled(gain)
         if isinstance(diagonal, Patches):
-            torus = diagonal.locations.torus
             spectra = aliased_spectra(torus, self.lengthscale, self.nu)
             covariances = list(map(_times_covariance, spectra, self.windows(torus)))
             return _on_patches(covariances, self.variance)
-        torus = diagonal.torus
         if isinstance(diagonal, Lags):
             gains = self.variance * torus.separable(self.power(torus))
             return lambda form: _filtered(form, gains)
@@ -282,6 +314,8 @@ class LocalConv(Convolution):
         return convolve
 
     def twin(self, slot: Slot, key: Array) -> Twin:
+        if isinstance(slot.space, Nodes):
+            return twins.Combination.draw(self, self._mixing(slot.space), slot, key)
         normals = slot.normal(key, self.variance, slot.torus.shape)
         weights = twins.correlated(normals, aliased_spectra(slot.torus, self.lengthscale, self.nu))
         return twins.WindowedFilter(weights, twins.Fixed(self.radius), slot.torus)

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.covariance.forms import Form, Full, Lags, Separable
+from numpyro_ino.covariance.forms import Form, Full, Lags, NodeSeparable, Separable
+from numpyro_ino.covariance.nodes import NodeCovariance
 from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.space import Nodes, Space
+from numpyro_ino.domains.spectral.torus import Torus, as_torus
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.base import Kernel
 from numpyro_ino.kernels.convolutions import Filter
@@ -30,6 +32,7 @@ from numpyro_ino.kernels.spectra import (
     filter_gains,
     matern_correlation,
     matern_spectra,
+    mesh_matern,
 )
 from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
@@ -51,10 +54,19 @@ class MaternWeighted(Filter):
         spectra = matern_spectra(torus, *self.input_matern)
         return [period**2 * x for period, x in zip(torus.period, spectra, strict=True)]
 
-    def _gains(self, torus: Torus) -> Array:
-        """Those of `Form.pooled`: a sum over frequencies is the value at lag 0, of the cosines."""
+    def _pooling(self, space: Space) -> Callable[[Form], Array]:
+        """The double integral of a covariance on `space` against that of the weights."""
+        if isinstance(space, Nodes):
+            weight = self._input_covariance(space).scaled(self.variance)
+            return lambda form: form.integrated(weight)
+        # A sum over frequencies is the value at lag 0, of the cosines.
+        torus = as_torus(space)
         gains = filter_gains(torus, matern_spectra(torus, *self.input_matern), self.variance)
-        return torus.weights * torus.cosines * gains
+        gains = torus.weights * torus.cosines * gains
+        return lambda form: form.pooled(gains)
+
+    def _input_covariance(self, space: Nodes) -> NodeCovariance:
+        return mesh_matern(space.mesh.padded(), *self.input_matern)
 
     def _twin_spectra(self, torus: Torus) -> list[Array]:
         """The weights meet an interpolant, which has only half of the Nyquist frequency."""
@@ -92,22 +104,24 @@ class MaternPool(MaternWeighted):
     def input_matern(self) -> tuple[PerAxis, PerAxis]:
         return self.lengthscale, self.nu
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        self._check_axes(torus, "lengthscale", "nu")
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        self._check_axes(space, "lengthscale", "nu")
         return Structure(stationary=True, gaussian=True)
 
     def separability(self, incoming: Separability) -> Separability:
         return Separability.CONSTANT
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        gains, torus = self._gains(diagonal.torus), self.torus_after(diagonal.torus)
-        return lambda form: Lags(torus, form.pairs, form.pooled(gains)[(None,) * torus.ndim])
+        pool, space = self._pooling(diagonal.space), self.space_after(diagonal.space)
+        return lambda form: Lags(space, form.pairs, pool(form)[(None,) * space.ndim])
 
     def twin(self, slot: Slot, key: Array) -> Twin:
-        torus = slot.torus
-        normals = slot.normal(key, self.variance, torus.shape)
-        weights = twins.correlated(normals, self._twin_spectra(torus))
-        return twins.Quadrature(weights.reshape(1, torus.size, *weights.shape[-2:]), torus)
+        space, normals = slot.space, slot.normal(key, self.variance, slot.space.shape)
+        if isinstance(space, Nodes):
+            weights = twins.correlated_on_mesh(normals, [self._input_covariance(space)])
+        else:
+            weights = twins.correlated(normals, self._twin_spectra(slot.torus))
+        return twins.Quadrature(weights.reshape(1, space.size, *weights.shape[-2:]), space)
 
 
 class MaternIntegral(MaternWeighted):
@@ -147,12 +161,14 @@ class MaternIntegral(MaternWeighted):
         self.input_lengthscale = input_lengthscale
         self.input_nu = None if input_nu is None else check_nu(input_nu, "input_nu")
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         # Scalar outputs have no position, and `lengthscale` and `nu` then serve the input alone.
-        if (output := self.torus_after(torus)).ndim:
+        if (output := self.space_after(space)).ndim:
             self._check_axes(output, "lengthscale", "nu")
         for name, value in zip(("input_lengthscale", "input_nu"), self.input_matern, strict=True):
-            check_axes(self, name, value, torus.ndim)
+            check_axes(self, name, value, space)
+        if isinstance(output, Nodes):
+            return Structure(gaussian=True, cause=self)
         return Structure(stationary=True, gaussian=True)
 
     def separability(self, incoming: Separability) -> Separability:
@@ -164,20 +180,27 @@ class MaternIntegral(MaternWeighted):
         return lengthscale, self.nu if self.input_nu is None else self.input_nu
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        gains, torus = self._gains(diagonal.torus), self.torus_after(diagonal.torus)
-        correlation = matern_correlation(torus, self.lengthscale, self.nu)
+        pool, space = self._pooling(diagonal.space), self.space_after(diagonal.space)
+        if isinstance(space, Nodes):
+            between_nodes = mesh_matern(space.mesh, self.lengthscale, self.nu)
+            return lambda form: NodeSeparable(space, form.pairs, pool(form), between_nodes)
+        correlation = matern_correlation(as_torus(space), self.lengthscale, self.nu)
 
         def integrate(form: Form) -> Separable:
-            level = form.pooled(gains)
-            return Separable(torus, form.pairs, correlation * level, level, correlation)
+            level = pool(form)
+            return Separable(space, form.pairs, correlation * level, level, correlation)
 
         return integrate
 
     def twin(self, slot: Slot, key: Array) -> Twin:
-        torus = slot.torus
-        spectra = aliased_spectra(torus, self.lengthscale, self.nu) + self._twin_spectra(torus)
-        weights = twins.correlated(slot.normal(key, self.variance, torus.shape * 2), spectra)
-        return twins.Quadrature(weights.reshape(torus.size, torus.size, *weights.shape[-2:]), torus)
+        space, normals = slot.space, slot.normal(key, self.variance, slot.space.shape * 2)
+        if isinstance(space, Nodes):
+            own = mesh_matern(space.mesh, self.lengthscale, self.nu)
+            weights = twins.correlated_on_mesh(normals, [own, self._input_covariance(space)])
+        else:
+            spectra = aliased_spectra(slot.torus, self.lengthscale, self.nu)
+            weights = twins.correlated(normals, spectra + self._twin_spectra(slot.torus))
+        return twins.Quadrature(weights.reshape(space.size, space.size, *weights.shape[-2:]), space)
 
 
 class KernelIntegral(Kernel):
@@ -204,50 +227,47 @@ class KernelIntegral(Kernel):
     def __init__(self, fn: Callable[[Array, Array, Array, Array], Array]) -> None:
         self.fn = function("KernelIntegral", fn, "fn(z1, x1, z2, x2)")
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         require_memory(
-            24 * torus.size**4,
-            f"{self} on {torus.size} points",
+            24 * space.size**4,
+            f"{self} on {space.size} points",
             "Use a coarser grid, or MaternIntegral or MaternConv.",
         )
         return Structure(gaussian=True, cause=self)
 
-    def table(self, torus: Torus) -> Array:
-        """`fn` at all points of the torus, `(size,) * 4` in the order of its arguments."""
-        points = np.stack(np.meshgrid(*torus.coordinates, indexing="ij"), -1).reshape(
-            torus.size, -1
-        )
-        fn = self.fn
+    def table(self, space: Space) -> Array:
+        """`fn` at all points of the space, `(size,) * 4` in the order of its arguments."""
+        fn, points = self.fn, space.points
         for argument in reversed(range(4)):
             fn = jax.vmap(fn, tuple(0 if k == argument else None for k in range(4)))
         table = fn(*[jnp.asarray(points)] * 4)
-        if table.size != torus.size**4:
+        if table.size != space.size**4:
             raise ValueError(
                 f"{self}: fn must return one number, but returns shape {table.shape[4:]}. Its "
                 "arguments are coordinate vectors: sum or multiply over their entries."
             )
-        return table.reshape((torus.size,) * 4)
+        return table.reshape((space.size,) * 4)
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        torus = diagonal.torus
-        table = self.table(torus) * (torus.volume / torus.size) ** 2
+        space = diagonal.space
+        table = self.table(space) * np.outer(space.cell_volumes, space.cell_volumes)[:, None]
 
         def integrate(form: Form) -> Full:
             values = form.full().at_every_point()
             tile = values.shape[-2:]
-            values = values.reshape(torus.size, torus.size, *tile)
+            values = values.reshape(space.size, space.size, *tile)
             values = jnp.einsum("zxwy,xy...->zw...", table, values)
-            return Full(torus, form.pairs, values.reshape(torus.shape * 2 + tile))
+            return Full(space, form.pairs, values.reshape(space.shape * 2 + tile))
 
         return integrate
 
     def twin(self, slot: Slot, key: Array) -> Twin:
-        size = slot.torus.size
-        covariance = jnp.asarray(self.table(slot.torus), float).reshape(size**2, size**2)
+        size = slot.space.size
+        covariance = jnp.asarray(self.table(slot.space), float).reshape(size**2, size**2)
         weights = jnp.tensordot(
             _covariance_factor(self, covariance), slot.normal(key, 1.0, (size**2,)), 1
         )
-        return twins.Quadrature(weights.reshape(size, size, *weights.shape[-2:]), slot.torus)
+        return twins.Quadrature(weights.reshape(size, size, *weights.shape[-2:]), slot.space)
 
 
 def _covariance_factor(kernel: Kernel, covariance: Array) -> Array:

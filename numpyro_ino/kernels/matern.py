@@ -9,6 +9,7 @@ The caller checks that `lengthscale` and `nu` are positive.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ def spectrum(
         >>> spectrum(np.arange(-2, 3), 1.0, 0.1, 1.5).shape
         (5,)
     """
-    lengthscale, nu = _as_floats(lengthscale, nu)
+    lengthscale, nu = as_floats(lengthscale, nu)
     total = _lattice_sums(1, period, lengthscale, nu)[0]
     return _density(frequencies, period, lengthscale, nu) / total
 
@@ -51,12 +52,12 @@ def aliased_spectrum(
         >>> jnp.fft.irfft(aliased_spectrum(8, 1.0, 0.1, 1.5), 8, norm="forward").shape
         (8,)
     """
-    sums = _lattice_sums(size, period, *_as_floats(lengthscale, nu))
+    sums = _lattice_sums(size, period, *as_floats(lengthscale, nu))
     multiplicity = np.where(2 * np.arange(size // 2 + 1) % size == 0, 1, 2)
     return sums / jnp.sum(sums * multiplicity.astype(sums.dtype))
 
 
-def _as_floats(lengthscale: ScalarLike, nu: ScalarLike) -> tuple[Array, Array]:
+def as_floats(lengthscale: Any, nu: Any) -> tuple[Array, Array]:
     """Cast to one float type, and cap ν where only rounding error separates it from infinity."""
     dtype = jnp.result_type(float, lengthscale, nu)
     cap = 1 / jnp.finfo(dtype).eps

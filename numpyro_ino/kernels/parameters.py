@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import as_floats
+from numpyro_ino.domains.space import Nodes, Space
 from numpyro_ino.precision import is_concrete
 
 Scalar: TypeAlias = float | Array
@@ -53,9 +54,15 @@ def check_nu(value: PerAxis, name: str = "nu") -> Any:
     return parameter(name, value, "positive", vector_over="axis")
 
 
-def check_axes(owner: Any, name: str, value: Any, ndim: int) -> None:
+def check_axes(owner: Any, name: str, value: Any, space: Space) -> None:
     """Raise ValueError unless the `owner`'s `value` is one number, or one for each of the axes."""
-    if (shape := np.shape(value)) not in ((), (ndim,)):
+    shape, ndim = np.shape(value), space.ndim
+    if shape and isinstance(space, Nodes):
+        raise ValueError(
+            f"{owner}: {name} has shape {shape}, but a mesh has no axes. Give one number. To "
+            "stretch one direction, scale that coordinate of the mesh's points."
+        )
+    if shape not in ((), (ndim,)):
         raise ValueError(
             f"{owner}: {name} has shape {shape}, but the grid has {ndim} axes. A vector means one "
             "value per axis; for a batch of kernels, use jax.vmap."

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.expansions import Expansion
 from numpyro_ino.covariance.forms import Features, Form, Lags
+from numpyro_ino.covariance.operator import inputs_form
 from numpyro_ino.covariance.pairs import Diagonal
-from numpyro_ino.covariance.patches import Patches, PointTorus
+from numpyro_ino.covariance.patches import Patches, Point
 from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.space import Nodes, Space
+from numpyro_ino.domains.spectral.torus import as_torus
 from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.base import Kernel, keeping_stationarity
@@ -35,7 +38,7 @@ class Pointwise(Kernel):
 class PointwiseLinear(Pointwise):
     """A random linear layer that acts on each point alone. It keeps stationarity."""
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         return replace(keeping_stationarity(self, incoming), factored=False)
 
 
@@ -52,7 +55,7 @@ class Linear(PointwiseLinear):
     def __init__(self, variance: Scalar = 1) -> None:
         self.variance = check_variance(variance)
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         return keeping_stationarity(self, incoming)  # a multiple of the inputs' is still factored
 
     def separability(self, incoming: Separability) -> Separability:
@@ -80,15 +83,15 @@ class Bias(Pointwise):
 
     reads_input: ClassVar[bool] = False
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         return Structure(stationary=True, gaussian=True)
 
     def separability(self, incoming: Separability) -> Separability:
         return Separability.CONSTANT
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        values = jnp.full((1,) * (diagonal.torus.ndim + 2), self.variance, float)
-        return lambda form: Lags(form.torus, form.pairs, values)
+        values = jnp.full((1,) * (diagonal.space.ndim + 2), self.variance, float)
+        return lambda form: Lags(form.space, form.pairs, values)
 
     def twin(self, slot: Slot, key: Array) -> Twin:
         return twins.Constant(replace(slot, fan_in=1).normal(key, self.variance)[0])
@@ -109,7 +112,7 @@ class Scale(Pointwise):
     def __init__(self, weights: PerAxis) -> None:
         self.weights = parameter("weights", weights, "finite", vector_over="channel")
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
         if incoming.channels is None:
             raise ValueError(
                 f"{self} weighs the input channels, so it must start a branch on the inputs. To "
@@ -123,7 +126,7 @@ class Scale(Pointwise):
         return incoming
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        assert isinstance(diagonal, Features | Patches)
+        assert isinstance(diagonal, Features | Expansion | Patches)
         # Walls repeat the channels, once for each extension.
         squares = jnp.resize(jnp.square(jnp.asarray(self.weights)), diagonal.weights.shape)
         return lambda form: form.scaled(squares)
@@ -139,7 +142,7 @@ class Coordinates(Pointwise):
     """Replace the inputs by channels that give the position, at the start of a branch.
 
     They are a cosine and a sine per axis, of one turn round a periodic axis and half a turn between
-    walls.
+    walls. On a mesh they make half a turn across its range of each coordinate.
 
     Examples:
         >>> Linear() + (Coordinates() >> Linear())
@@ -148,10 +151,12 @@ class Coordinates(Pointwise):
 
     reads_input: ClassVar[bool] = False
 
-    def structure(self, incoming: Structure, torus: Torus) -> Structure:
-        if not torus.ndim:
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        if not space.ndim:
             raise ValueError("Scalars have no position, so leave Coordinates out here.")
-        return Structure(channels=2 * torus.ndim, factored=True)
+        if not (count := self.channel_count(space)):
+            raise ValueError("A graph's nodes have no position, so leave Coordinates out here.")
+        return Structure(channels=count, factored=True)
 
     def separability(self, incoming: Separability) -> Separability:
         return Separability.GENERAL
@@ -160,31 +165,34 @@ class Coordinates(Pointwise):
         return False  # a mirror mixes the cosine and the sine, which a `Scale` may tell apart
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        if isinstance(diagonal.torus, PointTorus):
-            locations = diagonal.torus.locations
+        if isinstance(diagonal.space, Point):
+            locations = diagonal.space.locations
             patches = Patches.of(
-                locations.in_function(self.channels(locations.torus)), diagonal.pairs
+                locations.in_function(self.channels(locations.space)), diagonal.pairs
             )
             return lambda form: replace(patches, pairs=form.pairs)
         assert isinstance(diagonal.pairs, Diagonal)
-        channels = self.channels(diagonal.torus)
+        channels = self.channels(diagonal.space)
         functions = jnp.broadcast_to(channels, (diagonal.pairs.count, *channels.shape))
-        features = Features.of(functions, diagonal.torus, diagonal.pairs)
+        features = inputs_form(functions, diagonal.space, diagonal.pairs)
         return lambda form: replace(features, pairs=form.pairs)
 
     def twin(self, slot: Slot, key: Array) -> Twin:
-        return twins.Position(slot.torus)
+        return twins.Position(slot.space)
 
     def twin_channels(self, slot: Slot) -> int:
-        return 2 * slot.torus.ndim
+        return self.channel_count(slot.space)
 
     @staticmethod
-    def channels(torus: Torus) -> np.ndarray:
-        """The channels, `(*torus.shape, 2·ndim)`."""
-        angles = [
-            2 * np.pi * (index + shift) / size
-            for index, shift, size in zip(
-                np.indices(torus.shape), torus.shift, torus.shape, strict=True
-            )
-        ]
+    def channel_count(space: Space) -> int:
+        return 2 * (space.mesh.coordinates.shape[1] if isinstance(space, Nodes) else space.ndim)
+
+    @staticmethod
+    def channels(space: Space) -> np.ndarray:
+        """The channels, `(*space.shape, channel_count)`."""
+        if isinstance(space, Nodes):
+            angles = list(space.angles.T)
+        else:
+            axes = zip(np.indices(space.shape), as_torus(space).shift, space.shape, strict=True)
+            angles = [2 * np.pi * (index + shift) / size for index, shift, size in axes]
         return np.stack([wave(angle) for angle in angles for wave in (np.cos, np.sin)], axis=-1)

@@ -5,7 +5,10 @@ from typing import Any
 import equinox as eqx
 from jax import Array
 
+from numpyro_ino.covariance.nodes import NodeCovariance
+from numpyro_ino.covariance.operator import space_of
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.kernels.parameters import (
     PerAxis,
@@ -16,7 +19,7 @@ from numpyro_ino.kernels.parameters import (
     check_variance,
     show,
 )
-from numpyro_ino.kernels.spectra import matern_correlation
+from numpyro_ino.kernels.spectra import matern_correlation, mesh_matern
 
 
 class Residual(eqx.Module):
@@ -48,6 +51,10 @@ class Residual(eqx.Module):
         """Its covariance by lag, `(*torus.lag_shape, 1, 1)`."""
         return self.variance * matern_correlation(torus, self.lengthscale, self.nu)
 
+    def between_nodes(self, mesh: Mesh) -> NodeCovariance:
+        """Its covariance on a mesh."""
+        return mesh_matern(mesh, self.lengthscale, self.nu).scaled(self.variance)
+
     def __repr__(self) -> str:
         return f"Residual({show(self.lengthscale)}, {show(self.nu)}, {show(self.variance)})"
 
@@ -61,5 +68,5 @@ def check_residual(residual: Any, domain: Domain) -> None:
             f"residual must be a Residual(lengthscale, nu, variance), not {type(residual).__name__}"
             ". Independent noise goes in noise=."
         )
-    check_axes(residual, "lengthscale", residual.lengthscale, domain.ndim)
-    check_axes(residual, "nu", residual.nu, domain.ndim)
+    check_axes(residual, "lengthscale", residual.lengthscale, space_of(domain))
+    check_axes(residual, "nu", residual.nu, space_of(domain))

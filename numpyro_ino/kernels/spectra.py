@@ -1,10 +1,14 @@
-"""Matérn spectra on each axis of a torus, and the gains of filters that have them."""
+"""Matérn spectra on a mesh and on each axis of a torus, and the gains of filters that have them."""
 
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.nodes import NodeCovariance
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.kernels import matern
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, on_axis
@@ -30,6 +34,18 @@ def matern_correlation(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> Array
     """The Matérn correlation by lag, `(*torus.lag_shape, 1, 1)`."""
     spectrum = torus.size * torus.separable(aliased_spectra(torus, lengthscale, nu))
     return torus.synthesise((spectrum * torus.cosines)[..., None, None])
+
+
+def mesh_matern(mesh: Mesh, lengthscale: PerAxis, nu: PerAxis) -> NodeCovariance:
+    """The Matérn correlation on a mesh. The weighted mean of its diagonal is 1."""
+    pairs, (scale, smoothness) = mesh.eigenpairs(), matern.as_floats(lengthscale, nu)
+    with np.errstate(divide="ignore"):
+        log_values = np.log(np.r_[pairs.values, pairs.omitted])
+    log_ratio = log_values + (2 * jnp.log(scale) - jnp.log(2 * smoothness))
+    log_density = -(smoothness + mesh.dimension / 2) * jax.nn.softplus(log_ratio)
+    shares = jax.nn.softmax(log_density + np.log(np.r_[np.ones(len(pairs.values)), pairs.counts]))
+    kept, omitted = jnp.split(mesh.volume * shares, [len(pairs.values)])
+    return NodeCovariance(mesh, kept, omitted.sum() / mesh.weights[mesh.free].sum())
 
 
 def filter_gains(torus: Torus, spectra: Sequence[Array], variance: Scalar) -> Array:

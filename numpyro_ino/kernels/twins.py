@@ -1,7 +1,7 @@
 """The parts of finite operators: layers with given weights, and the slots that they are drawn in.
 
-A twin maps `(n, *torus.shape, in)` to `(n, *torus.shape, out)`. Twins act on functions, and share
-none of the arithmetic of covariances but the Matérn spectrum. So each side is a check on the other.
+A twin maps `(n, *space.shape, in)` to `(n, *space.shape, out)`. Twins act on functions, and share
+with covariances only their spectra and fixed filters. So each side is a check on the other.
 """
 
 import math
@@ -17,11 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.nodes import NodeCovariance
 from numpyro_ino.domains.axis import along
-from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.space import Nodes, Space
+from numpyro_ino.domains.spectral.torus import Torus, as_torus
 from numpyro_ino.kernels import matern
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, on_axis
-from numpyro_ino.linalg.matrices import safe_sqrt
+from numpyro_ino.linalg.matrices import eigh, safe_sqrt
 from numpyro_ino.memory import require_memory
 
 # Up to this many frequencies, a matrix product beats an inverse FFT of the zero-padded spectrum.
@@ -32,10 +34,15 @@ _MOST_SUMMED_FREQUENCIES = 32
 class Slot:
     """A layer's place in an operator: the channels it gets, and those it gives if it is random."""
 
-    torus: Torus
+    space: Space
     width: int
     fan_in: int
     fan_out: int
+
+    @property
+    def torus(self) -> Torus:
+        """`space`, for a layer that needs shifts."""
+        return as_torus(self.space)
 
     def normal(self, key: Array, variance: Scalar, shape: Sequence[int] = ()) -> Array:
         """Independent weights `(*shape, fan_in, fan_out)`, of `variance` over the fan-in."""
@@ -135,15 +142,18 @@ class Scaling(Twin):
 
 
 class Position(Twin):
-    """A cosine and a sine of one turn round each axis, whatever the input."""
+    """A cosine and a sine of the position along each axis, whatever the input."""
 
-    torus: Torus = eqx.field(static=True)
+    space: Space = eqx.field(static=True)
 
     def __call__(self, values: Array) -> Array:
-        torus = self.torus
-        turns = [torus.cells(k, x) / torus.shape[k] for k, x in enumerate(torus.coordinates)]
-        angles = 2 * np.pi * np.stack(np.meshgrid(*turns, indexing="ij"), axis=-1)
-        waves = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(*torus.shape, -1)
+        if isinstance(space := self.space, Nodes):
+            angles = space.angles
+        else:
+            torus = as_torus(space)
+            turns = [torus.cells(k, x) / torus.shape[k] for k, x in enumerate(torus.coordinates)]
+            angles = 2 * np.pi * np.stack(np.meshgrid(*turns, indexing="ij"), axis=-1)
+        waves = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(*space.shape, -1)
         return jnp.broadcast_to(waves.astype(values.dtype), (len(values), *waves.shape))
 
 
@@ -225,13 +235,36 @@ class Quadrature(Twin):
     """
 
     weights: Array
-    torus: Torus = eqx.field(static=True)
+    space: Space = eqx.field(static=True)
 
     def __call__(self, values: Array) -> Array:
-        flat = values.reshape(len(values), self.torus.size, -1)
+        flat = values.reshape(len(values), self.space.size, -1)
+        flat *= self.space.cell_volumes[:, None].astype(flat.dtype)
         sums = jnp.einsum("zxio,nxi->nzo", self.weights, flat)
         sums = jnp.broadcast_to(sums, (*flat.shape[:2], sums.shape[-1]))
-        return self.torus.volume / self.torus.size * sums.reshape(*values.shape[:-1], -1)
+        return sums.reshape(*values.shape[:-1], -1)
+
+
+class Combination(Twin):
+    """A sum over the fixed `filters` of a layer, each with its `weights` `(filters, in, out)`."""
+
+    weights: Array
+    layer: Fixed = eqx.field(static=True)
+    space: Space = eqx.field(static=True)
+
+    @classmethod
+    def draw(cls, layer: Any, mixing: Array, slot: Slot, key: Array) -> "Combination":
+        """With weights whose covariance between the filters is `mixing`."""
+        variances, vectors = eigh(mixing)
+        root = (vectors * safe_sqrt(variances)) @ vectors.T
+        weights = jnp.tensordot(root, slot.normal(key, 1.0, (len(mixing),)), 1)
+        return cls(weights, Fixed(layer), slot.space)
+
+    def __call__(self, values: Array) -> Array:
+        by_point = values.reshape(len(values), self.space.size, -1).swapaxes(0, 1)
+        filtered = self.layer.value.filters(self.space)(by_point.reshape(len(by_point), -1))
+        mixed = jnp.einsum("fxni,fio->nxo", filtered.reshape(-1, *by_point.shape), self.weights)
+        return mixed.reshape(*values.shape[:-1], -1)
 
 
 def two_sided_spectra(torus: Torus, lengthscale: PerAxis, nu: PerAxis) -> list[Array]:
@@ -251,6 +284,20 @@ def correlated(normals: Array, spectra: Sequence[Array]) -> Array:
         size = normals.shape[k]
         gain = along(safe_sqrt(size * spectrum), k, normals.ndim)
         normals = jnp.fft.irfft(gain * jnp.fft.rfft(normals, axis=k), size, axis=k)
+    return normals
+
+
+def correlated_on_mesh(normals: Array, covariances: Sequence[NodeCovariance]) -> Array:
+    """Turn white noise into a process with one covariance for each leading axis."""
+    for k, covariance in enumerate(covariances):
+        # With Φ = QR, the root is that of a small matrix within Q, and of the nugget outside it.
+        q, r = np.linalg.qr(covariance.mesh.eigenpairs().vectors)
+        variances, vectors = eigh((r * covariance.spectrum) @ r.T)
+        white = safe_sqrt(covariance.nugget)
+        within = (vectors * (safe_sqrt(variances + covariance.nugget) - white)) @ vectors.T
+        values = jnp.moveaxis(normals, k, -1)
+        values = white * covariance.mesh.free * values + values @ q @ within @ q.T
+        normals = jnp.moveaxis(values, -1, k)
     return normals
 
 

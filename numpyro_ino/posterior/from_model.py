@@ -12,7 +12,6 @@ from numpyro.infer import SVI, Predictive
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.distributions.ensemble import Ensemble
-from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.inference.calibration import Calibration, fit_calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.replay import Replay, without_repeats
@@ -43,7 +42,7 @@ def replayed_fields(
         sizes = dict(zip(axes, shape, strict=True))
         own = {dim: draws.labels(dim, size) for dim, size in sizes.items() if dim in draws.coords}
         example = xarray.DataArray(np.broadcast_to(0, shape), own, axes, replay.site)
-        labels = Labels.of(replay.site, example, as_grid(process.domain), in_order=True)
+        labels = Labels.of(replay.site, example, process.domain, in_order=True)
     return {
         "_ensemble": ensemble,
         "_draws": draws,

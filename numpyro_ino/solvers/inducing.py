@@ -224,9 +224,7 @@ class InducingFactor(Factor):
             return values * ~domain.fixed[..., None]
 
         mean = interpolated(uncertain.T @ self.whitened)
-        if not joint and all(
-            map(np.array_equal, domain.axis_coordinates, training.axis_coordinates)
-        ):
+        if not joint and training.same_nodes(domain):
             variance = covariance.diagonal_entries(at) - jnp.sum(features**2 - uncertain**2, 0)
             return Moments(mean, interpolated(jnp.maximum(variance, 0))[..., 0])
         prior = jax.vmap(covariance.entries)(at.reshape(count, -1))

@@ -2,41 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.domains.axis import outer_product
+from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.spectral.harmonics import Harmonics, harmonics
 
 
 @dataclass(frozen=True)
-class Torus:
+class Torus(Space):
     """A periodic grid. Every tuple has one entry per axis.
 
     Attributes:
         start: The coordinate of the first point.
         shift: The distance from the domain's edge to the first point, in cells.
         even: Whether covariances are known to be even in the lag, as they are between walls.
-        target: The outputs' torus, if this is the inputs' and the two are different domains.
+        dirichlet: Whether the outputs are fixed at the walls.
     """
 
-    shape: tuple[int, ...]
     period: tuple[float, ...]
     start: tuple[float, ...]
     shift: tuple[float, ...]
     even: tuple[bool, ...]
-    target: "Torus | None" = field(default=None, kw_only=True)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    dirichlet: tuple[bool, ...]
 
     @property
     def volume(self) -> float:
@@ -48,6 +40,14 @@ class Torus:
             start + np.arange(size) * period / size
             for start, size, period in zip(self.start, self.shape, self.period, strict=True)
         )
+
+    @property
+    def points(self) -> np.ndarray:
+        return np.stack(np.meshgrid(*self.coordinates, indexing="ij"), -1).reshape(self.size, -1)
+
+    @property
+    def cell_volumes(self) -> np.ndarray:
+        return np.full(self.size, self.volume / self.size)
 
     @property
     def harmonics(self) -> tuple[Harmonics, ...]:
@@ -101,3 +101,13 @@ class Torus:
         for factor, axis in zip(factors, self.harmonics, strict=True):
             product = product[..., None] * factor[axis.frequency]
         return product
+
+
+def as_torus(space: Space) -> Torus:
+    """`space`, for a layer that needs shifts."""
+    if not isinstance(space, Torus):
+        raise TypeError(
+            "This layer needs a uniform Grid. On a Mesh, use LocalConv, GraphConv, MaternIntegral "
+            "or MaternPool."
+        )
+    return space

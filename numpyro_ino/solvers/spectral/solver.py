@@ -66,6 +66,8 @@ class Spectral(Solver):
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure
     ) -> str | None:
         structure, missing = covariance.structure, noise_structure.missing
+        if not isinstance(covariance.domain, Grid):
+            return 'a mesh has no Fourier modes. Use solver="auto"'
         if not structure.stationary:
             return (
                 f"it needs a stationary kernel, and {structure.cause} keeps this one from being "

@@ -1,0 +1,1 @@
+"""Meshes, point clouds and graphs: their cells, their Laplacian, and interpolation on them."""
