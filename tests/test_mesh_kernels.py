@@ -215,10 +215,10 @@ def test_derivatives_against_differences(mesh):
 
 def test_wide_twins_agree_with_the_limit():
     def sample(key):
-        return ino.FiniteNO(DEEP, MESH, 8, in_channels=2, out_channels=8, key=key)(F)
+        return ino.FiniteNO(DEEP, MESH, 8, in_channels=2, out_channels=40, key=key)(F)
 
-    draws = np.asarray(jax.jit(lambda keys: jax.lax.map(sample, keys))(jax.random.split(KEY, 400)))
-    estimate = np.einsum("kixc,kjyc->ixjy", draws, draws, optimize=True) / (400 * 8)
+    draws = np.asarray(jax.jit(lambda keys: jax.lax.map(sample, keys))(jax.random.split(KEY, 300)))
+    estimate = np.einsum("kixc,kjyc->ixjy", draws, draws, optimize=True) / (300 * 40)
     expected = DEEP.covariance(F, F, MESH)
     assert np.linalg.norm(estimate - expected) < 0.05 * np.linalg.norm(expected)
 

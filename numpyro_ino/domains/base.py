@@ -38,6 +38,16 @@ class Domain(ABC):
     def free(self) -> np.ndarray:
         """False at the nodes whose output the boundary, or another node, determines."""
 
+    @property
+    @abstractmethod
+    def bounded_axes(self) -> list[bool]:
+        """For each axis of `shape`, whether it has ends, so that shifts are no symmetry."""
+
+    @property
+    @abstractmethod
+    def fixed_axes(self) -> list[bool]:
+        """For each axis of `shape`, whether a boundary along it fixes the outputs."""
+
     @abstractmethod
     def covers(self, other: "Domain") -> bool:
         """Whether `other` has nodes in the same region, with the same boundary."""

@@ -152,6 +152,14 @@ class Grid(Domain):
         """The multiple of the noise variance at each point: it differs from 1 on walls only."""
         return outer_product(axis.noise_factor for axis in self.axes)
 
+    @property
+    def bounded_axes(self) -> list[bool]:
+        return [axis.walled for axis in self.axes]
+
+    @property
+    def fixed_axes(self) -> list[bool]:
+        return [axis.boundary == "dirichlet" for axis in self.axes]
+
     def covers(self, other: Domain) -> bool:
         alike = isinstance(other, Grid) and self.ndim == other.ndim
         return alike and all(map(Axis.covers, self.axes, as_grid(other).axes))

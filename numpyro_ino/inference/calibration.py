@@ -193,7 +193,7 @@ def fit_calibration(
     shares = np.nan_to_num(_scores(np.sqrt(noise) + 0 * scores, latent + noise) ** 2)
     axes = tuple(range(scores.ndim - 1))
     noise_share = shares.sum(axes) / np.maximum(np.isfinite(scores).sum(axes), 1)
-    spectrum, white = error_spectrum(scores, noise_share, as_grid(domain))
+    spectrum, white = error_spectrum(scores, noise_share, domain)
     if group and spectrum is not None:
         orders = [[k for k, _ in g.steps(domain.ndim)] for g in group.elements]
         spectrum = np.mean([spectrum.transpose(*order, -1) for order in orders], 0)

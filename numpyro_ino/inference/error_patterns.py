@@ -68,7 +68,7 @@ def _averages(functions: Array, domain: Domain) -> Array:
     return jnp.stack([domain.local_average(functions, window) for window in _WINDOWS])
 
 
-def error_spectrum(scores: np.ndarray, noise_share: np.ndarray, grid: Grid) -> tuple[Any, Any]:
+def error_spectrum(scores: np.ndarray, noise_share: np.ndarray, grid: Domain) -> tuple[Any, Any]:
     """The spectrum of a stationary process that correlates as the scores do, apart from the noise.
 
     Args:
@@ -78,7 +78,9 @@ def error_spectrum(scores: np.ndarray, noise_share: np.ndarray, grid: Grid) -> t
         Its variance at each size of frequency, `(*frequencies, channels)`; and the share of the
         model's noise that is really white. Both are None with too few functions or no modes.
     """
-    if len(scores) < FEWEST_FUNCTIONS or not grid.ndim or "padded" in grid.boundary:
+    if len(scores) < FEWEST_FUNCTIONS or not isinstance(grid, Grid):
+        return None, None
+    if not grid.ndim or "padded" in grid.boundary:
         return None, None
     seen = np.isfinite(scores)
     if not seen.reshape(-1, scores.shape[-1]).any(0).all():

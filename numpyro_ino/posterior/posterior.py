@@ -227,7 +227,9 @@ class Posterior:
             parameters: `(n_new, p)`, if `fit` was given any.
             grid: That of the new inputs and outputs, if it is not the training grid. A surrogate
                 from `fit` interpolates the inputs to the training grid. Where the inputs have a
-                domain of their own, it moves only the outputs.
+                domain of their own, it moves only the outputs. After training on a mesh it may be
+                another mesh, or `Mesh(points)` for any points within; the inputs may then stay on
+                the training mesh.
             loc, noise: Those of the new outputs, before any transform. They are required where they
                 varied by function in training. Each may be a function of one draw's samples, as in
                 `loc=lambda s: s["slope"] * inputs`. A surrogate from `fit` has no `loc`.
@@ -545,7 +547,7 @@ class Posterior:
 
     @cached_property
     def _input_range(self) -> InputRange:
-        return InputRange.of(np.asarray(self._ensemble.processes.inputs[0]))
+        return InputRange.of(np.asarray(self._ensemble.processes.inputs[0]), self._inputs_on)
 
     @property
     def _inputs_on(self) -> Domain:

@@ -30,7 +30,7 @@ def read_domains(inputs: Any, outputs: Any, grid: Any, input_grid: Any) -> tuple
     if grid is ...:
         if not isinstance(outputs, xarray.DataArray):
             raise TypeError(
-                "fit needs the outputs' grid: pass grid=Grid(...), or grid=None if they are "
+                "fit needs the outputs' grid: pass a Grid or a Mesh, or grid=None if they are "
                 "scalars, or give the outputs as an xarray DataArray with coordinates."
             )
         outputs, grid = _with_grid("outputs", outputs, inputs, ())

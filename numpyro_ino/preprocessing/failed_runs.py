@@ -11,6 +11,7 @@ import numpy as np
 
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.mesh.mesh import Mesh
 
 # What simulators, loggers and netCDF write in place of a value.
 _FILL_VALUES = (-999.9, -999, 999, -9999, 9999, -99999, 99999, -32767, -32768, 1e20, 1e30, 9.969e36)
@@ -140,8 +141,19 @@ def _dropped(channel: np.ndarray, domain: Domain) -> np.ndarray:
     rare = 0 < with_zeros.sum() <= max(_RARE * len(channel), 1)
     if not rare or len(np.unique(seen)) < 0.9 * seen.size:
         return np.zeros(len(channel), bool)
-    for position, size in enumerate(domain.shape, start=1):
-        if size > 3:
-            before, after = (np.roll(channel, side, position) for side in (1, -1))
-            zeros &= (before * after > 0) & (np.abs(before - after) < np.abs(before + after) / 2)
+    for before, after in _surroundings(channel, domain):
+        zeros &= (before * after > 0) & (np.abs(before - after) < np.abs(before + after) / 2)
     return zeros.reshape(len(zeros), -1).any(1)
+
+
+def _surroundings(channel: np.ndarray, domain: Domain) -> Iterator[tuple[np.ndarray, ...]]:
+    """Each node's two neighbours along each axis; on a mesh, its least and its greatest."""
+    if not isinstance(domain, Mesh):
+        for position in 1 + np.flatnonzero(np.array(domain.shape) > 3):
+            yield tuple(np.roll(channel, side, position) for side in (1, -1))
+        return
+    own, other = np.c_[domain.geometry.edges, domain.geometry.edges[::-1]]
+    least, greatest = np.full((2, *channel.T.shape), np.nan)
+    np.fmin.at(least, own, channel.T[other])
+    np.fmax.at(greatest, own, channel.T[other])
+    yield least.T, greatest.T

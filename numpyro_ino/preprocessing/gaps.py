@@ -1,6 +1,5 @@
 """Filling gaps in functions, and the points that lie outside the domain altogether."""
 
-from functools import reduce
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +9,6 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 
 # The mean function has a shape of its own if it varies this many times more than chance would.
@@ -29,7 +27,7 @@ class InputGaps(eqx.Module):
     inside: Any
 
     @classmethod
-    def of(cls, inputs: np.ndarray, inside: np.ndarray | None, grid: Grid) -> "InputGaps":
+    def of(cls, inputs: np.ndarray, inside: np.ndarray | None, grid: Domain) -> "InputGaps":
         """From the training inputs, `(n, *grid.shape, channels)` with NaN for each gap."""
         _check_some_values(np.isfinite(inputs).any(0, keepdims=True))
         return cls(_observed_mean(inputs, np.isfinite(inputs), grid), inside)
@@ -54,7 +52,7 @@ class InputGaps(eqx.Module):
         if not (gaps := np.isnan(inputs)).any():
             return inputs, 0
         _check_some_values(known := ~gaps & inside)
-        deviations = interpolate_gaps(np.where(known, inputs - typical, 0), known, as_grid(domain))
+        deviations = interpolate_gaps(np.where(known, inputs - typical, 0), known, domain)
         return np.where(gaps, typical + deviations, inputs), int(gaps.sum())
 
 
@@ -81,7 +79,7 @@ def has_mean_shape(functions: np.ndarray | None) -> bool:
     return bool(np.any(len(flat) * shapes.mean(0).var(0) > _PLAIN_SHAPE * shapes.var(0).mean(0)))
 
 
-def complete_outputs(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np.ndarray:
+def complete_outputs(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndarray:
     """As `interpolate_gaps`; but where the mean has a shape, of the deviations from it."""
     filled = interpolate_gaps(values, observed, grid)
     if observed.all() or not has_mean_shape(filled):
@@ -94,27 +92,19 @@ def complete_outputs(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np
     return filled
 
 
-def _observed_mean(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np.ndarray:
+def _observed_mean(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndarray:
     counts = observed.sum(0, keepdims=True)
     totals = np.where(observed, values, 0).sum(0, keepdims=True)
     return interpolate_gaps(totals / np.maximum(counts, 1), counts > 0, grid)
 
 
-def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Grid) -> np.ndarray:
+def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndarray:
     """Fill what is not `observed`, and is 0, with the values of least squared curvature."""
     if observed.all():
         return values
     if not grid.ndim:
         return np.where(observed, values, values.sum(0) / observed.sum(0))
-
-    def curvature(size: int, boundary: str) -> sparse.spmatrix:
-        identity = sparse.eye(size, format="csr")
-        steps = identity[np.roll(np.arange(size), -1)] - identity
-        steps = steps if boundary == "periodic" else steps[:-1]
-        return steps.T @ steps
-
-    laplacian = reduce(sparse.kronsum, list(map(curvature, grid.shape, grid.boundary))[::-1])
-    energy = (laplacian @ laplacian + 1e-10 * sparse.eye(grid.size)).tocsr()
+    energy = (grid.bending_energy() + 1e-10 * sparse.eye_array(grid.size)).tocsr()
     filled, seen = (x.reshape(len(x), grid.size, -1) for x in (values.copy(), observed))
     centre = filled.sum((0, 1)) / seen.sum((0, 1))
     for i, channel in np.argwhere(~seen.all(1)):

@@ -92,7 +92,7 @@ class Architecture:
     def draw(self, key: Array) -> FiniteNO:
         """An untrained operator."""
         key, *keys = jax.random.split(key, 1 + self.depth)
-        channels = {"in_channels": self.in_channels, "out_channels": self.out_channels}
+        channels: Any = {"in_channels": self.in_channels, "out_channels": self.out_channels}
         operator = FiniteNO(self._kernel(), self.grid, self.width, key=key, **channels)
         filters = [MultiscaleFilter.draw(self.grid.torus.shape, self.width, k) for k in keys]
         return eqx.tree_at(_convolutions, operator, filters)

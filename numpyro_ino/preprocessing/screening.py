@@ -1,5 +1,6 @@
 """A first look at the outputs: their bandwidth, and whether they suit the grid."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import warn
-from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.mesh.cells import outer_facets
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.spectral.modes import fourier_modes
 from numpyro_ino.linalg.matrices import squared
 
@@ -17,11 +21,36 @@ from numpyro_ino.linalg.matrices import squared
 _PLAIN_JUMP = 3
 # A wall plainly varies when it has this share of the outputs' spread; twice it, if extrapolated.
 _PLAIN_VARIATION = 0.15
+# A mesh's boundary node is fixed if so many runs agree on it. But if under this share of such nodes
+# lie on the boundary, they are a region that no run has reached yet.
+_FEWEST_TO_FIX, _FIXED_SHARE = 10, 0.9
 
 
-def with_seams(grid: Grid, values: np.ndarray, observed: np.ndarray) -> Grid:
+def as_the_data_show(
+    domain: Domain, values: np.ndarray, observed: np.ndarray, say: Callable[[str], None]
+) -> Domain:
+    """`domain`, with any repeated end point or fixed boundary that the user did not declare."""
+    values = np.where(observed, values, np.nan)
+    if isinstance(domain, Mesh):
+        return _with_fixed_boundary(domain, values, say)
+    return _with_seams(as_grid(domain), values)
+
+
+def _with_fixed_boundary(mesh: Mesh, values: np.ndarray, say: Callable[[str], None]) -> Mesh:
+    if mesh.cells is None or mesh.fixed.any():
+        return mesh
+    often = np.isfinite(values).sum(0) >= _FEWEST_TO_FIX
+    constant = (often & (np.fmax.reduce(values) == np.fmin.reduce(values))).all(-1)
+    fixed = constant & np.isin(np.arange(mesh.size), outer_facets(mesh.cells))
+    if not fixed.any() or fixed.sum() < _FIXED_SHARE * constant.sum() or constant.all():
+        return mesh
+    say(f"{fixed.sum()} boundary nodes have the same outputs in every run, and are taken as fixed.")
+    return Mesh.from_geometry(mesh.geometry, fixed, mesh.eigenpair_count)
+
+
+def _with_seams(grid: Grid, values: np.ndarray) -> Grid:
     """The grid, corrected where the data's last point repeats the first on a periodic axis."""
-    axes, values = list(grid.axes), np.where(observed, values, np.nan)
+    axes = list(grid.axes)
     for k, axis in enumerate(grid.axes):
         if axis.boundary != "periodic" or axis.points == "both" or axis.size < 4:
             continue
@@ -38,11 +67,19 @@ def with_seams(grid: Grid, values: np.ndarray, observed: np.ndarray) -> Grid:
     return Grid.from_axes(axes)
 
 
-def warn_of_contradictions(values: np.ndarray, grid: Grid) -> None:
+def warn_of_contradictions(values: np.ndarray, grid: Domain) -> None:
     """Warn if periodic outputs jump at the seam, or Dirichlet walls vary between functions."""
     size = np.abs(values - values.mean(0)).max(tuple(range(grid.ndim + 1)))
     values = (values - values.mean(tuple(range(grid.ndim + 1)))) / np.where(size > 0, size, np.inf)
-    for k, axis in enumerate(grid.axes):
+    if isinstance(grid, Mesh):
+        spread = values.var(0)
+        if grid.fixed.any() and spread[grid.fixed].mean() > _PLAIN_VARIATION**2 * spread.mean():
+            warn(
+                "The outputs at the mesh's fixed nodes vary between functions, and will be "
+                "predicted as their mean. If they are meant to vary, do not fix those nodes."
+            )
+        return
+    for k, axis in enumerate(as_grid(grid).axes):
         lines = np.moveaxis(values, k + 1, 1).reshape(len(values), axis.size, -1)
         if axis.size < 4:
             continue

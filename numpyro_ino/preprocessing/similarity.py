@@ -9,6 +9,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from numpyro_ino.checks import warn
+from numpyro_ino.domains.base import Domain
 
 _FLOAT32 = float(np.finfo(np.float32).eps)
 # Inputs closer than this share of their spread are one input, saved twice.
@@ -143,18 +144,19 @@ class InputRange:
     centre: np.ndarray
     reach: np.ndarray
     count: int
+    domain: Domain
 
     @classmethod
-    def of(cls, inputs: np.ndarray) -> "InputRange":
+    def of(cls, inputs: np.ndarray, domain: Domain) -> "InputRange":
         """From the process's inputs, `(n, *grid.shape, channels)`."""
         centre = inputs.mean(0)
-        reach = _size_and_roughness(inputs - centre).max(0)
+        reach = _size_and_roughness(inputs - centre, domain).max(0)
         least = _ROUNDING * np.maximum(reach[0], 1)
-        return cls(centre, np.maximum(reach, least), len(inputs))
+        return cls(centre, np.maximum(reach, least), len(inputs), domain)
 
     def distance(self, inputs: np.ndarray) -> np.ndarray:
         """`(n_new,)`, in units of the furthest training input's distance."""
-        return (_size_and_roughness(inputs - self.centre) / self.reach).max((1, 2))
+        return (_size_and_roughness(inputs - self.centre, self.domain) / self.reach).max((1, 2))
 
     def warn_if_far(self, inputs: np.ndarray) -> None:
         distances = self.distance(inputs)
@@ -168,9 +170,9 @@ class InputRange:
             )
 
 
-def _size_and_roughness(deviations: np.ndarray) -> np.ndarray:
+def _size_and_roughness(deviations: np.ndarray, domain: Domain) -> np.ndarray:
     """`(n, 2, channels)`: the root mean square of the functions, and of their steps."""
     space = tuple(range(1, deviations.ndim - 1))
-    steps = (np.diff(deviations, axis=k) for k in space if deviations.shape[k] > 1)
+    steps = domain.differences(deviations)
     size = np.mean(deviations**2, space)
     return np.sqrt(np.stack([size, sum((np.mean(x**2, space) for x in steps), 0 * size)], 1))

@@ -15,7 +15,7 @@ from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.query import as_batch, read_new_inputs
 from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.grid import as_grid
+from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.resampling import nearest_inside
 from numpyro_ino.labels import Labels, align_parameters
@@ -280,9 +280,13 @@ class StandardUnits(Units):
     def donors(self, domain: Domain) -> Any:
         # The logarithm of the outputs over their typical size does not vanish at a wall as they do.
         # Interpolating to the wall would bias it, and extrapolating would inflate its variance.
-        if not isinstance(self.transform, Warp) or domain == self.domain:
+        # The priors on a mesh have no such wall.
+        if (
+            not (isinstance(self.transform, Warp) and isinstance(domain, Grid))
+            or domain == self.domain
+        ):
             return None
-        axes = zip(as_grid(self.domain).axes, as_grid(domain).axes, strict=True)
+        axes = zip(as_grid(self.domain).axes, domain.axes, strict=True)
         index = np.ix_(*(nearest_inside(axis, new) for axis, new in axes))
         return np.arange(domain.size).reshape(domain.shape)[index].ravel()
 

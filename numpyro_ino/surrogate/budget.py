@@ -32,6 +32,9 @@ MOST_EXACT_GAPS, IMPUTATION_ROUNDS = 300, 3
 # close neighbours say more about the outputs' smoothness than about the operator.
 LAYERED_ENTRIES, LAYERED_SHARE = 2**22, 0.3
 
+# A global prior on a mesh of more nodes keeps few eigenpairs, as all would take 0.1 s a gradient.
+MOST_EIGENPAIRS = 600
+
 # Conditioning
 
 # It keeps every frequency, unless their factors take more bytes than a laptop can spare.
@@ -71,8 +74,6 @@ FUNCTIONS_FOR_POWER = 200
 # The inducing solver is first scored with fewer points, and with more only where that could matter:
 # they have cut the error by up to 1.6 times, and this factor leaves room above that.
 SCREENING_POINTS, SCREENING_GAIN = 800, 2
-# A slow candidate is skipped if its cheap stand-in errs this many times as much as the best.
-HOPELESS_STAND_IN = 1.5
 # No more candidates than this are averaged, as each costs a prediction.
 MOST_AVERAGED = 3
 # Only those within this factor of the best are averaged with it. A poorer one can seem to cancel
@@ -148,6 +149,7 @@ class Limits:
         needless_below: A held-out error of the leading candidate, below which it cannot pay off.
         margin: The share of that error to which it must cut it, to take the lead.
         stand_in: A cheaper candidate, whose error says whether this one can be worth minutes.
+        hopeless: It is not, if that one errs this many times as much as the best.
     """
 
     starts: int = 1
@@ -157,6 +159,7 @@ class Limits:
     needless_below: float = 0.0
     margin: float = 0.98
     stand_in: str | None = None
+    hopeless: float = 1.5
 
 
 # A Kronecker gradient on 1,100 points takes 0.3 s.
@@ -184,4 +187,8 @@ LIMITS = {
     "linear": replace(_KRONECKER, margin=1),
     "pooled": _KRONECKER,
     "integral": Limits(starts=2),
+    "interpolating": Limits(starts=3),
+    "graph": Limits(most_work=1e13, needless_below=3e-4),
 }
+# It sees directions, and has been three times as accurate as the graph prior, which does not.
+LOCAL_ON_MESH = Limits(most_work=2e13, needless_below=3e-4, stand_in="graph", hopeless=5)

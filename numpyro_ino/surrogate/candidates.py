@@ -11,7 +11,9 @@ import numpy as np
 import numpyro
 from numpyro import handlers
 
-from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.mesh.mesh import FEW_EIGENPAIRS, Mesh
 from numpyro_ino.inference.params import ParamsAsLatents
 from numpyro_ino.inference.potential import Programs
 from numpyro_ino.kernels import (
@@ -21,6 +23,7 @@ from numpyro_ino.kernels import (
     Kernel,
     Linear,
     LocalConv,
+    ReLU,
 )
 from numpyro_ino.kernels.base import check_kernel
 from numpyro_ino.preprocessing.gaps import has_mean_shape
@@ -40,8 +43,10 @@ from numpyro_ino.surrogate.layers import (
     pooled_inputs,
     residual_term,
     slope_term,
+    volume,
     with_weights_and_bias,
 )
+from numpyro_ino.surrogate.mesh_layers import diffusion_hidden_layer, window_hidden_layer
 from numpyro_ino.surrogate.plan import Job, Plan, layered_plan, make_plan
 from numpyro_ino.surrogate.standardising import (
     PerPoint,
@@ -88,6 +93,10 @@ class Candidate(ABC):
         """Sample a process's `residual` and `slope`, if it has them."""
         return {}
 
+    def sees(self, domain: Domain) -> Domain:
+        """`domain` as its process has it."""
+        return domain.padded() if self.padded else domain
+
     def per_point(self, data: Dataset) -> PerPoint:
         """How the data are standardised for it."""
         return shrinking_at_walls(data) if self.padded else keeping_shifts(data)
@@ -99,10 +108,13 @@ class Candidate(ABC):
     def dimensions(self, site: str) -> list[str] | None:
         """The names of the axes of a vector site."""
         special = {"weights": ["input_channel"], "slope": ["input_function", "channel"]}
+        special |= {"gains": ["radius"], "narrow_gains": ["narrow"]}
         return special.get(site, ["input_axis" if site.startswith("input_") else "axis"])
 
-    def trouble(self, values: dict[str, np.ndarray], grid: Grid) -> str | None:
+    def trouble(self, values: dict[str, np.ndarray], grid: Domain) -> str | None:
         """A warning about the `values` at the mode. Most bounds are harmless to rest on."""
+        if not isinstance(grid, Grid):
+            return None
         shortest = 1.1 * SHORTEST_LENGTHSCALE * np.array(grid.length)
         resolved = np.array([axis.spacing for axis in grid.axes]) < shortest
         if not np.any(resolved & (values.get("lengthscale", np.inf) < shortest)):
@@ -140,7 +152,7 @@ class Position(Candidate):
     name = "position"
 
     def kernel(self, setting: Setting) -> Kernel:
-        mixing = FourierConv(1, 1 / setting.grid.torus.volume**2)
+        mixing = FourierConv(1, 1 / volume(setting.grid) ** 2)
         first = with_weights_and_bias(global_layer(setting), setting) + (
             coordinates_layer(setting) >> mixing
         )
@@ -157,6 +169,29 @@ class Local(Candidate):
         return local_hidden_layer(setting) >> Linear(output_variance())
 
 
+class MeshLocal(Local):
+    """The local prior on a mesh: the infinite graph neural operator."""
+
+    needs_functions = True
+
+    def kernel(self, setting: Setting) -> Kernel:
+        return window_hidden_layer(setting) >> Linear(output_variance())
+
+    @property
+    def limits(self) -> budget.Limits:
+        return budget.LOCAL_ON_MESH
+
+
+class Graph(Local):
+    """Each output depends on the input diffused over several radii. It needs no coordinates."""
+
+    name = "graph"
+    needs_functions = True
+
+    def kernel(self, setting: Setting) -> Kernel:
+        return diffusion_hidden_layer(setting) >> Linear(output_variance())
+
+
 class Layered(Candidate):
     """The local prior's hidden layer, and then a convolution of nearly independent weights.
 
@@ -170,7 +205,7 @@ class Layered(Candidate):
 
     def kernel(self, setting: Setting) -> Kernel:
         hidden, scale = local_hidden_layer(setting), output_variance()
-        cells = np.array([axis.spacing for axis in setting.grid.axes])
+        cells = np.array([axis.spacing for axis in as_grid(setting.grid).axes])
         reach = bounded("second_reach", 0.5 * setting.cell, 0.25)
         radius = numpyro.deterministic("second_radius", reach * setting.lengths)
         lags = jnp.prod(2 * math.sqrt(math.pi) * radius / cells)  # over which the window averages
@@ -234,6 +269,11 @@ class PlainlyLinear(Candidate):
     def extras(self, setting: Setting) -> dict[str, Any]:
         return residual_term(setting) | slope_term(setting)
 
+    def sees(self, domain: Domain) -> Domain:
+        if isinstance(domain, Mesh) and domain.eigenpair_count > budget.MOST_EIGENPAIRS:
+            return Mesh.from_geometry(domain.geometry, None, FEW_EIGENPAIRS)
+        return domain.padded()
+
     def per_point(self, data: Dataset) -> PerPoint:
         return as_anomalies(data)
 
@@ -251,6 +291,26 @@ class Pooled(PlainlyLinear):
         nonlinear = Linear() + Bias(bounded("bias", 1e-3, 10)) >> Erf() >> Linear(output_variance())
         both = nonlinear + Linear(bounded("linear", 1e-3, 100)) + Bias()
         return pooled >> both >> last_integral(setting, setting.outputs)
+
+
+class Interpolating(PlainlyLinear):
+    """A nonlinear function of the whole input, smooth or with kinks, and no residual.
+
+    It suits a simulator whose runs differ in a few numbers, such as those that set a shape.
+    """
+
+    name = "interpolating"
+
+    def kernel(self, setting: Setting) -> Kernel:
+        def branch(name: str, activation: Kernel, most: float) -> Kernel:
+            bias = Bias(bounded(f"{name}_bias", 1e-2, 3e3))
+            return Linear() + bias >> activation >> Linear(bounded(name, 1e-9 * most, most))
+
+        both = branch("smooth", Erf(), 1e5) + branch("kinked", ReLU(), 1e2) + Bias()
+        return pooled_inputs(setting, 3e3) >> both >> last_integral(setting, setting.outputs)
+
+    def extras(self, setting: Setting) -> dict[str, Any]:
+        return {}
 
 
 class Integral(PlainlyLinear):
@@ -300,47 +360,9 @@ class Custom(Candidate):
     def dimensions(self, site: str) -> None:
         return None
 
-    def trouble(self, values: dict[str, np.ndarray], grid: Grid) -> None:
+    def trouble(self, values: dict[str, np.ndarray], grid: Domain) -> None:
         return None
 
     @property
     def programs(self) -> Programs:
         return self._programs
-
-
-_FOR_SIMULATIONS = Stationary(), Position(), Local()
-_FOR_MEASUREMENTS = WithResidual(), LinearFilter(), PlainlyLinear(), Pooled()
-_ON_REQUEST = Layered(), Deep()
-CANDIDATES = {
-    each.name: each for each in (*_FOR_SIMULATIONS, *_ON_REQUEST, *_FOR_MEASUREMENTS, Integral())
-}
-
-
-def candidates_for(prior: Any, data: Dataset, seed: int) -> list[Candidate]:
-    """The candidates that `fit`'s argument `prior` names, in the order in which to try them."""
-    has_functions, different = data.inputs is not None, data.source.crosses or not data.grid.ndim
-    if prior is None and different:
-        return [PlainlyLinear(), Pooled(), *[Integral()] * has_functions]
-    if prior is None and not has_functions:
-        return [Position(), PlainlyLinear(), Pooled()]
-    if prior is None:
-        return [*_FOR_SIMULATIONS, *_FOR_MEASUREMENTS]
-    if callable(prior) and not isinstance(prior, Kernel):
-        return [Custom(prior, seed)]
-    if not (isinstance(prior, str) and prior in CANDIDATES):
-        hint = " For a fixed kernel, pass prior=lambda: kernel." * isinstance(prior, Kernel)
-        raise ValueError(
-            f"prior must be one of {list(CANDIDATES)}, or a function of no arguments that returns "
-            f"a kernel, not {prior!r}.{hint}"
-        )
-    if CANDIDATES[prior].needs_functions and not has_functions:
-        raise ValueError(
-            f'The {prior} prior needs input functions. For scalars, use prior="position".'
-        )
-    if different and not CANDIDATES[prior].crosses:
-        raise ValueError(
-            f"The inputs are not on the domain of the outputs, and the {prior} prior has no "
-            "MaternIntegral with which to cross. Leave prior out, or name one of "
-            f"{[name for name, each in CANDIDATES.items() if each.crosses]}."
-        )
-    return [CANDIDATES[prior]]

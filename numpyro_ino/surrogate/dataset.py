@@ -17,14 +17,15 @@ from numpyro_ino.checks import (
 from numpyro_ino.distributions.arguments import as_noise
 from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.action import Action, first_points_on_walls
-from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.labels import Labels, align_parameters, parameter_names
 from numpyro_ino.preprocessing.coordinates import read_domains
 from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
 from numpyro_ino.preprocessing.gaps import InputGaps, complete_outputs
-from numpyro_ino.preprocessing.screening import warn_of_contradictions, with_seams
+from numpyro_ino.preprocessing.screening import as_the_data_show, warn_of_contradictions
 from numpyro_ino.preprocessing.similarity import (
     as_groups,
     find_trajectories,
@@ -65,7 +66,7 @@ class Dataset:
     observed: np.ndarray
     noise: np.ndarray | None
     groups: np.ndarray | None
-    grid: Grid
+    grid: Domain
     source: InputDomain
     input_gaps: InputGaps | None
     out_channels: int | None
@@ -80,7 +81,7 @@ class Dataset:
         inputs: Any,
         outputs: Any,
         grid: Any,
-        input_grid: Grid | None,
+        input_grid: Domain | None,
         parameters: Any,
         noise: Any,
         groups: Any,
@@ -94,7 +95,7 @@ class Dataset:
         if inputs is None and parameters is None:
             raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
         inputs, outputs, grid, source, read = read_domains(inputs, outputs, grid, input_grid)
-        names = _names(inputs, outputs, parameters, grid, as_grid(source.given), read)
+        names = _names(inputs, outputs, parameters, grid, source.given, read)
         inputs, parameters, noise, groups = (
             names.outputs.in_run_order(x, outputs) for x in (inputs, parameters, noise, groups)
         )
@@ -114,14 +115,14 @@ class Dataset:
                 as_noise(names.outputs.broadcast("noise", noise), shape, grid, ~observed)
             )
         groups = as_groups(groups, count)
-        declared, grid = grid, with_seams(grid, values, observed)
+        declared, grid = grid, as_the_data_show(grid, values, observed, say)
         source = InputDomain(grid) if source.given == declared and not source.crosses else source
 
         kept, input_gaps = observed[:, grid.free].any((1, 2)), None
         _check_learnable(values[kept], observed[kept], grid)
         if inputs is not None:
             inputs, input_gaps = _completed(inputs, source, observed, kept, grid, say)
-        joined = _joined(inputs, parameters, as_grid(source.read_on(grid)))
+        joined = _joined(inputs, parameters, source.read_on(grid))
         warn_of_failed_runs(np.where(observed, values, np.nan), joined, grid)
         if not kept.all():
             say(f"Left out {np.sum(~kept)} functions whose outputs are all missing.")
@@ -150,9 +151,9 @@ class Dataset:
         )
 
     @property
-    def read_on(self) -> Grid:
+    def read_on(self) -> Domain:
         """The grid on which the layers read the inputs."""
-        return as_grid(self.source.read_on(self.grid))
+        return self.source.read_on(self.grid)
 
     @property
     def counted(self) -> np.ndarray:
@@ -177,17 +178,19 @@ class Dataset:
         plain = Group(self.symmetries)
         return Group(
             self.symmetries,
-            walls=first_points_on_walls(plain, self.grid),
-            input_walls=first_points_on_walls(plain, self.read_on),
+            walls=first_points_on_walls(plain, as_grid(self.grid)),
+            input_walls=first_points_on_walls(plain, as_grid(self.read_on)),
             predictions=self.outputs.shape[-1] if self.earlier else 0,
             parameters=0 if self.parameters is None else self.parameters.shape[-1],
         )
 
     def check_symmetries(self, symmetries: tuple[Symmetry, ...]) -> None:
         """Raise unless the grids, the channels and the transform allow them."""
+        if not symmetries:
+            return
         group = Group(symmetries)
-        Action(self.grid).check(group)
-        Action(self.read_on).check(group)
+        Action.on(self.grid).check(group)
+        Action.on(self.read_on).check(group)
         group.check_channels("inputs", 0 if self.inputs is None else self.inputs.shape[-1])
         group.check_channels("outputs", self.outputs.shape[-1])
         if self.logarithmic and group.output_signs.min() < 0:
@@ -209,7 +212,9 @@ class Dataset:
 
     def images(self, functions: np.ndarray, side: str) -> np.ndarray:
         """`"inputs"` or `"outputs"` moved by each element of the group, one after another."""
-        action = Action(self.read_on if side == "inputs" else self.grid)
+        if not self.symmetries:
+            return functions * 1
+        action = Action.on(self.read_on if side == "inputs" else self.grid)
         elements = Group(self.symmetries).elements
         return np.concatenate([action.apply(g, functions) * getattr(g, side) for g in elements])
 
@@ -229,7 +234,7 @@ class Dataset:
         """
         if not self.logarithmic:
             return Transform()
-        shared = (1 + k for k, kind in enumerate(self.grid.boundary) if kind != "dirichlet")
+        shared = (1 + k for k, fixed in enumerate(self.grid.fixed_axes) if not fixed)
         logarithms = np.log(self.images(self._positive_outputs, "outputs"))
         scale = np.exp(logarithms.mean((0, *shared), keepdims=True))
         offset, ones = 0 * scale, np.ones((1,) * scale.ndim)
@@ -255,7 +260,7 @@ class Dataset:
 
 
 def _names(
-    inputs: Any, outputs: Any, parameters: Any, grid: Grid, input_grid: Grid, read: set[str]
+    inputs: Any, outputs: Any, parameters: Any, grid: Domain, input_grid: Domain, read: set[str]
 ) -> Names:
     """The data's own names. Where inputs and outputs share axes, they take the outputs' order."""
     of_outputs = Labels.of("outputs", outputs, grid, inputs, "outputs" in read)
@@ -279,11 +284,11 @@ def _completed(
     source: InputDomain,
     observed: np.ndarray,
     kept: Any,
-    grid: Grid,
+    grid: Domain,
     say: Callable[[str], None],
 ) -> tuple[np.ndarray, InputGaps]:
     """The inputs with their gaps filled, where the layers read them; and how to do that again."""
-    given, inside = as_grid(source.given), np.isfinite(inputs).any((0, -1))
+    given, inside = source.given, np.isfinite(inputs).any((0, -1))
     shared = not source.crosses and grid.same_points(given)
     inside = inside | observed.any((0, -1)) if shared else inside
     if outside := np.sum(~inside):
@@ -297,7 +302,7 @@ def _completed(
     return np.asarray(given.interpolate(inputs, source.read_on(grid))), gaps
 
 
-def _joined(inputs: np.ndarray | None, parameters: np.ndarray | None, grid: Grid) -> np.ndarray:
+def _joined(inputs: np.ndarray | None, parameters: np.ndarray | None, grid: Domain) -> np.ndarray:
     """The input functions, with the parameters as further channels."""
     if parameters is None:
         return np.asarray(inputs)
@@ -305,7 +310,7 @@ def _joined(inputs: np.ndarray | None, parameters: np.ndarray | None, grid: Grid
     return constant if inputs is None else np.concatenate([inputs, constant], -1)
 
 
-def _check_learnable(values: np.ndarray, observed: np.ndarray, grid: Grid) -> None:
+def _check_learnable(values: np.ndarray, observed: np.ndarray, grid: Domain) -> None:
     if len(values) < 2:
         raise ValueError(
             f"fit needs at least two training functions with outputs, but has {len(values)}: it "

@@ -6,14 +6,14 @@ from types import EllipsisType
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import check_count
-from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.posterior.posterior import Posterior, with_results
 from numpyro_ino.precision import in_float64
 from numpyro_ino.solvers import Solver
-from numpyro_ino.surrogate.candidates import candidates_for
+from numpyro_ino.surrogate.catalogue import candidates_for
 from numpyro_ino.surrogate.conditioning import Predictor, calibrate_together
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.logarithm import logarithmic, try_logarithm
@@ -33,7 +33,7 @@ from numpyro_ino.surrogate.symmetries import find_symmetries, impose_symmetries
 def fit(
     inputs: ArrayLike | None,
     outputs: ArrayLike,
-    grid: Grid | EllipsisType | None = ...,
+    grid: Domain | EllipsisType | None = ...,
     *,
     method: str = "nuts",
     prior: str | Callable[[], Kernel] | None = None,
@@ -44,7 +44,7 @@ def fit(
     parameters: ArrayLike | None = None,
     noise: ArrayLike | None = None,
     groups: ArrayLike | None = None,
-    input_grid: Grid | None = None,
+    input_grid: Domain | None = None,
     calibrate: bool = True,
     solver: str | Solver = "auto",
     num_warmup: int = 40,
@@ -64,14 +64,15 @@ def fit(
             marked with NaN, are filled.
         outputs: `(n, *grid.shape[, channels])`. NaN marks a missing value. A point that is NaN in
             every input and output, such as land, lies outside the domain.
-        grid: That of the outputs, or None if they are scalars. If it is left out, it is read from
-            the coordinates of a DataArray, with open boundaries.
+        grid: The outputs' `Grid` or `Mesh`, or None if they are scalars. If it is left out, it is
+            read from the coordinates of a DataArray, with open boundaries.
         method: `"nuts"`, `"laplace"` (a Gaussian at the mode, checked by importance sampling) or
             `"map"` (the mode alone). Where NUTS would be too slow, Laplace replaces it.
         prior: By default the one that predicts held-out functions best, averaged with others where
             that does as well. For simulations there are `"stationary"`, `"position"`,
             `"local"`, `"layered"` and `"deep"`; for measurements `"residual"`, `"filter"`,
-            `"linear"`, `"pooled"` and `"integral"`. Or a function of no arguments that samples
+            `"linear"`, `"pooled"` and `"integral"`. On a mesh there are `"local"`, `"graph"`,
+            `"interpolating"`, `"linear"` and `"pooled"`. Or a function of no arguments that samples
             hyperparameters and returns a kernel, for standardised data in the grid's units.
         symmetries: A list of `Symmetry` that the operator has, or None. By default it keeps those
             that held-out functions confirm, and `Posterior.symmetries` lists them.

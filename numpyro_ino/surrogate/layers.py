@@ -9,7 +9,9 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import as_grid
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.kernels import (
     Bias,
     Coordinates,
@@ -24,7 +26,6 @@ from numpyro_ino.kernels import (
     Residual,
     Scale,
 )
-from numpyro_ino.kernels.spectra import matern_spectra
 from numpyro_ino.surrogate.hyperpriors import (
     ANGLE_SCALE,
     ANGLE_SUFFIX,
@@ -32,6 +33,7 @@ from numpyro_ino.surrogate.hyperpriors import (
     bounded,
     smoothness,
 )
+from numpyro_ino.surrogate.power import power_passed
 
 # As a share of each axis's length.
 SHORTEST_LENGTHSCALE = 1 / 400
@@ -41,8 +43,7 @@ class Setting(eqx.Module):
     """What a candidate knows of the data.
 
     Attributes:
-        power: The inputs' mean power at each frequency of the torus, which sums to 1; or None if
-            there are parameters alone.
+        power: The inputs' `input_power`, or None if there are parameters alone.
         slope_unit: `(1, *outputs.shape, channels, output channels)`, the standardised slope of an
             output that follows an input one for one; or None if the mean is to have no slope.
         slope_to_user: `(input functions, output channels)`, that slope in the user's units.
@@ -54,8 +55,8 @@ class Setting(eqx.Module):
     power: Any
     slope_unit: Any
     slope_to_user: Any
-    grid: Grid = eqx.field(static=True)
-    outputs: Grid = eqx.field(static=True)
+    grid: Domain = eqx.field(static=True)
+    outputs: Domain = eqx.field(static=True)
     channels: int = eqx.field(static=True)
     isotropic: bool = eqx.field(static=True)
 
@@ -65,12 +66,26 @@ class Setting(eqx.Module):
 
     @property
     def lengths(self) -> np.ndarray:
-        return self.per_axis(self.grid.length)
+        return extents(self.grid)
 
     @property
     def cell(self) -> float:
         """The finest spacing, as a share of its axis's length."""
+        if isinstance(mesh := self.grid, Mesh):
+            lengths = mesh.geometry.edge_lengths
+            return min(np.median(lengths) / mesh.geometry.extent, 0.25) if lengths.size else 0.25
         return 1 / max(*self.grid.shape, 4)
+
+
+def extents(domain: Domain) -> np.ndarray:
+    """The length of each axis, or a scalar if there is just one, as on a mesh."""
+    lengths = domain.geometry.extent if isinstance(domain, Mesh) else as_grid(domain).length
+    return np.array(lengths).squeeze()
+
+
+def volume(domain: Domain) -> float:
+    """That over which layers integrate."""
+    return domain.volume if isinstance(domain, Mesh) else as_grid(domain).torus.volume
 
 
 def output_variance() -> Array:
@@ -104,7 +119,7 @@ def global_layer(setting: Setting) -> Kernel:
     """A first layer that sees the whole input, and commutes with shifts."""
     gain = _gain(setting, "gain", 300)
     if setting.power is None:
-        return FourierConv(0, gain / setting.grid.torus.volume**2)
+        return FourierConv(0, gain / volume(setting.grid) ** 2)
     return matern_conv(setting, "", gain)
 
 
@@ -115,12 +130,9 @@ def matern_conv(setting: Setting, prefix: str, gain: Array | float) -> Kernel:
 
 def _matern_parameters(setting: Setting, prefix: str, gain: Array | float) -> tuple[Array, ...]:
     """A lengthscale, a ν and a variance. The data fix `gain` whatever the lengthscale."""
-    torus, passed = setting.grid.torus, setting.power
     lengthscale, nu = _smoothness_along(setting, setting.grid, prefix)
-    for spectrum, size in zip(matern_spectra(torus, lengthscale, nu), torus.shape, strict=True):
-        frequency = np.minimum(np.arange(size), size - np.arange(size))
-        passed = jnp.tensordot(spectrum[frequency], passed, 1)
-    variance = numpyro.deterministic(f"{prefix}variance", gain / (torus.volume**2 * passed))
+    passed = power_passed(setting.power, setting.grid, lengthscale, nu)
+    variance = numpyro.deterministic(f"{prefix}variance", gain / passed)
     return lengthscale, nu, variance
 
 
@@ -147,16 +159,16 @@ def pooled_inputs(setting: Setting, most_gain: float) -> Kernel:
     """The inputs' inner products, under Matérn weights. Typical inputs give the variance `gain`."""
     gain = _gain(setting, "gain", most_gain)
     if setting.power is None:
-        pool = MaternPool(*_flat(setting.grid), gain / setting.grid.torus.volume**2)
+        pool = MaternPool(*_flat(setting.grid), gain / volume(setting.grid) ** 2)
     else:
         pool = MaternPool(*_matern_parameters(setting, "input_", gain))
     return _with_weights(pool, setting)
 
 
-def last_integral(setting: Setting, reads: Grid, variance: Array | float = 1.0) -> Kernel:
+def last_integral(setting: Setting, reads: Domain, variance: Array | float = 1.0) -> Kernel:
     """A Matérn function on the outputs' grid, times the mean over `reads` of what comes in."""
     lengthscale, nu = _smoothness_along(setting, setting.outputs, "output_")
-    return MaternIntegral(lengthscale, nu, variance / reads.torus.volume**2, *_flat(reads))
+    return MaternIntegral(lengthscale, nu, variance / volume(reads) ** 2, *_flat(reads))
 
 
 def residual_term(setting: Setting) -> dict[str, Any]:
@@ -186,17 +198,19 @@ def slope_term(setting: Setting) -> dict[str, Any]:
     }
 
 
-def _smoothness_along(setting: Setting, grid: Grid, prefix: str) -> tuple[Any, Any]:
+def _smoothness_along(setting: Setting, grid: Domain, prefix: str) -> tuple[Any, Any]:
     """A lengthscale and a ν for each axis of `grid`."""
     if not grid.ndim:
         return 1.0, 1.0
-    lengths = np.array(grid.length).squeeze()
+    lengths = extents(grid)
     lengthscale = bounded(
         f"{prefix}lengthscale", SHORTEST_LENGTHSCALE, 2, lengths, setting.isotropic
     )
     return lengthscale, smoothness(f"{prefix}nu", lengths.shape, setting.isotropic)
 
 
-def _flat(grid: Grid) -> tuple[float, float]:
+def _flat(grid: Domain) -> tuple[float, float]:
     """The lengthscale and ν of a weight function that is constant."""
-    return 100 * max(grid.torus.period, default=1), np.inf
+    if isinstance(grid, Mesh):
+        return 1e3 * grid.geometry.extent, np.inf
+    return 100 * max(as_grid(grid).torus.period, default=1), np.inf

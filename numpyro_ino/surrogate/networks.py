@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.precision import to_numpy
 from numpyro_ino.preprocessing.gaps import has_mean_shape
@@ -47,17 +48,18 @@ def train_networks(data: Dataset, seed: int, progress: Progress) -> Earlier:
         units.outputs.standardise(data.images(data.modelled, "outputs")),
         np.abs(data.images(data.counted, "outputs")),
     )
+    grid = as_grid(data.grid)
     channels = examples.inputs.shape[-1], examples.outputs.shape[-1]
-    walled = any(axis.walled for axis in data.grid.axes)
+    walled = any(grid.bounded_axes)
     positional = walled or has_mean_shape(functions) or has_mean_shape(data.modelled)
     architecture = Architecture(
-        data.grid, *channels, budget.NETWORK_WIDTH, budget.NETWORK_DEPTH, positional
+        grid, *channels, budget.NETWORK_WIDTH, budget.NETWORK_DEPTH, positional
     )
     folds = data.labels % budget.NETWORKS
     unseen = [folds == fold for fold in np.unique(folds)]
     rows = [np.flatnonzero(np.tile(~each, order)) for each in unseen]
     with jax.enable_x64(False):  # which halves the time
-        batches = _batches(rows, len(folds), data.grid.torus.size, seed)
+        batches = _batches(rows, len(folds), grid.torus.size, seed)
         weights = _train(architecture, examples, batches, seed, progress)
 
     stage = NetworkStage(weights, units, architecture, data.symmetries)

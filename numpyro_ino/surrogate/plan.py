@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from numpyro_ino.covariance.operator import CovarianceOperator
-from numpyro_ino.kernels import Kernel, LocalConv
+from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.kernels import GraphConv, Kernel, LocalConv
 from numpyro_ino.preprocessing.screening import bandwidth
 from numpyro_ino.preprocessing.units import noise_floor
 from numpyro_ino.solvers import (
@@ -185,6 +186,11 @@ def _fastest(job: Job, preferred: Solver | None) -> str:
     exact, too_slow = fastest_exact(covariance, noise), False
     if isinstance(exact, Spectral):
         too_slow = (noise.missing or 0) > budget.MOST_CONDITIONED_GAPS
-    elif covariance.structure.group or any(isinstance(x, LocalConv) for x in job.kernel.layers()):
+    elif covariance.structure.group or _is_local(job):
         too_slow = covariance.size > budget.INDUCING_SUBSET
     return "inducing" if too_slow and Inducing().obstacle(covariance, noise) is None else exact.name
+
+
+def _is_local(job: Job) -> bool:
+    on_mesh = isinstance(job.covariance.domain, Mesh)
+    return on_mesh or any(isinstance(x, LocalConv | GraphConv) for x in job.kernel.layers())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.memory import TooLargeError
 from numpyro_ino.solvers import Inducing, Solver
 from numpyro_ino.solvers.base import UnsuitableSolverError
@@ -132,14 +133,13 @@ def worth_trying(candidate: Candidate, best: Trial, scores: dict[str, float]) ->
     except TooLargeError:
         return "it would not fit in memory"
     stand_in = scores.get(limits.stand_in or "", 0)
-    if trial.plan.without_nuts and stand_in > budget.HOPELESS_STAND_IN * best_score:
+    if trial.plan.without_nuts and stand_in > limits.hopeless * best_score:
         return f"it would be slow, and the {limits.stand_in} prior is far behind{way_in}"
     covariance = trial.job.covariance
-    too_large = (
-        trial.work > limits.most_work
-        or covariance.domain.size > limits.most_points
-        or covariance.pair_size > limits.most_pair_size
-    )
+    too_large = trial.work > limits.most_work
+    if isinstance(covariance.domain, Grid):  # on a mesh, no solver of theirs forms points² values
+        too_large |= covariance.domain.size > limits.most_points
+        too_large |= covariance.pair_size > limits.most_pair_size
     return f"the job is too large{way_in}" if too_large and not crosses else trial
 
 

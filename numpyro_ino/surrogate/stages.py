@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.preprocessing.gaps import complete_outputs
 from numpyro_ino.solvers import Solver
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.candidates import Local, Stationary
+from numpyro_ino.surrogate.catalogue import corrector_for
 from numpyro_ino.surrogate.dataset import Dataset, Earlier
 from numpyro_ino.surrogate.networks import train_networks
 from numpyro_ino.surrogate.options import AUTO, Options
@@ -30,6 +32,10 @@ NextStage = Callable[[list[Search], Progress], Search | None]
 
 def check_stages(options: Options, data: Dataset) -> None:
     """Raise if several stages are asked for, and the data cannot have them."""
+    if options.thorough and options.stages != AUTO and not isinstance(data.grid, Grid):
+        raise ValueError(
+            'effort="thorough" trains finite operators, which need a Grid. Pass effort="normal".'
+        )
     if options.stages not in (AUTO, 1) and not _on_one_grid(data):
         remedy = 'effort="normal" and stages=1' if options.thorough else "stages=1"
         raise ValueError(
@@ -72,8 +78,8 @@ def _chain(first: Search, most: int, next_stage: NextStage, progress: Progress) 
 def _networks_if_they_pay(first: Search, rival: Search, progress: Progress) -> Search | None:
     """The corrector of trained finite operators, if it predicts clearly better than `rival`."""
     data = first.trial.data
-    if not _on_one_grid(data):
-        progress.say("Trained no finite operators: they need inputs on the outputs' domain.")
+    if not (_on_one_grid(data) and isinstance(data.grid, Grid)):
+        progress.say("Trained no finite operators: they need inputs and outputs on one Grid.")
         return None
     data, before = _after_networks(first, progress), rival.quick_errors()
     after, search = _earlier_errors(data), None
@@ -128,7 +134,8 @@ def _following(search: Search, solver: Solver | None) -> Dataset:
 
 
 def _trial_after(search: Search) -> Trial:
-    return Trial.of(Local(), _following(search, search.quick_solver), "auto", search.trial.job.seed)
+    trial, data = search.trial, _following(search, search.quick_solver)
+    return Trial.of(corrector_for(data), data, "auto", trial.job.seed)
 
 
 def _next(chain: list[Search], progress: Progress) -> Search:

@@ -26,14 +26,14 @@ def keeping_shifts(data: Dataset) -> PerPoint:
 
     Between walls each point has its own mean, so that what is left meets the boundary condition.
     """
-    walls = [axis.walled for axis in data.grid.axes]
+    walls = data.grid.bounded_axes
     offset = [wall or data.inputs is None for wall in walls]
-    return PerPoint([axis.walled for axis in data.read_on.axes], offset, [False] * len(walls))
+    return PerPoint(data.read_on.bounded_axes, offset, [False] * len(walls))
 
 
 def shrinking_at_walls(data: Dataset) -> PerPoint:
     """For a prior that sees no boundary condition: outputs vanish at Dirichlet walls by scale."""
-    fixed = [axis.boundary == "dirichlet" for axis in data.grid.axes]
+    fixed = data.grid.fixed_axes
     return PerPoint([False] * data.read_on.ndim, fixed, fixed)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.action import Action, alike, first_points_on_walls
+from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.symmetry import Element, Group, Symmetry
 from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.surrogate import budget
@@ -70,7 +71,7 @@ class ImageTest:
 
     def _walls(self, symmetry: Symmetry) -> tuple[int, ...]:
         """The axes on which an image lacks its first point: the grid has no far wall to give it."""
-        return first_points_on_walls(Group((symmetry,)), self.data.read_on)
+        return first_points_on_walls(Group((symmetry,)), as_grid(self.data.read_on))
 
     def _as_informed(self, symmetry: Symmetry) -> np.ndarray:
         """The held-out errors, as they would be without the inputs that an image lacks."""
@@ -88,25 +89,27 @@ class ImageTest:
     ) -> np.ndarray:
         """g⁻¹ of the prediction for g f, for the first `count` runs, without the outputs' signs."""
         data, rows, parts = self.data, self._rows[:count], []
-        element, blind = _element(symmetry), Action(data.read_on, walls or self._walls(symmetry))
+        element, blind = _element(symmetry), Action.on(data.read_on, walls or self._walls(symmetry))
         for start in range(0, len(rows), budget.IMAGES_AT_ONCE):
             batch = np.resize(rows[start:], min(budget.IMAGES_AT_ONCE, len(self._rows)))
             functions = scalars = None
             if data.inputs is not None:
-                functions = Action(data.read_on).apply(element, data.inputs[batch])
+                functions = Action.on(data.read_on).apply(element, data.inputs[batch])
                 functions = blind.without_walls(functions) * np.array(symmetry.inputs)
             if data.parameters is not None:
                 scalars = data.parameters[batch]
             with np.errstate(over="ignore"):
                 parts.append(data.transform(self._stage(functions, scalars)))
         return np.asarray(
-            Action(data.grid).apply(element.inverse, np.concatenate(parts)[: len(rows)])
+            Action.on(data.grid).apply(element.inverse, np.concatenate(parts)[: len(rows)])
         )
 
 
 def find_symmetries(selection: Selection, progress: Progress) -> Selection:
     """The same priors with the symmetries that the data have, if those predict clearly better."""
     best, data = selection.best, selection.best.trial.data
+    if not isinstance(data.grid, Grid):
+        return selection
     masked = data.input_gaps is not None and data.input_gaps.inside is not None
     too_few = len(data.outputs) < budget.FEWEST_FOR_SYMMETRY
     if data.inputs is None or data.source.crosses or not data.grid.ndim or masked or too_few:
@@ -175,7 +178,7 @@ def _possible(data: Dataset) -> Iterator[Symmetry]:
     signs are all alike, or all but one.
     """
     assert data.inputs is not None
-    axes, channels = data.grid.axes, data.inputs.shape[-1]
+    axes, channels = as_grid(data.grid).axes, data.inputs.shape[-1]
     pairs = itertools.combinations(range(len(axes)), 2)
     swaps = [None, *(pair for pair in pairs if alike(*(axes[k] for k in pair)))]
     flips = [x for k in range(len(axes) + 1) for x in itertools.combinations(range(len(axes)), k)]

@@ -2,24 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from numpyro_ino.distributions.arguments import as_observed
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.inference.potential import Latents, Potential
 from numpyro_ino.inference.validation import Validation
 from numpyro_ino.kernels.base import Equivariant
 from numpyro_ino.kernels.pointwise import Linear
-from numpyro_ino.linalg.matrices import squared
 from numpyro_ino.preprocessing.units import StandardUnits
 from numpyro_ino.solvers.base import Solver
 from numpyro_ino.solvers.dense import Dense
@@ -30,6 +25,7 @@ from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.layers import Setting
 from numpyro_ino.surrogate.model import Hyperprior, Model
 from numpyro_ino.surrogate.plan import Job, MarginalLikelihood, Plan, with_symmetries
+from numpyro_ino.surrogate.power import input_power
 from numpyro_ino.surrogate.standardising import standard_units
 
 
@@ -56,12 +52,12 @@ class Trial:
             UnsuitableSolverError, TooLargeError: If the job cannot be done.
         """
         units, source = standard_units(data, candidate.per_point(data)), data.source
-        grid, read_on = (x.padded() if candidate.padded else x for x in (data.grid, data.read_on))
+        grid, read_on = (candidate.sees(x) for x in (data.grid, data.read_on))
         predicted, group = data.earlier.held_out if data.earlier else None, data.group
         inputs: Any = np.asarray(units.as_channels(data.inputs, data.parameters, predicted))
         outputs = units.outputs.standardise(data.modelled)
         ones: Any = np.ones((1,) * (grid.ndim + 2))
-        power = None if data.inputs is None else _input_power(inputs, read_on)
+        power = None if data.inputs is None else input_power(inputs, read_on)
         setting = Setting(
             power,
             *_slope_units(data, units),
@@ -216,14 +212,3 @@ def _slope_units(data: Dataset, units: StandardUnits) -> tuple[Any, Any]:
         same = [group.input_signs(g, channels)[:, None] == g.outputs for g in group.elements]
         unit = unit * np.all(same, axis=0)
     return unit, typical / functions[:, None]
-
-
-def _input_power(inputs: np.ndarray, grid: Grid) -> np.ndarray:
-    return np.asarray(_power_on_torus(inputs[: budget.FUNCTIONS_FOR_POWER], grid))
-
-
-@partial(jax.jit, static_argnums=1)
-def _power_on_torus(inputs: Array, grid: Grid) -> Array:
-    spectrum = jnp.fft.fftn(grid.extend(inputs), axes=range(1, grid.ndim + 1))
-    power = squared(spectrum).mean((0, -1)) + 1e-12
-    return power / power.sum()

@@ -168,6 +168,14 @@ class Mesh(Domain):
         return self._free.copy()
 
     @property
+    def bounded_axes(self) -> list[bool]:
+        return [True]
+
+    @property
+    def fixed_axes(self) -> list[bool]:
+        return [not self._free.all()]
+
+    @property
     def volume(self) -> float:
         """The sum of the weights."""
         return float(self.weights.sum())

@@ -1,0 +1,47 @@
+"""The hidden layers of the local priors on a mesh. Each samples its own hyperparameters."""
+
+import numpy as np
+import numpyro
+from jax import Array
+
+from numpyro_ino.kernels import Bias, Coordinates, Erf, GraphConv, Kernel, Linear, LocalConv
+from numpyro_ino.surrogate.hyperpriors import amplitude, bounded
+from numpyro_ino.surrogate.layers import Setting, with_weights_and_bias
+
+# The graph prior's radii, as multiples of the shortest that is not 0.
+_OCTAVES = np.array([0.0, 1, 2, 4, 8])
+
+
+def window_hidden_layer(setting: Setting) -> Kernel:
+    """An Erf of the input under a window, of its value and its blur, and of the position.
+
+    The same window on a constant shows how the domain's boundary lies round each node.
+    """
+    radius = _radius("wide", 0.5 * setting.cell, 1, setting)
+    lengthscale = numpyro.deterministic(
+        "wide_lengthscale", radius * bounded("wide_detail", 0.2, 10)
+    )
+    gain = amplitude("wide_gain", 1e-5, 1e3)
+    wide = LocalConv(radius, lengthscale, bounded("nu", 0.25, 25), gain)
+    radii = _radius("narrow", 0.3 * setting.cell, 0.25, setting) * _OCTAVES[:2]
+    narrow = GraphConv(radii, bounded("narrow_gains", 1e-4, 100, np.ones(2)))
+    boundary = Bias(amplitude("boundary", 1e-4, 100)) >> wide
+    return with_weights_and_bias(wide + narrow, setting) + boundary + _position() >> Erf()
+
+
+def diffusion_hidden_layer(setting: Setting) -> Kernel:
+    """An Erf of the input diffused over several radii, and of any position."""
+    radii = _radius("first", 0.1 * setting.cell, max(3 * setting.cell, 0.1), setting) * _OCTAVES
+    gains = bounded("gains", 1e-4, 100, np.ones(len(_OCTAVES)))
+    first = with_weights_and_bias(GraphConv(radii, gains), setting)
+    return (first + _position() if setting.grid.nodes.size else first) >> Erf()
+
+
+def _radius(name: str, low: float, high: float, setting: Setting) -> Array:
+    """Between two shares of the mesh's extent."""
+    reach = bounded(f"{name}_reach", low, high)
+    return numpyro.deterministic(f"{name}_radius", reach * setting.lengths)
+
+
+def _position() -> Kernel:
+    return Coordinates() >> Linear(amplitude("position", 1e-3, 100))
