@@ -104,6 +104,18 @@ class MeshOperator(CovarianceOperator):
         pairs = Matched(slice(count), slice(count * (len(parts) - 1), None))
         return self._at_locations(*parts)(pairs)[0]
 
+    def entries_against(
+        self, rows: Array, columns: Array
+    ) -> Callable[[Array], tuple[Array, Array]]:
+        """For positions in `columns`: their `entries` with `rows`, and their `diagonal_entries`.
+
+        The first layers see each location once, however many calls follow.
+        """
+        evaluate = self._at_locations(self._locate(rows), self._locate(columns))
+        count, others = len(rows), slice(len(rows), None)
+        variance = jnp.maximum(evaluate(Matched(others, others))[0], 0)
+        return lambda at: (evaluate(Rectangle(slice(count), count + at)), variance[at])
+
     def _at_locations(self, *indices: Index) -> Callable[[Pairs], Array]:
         function, node = map(jnp.concatenate, zip(*indices, strict=True))
         own = self._through_layers(
@@ -161,6 +173,12 @@ class MeshCross(CrossCovariance):
     def prior_variance(self) -> Array:
         own = self._by_function(_variance(self._diagonal, self._training.mesh, self.domain))
         return own + self._training.residual_variance(self.domain)
+
+
+def as_mesh_operator(covariance: CovarianceOperator) -> MeshOperator:
+    """`covariance`, for code that is only reached on a mesh."""
+    assert isinstance(covariance, MeshOperator)
+    return covariance
 
 
 def _as_mesh(domain: Domain) -> Mesh:

@@ -8,7 +8,7 @@ them, whose coefficients have a covariance in closed form. Only the highest degr
 import itertools
 import math
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ from numpyro_ino.kernels.parameters import Scalar
 DEGREES = {1: 64, 2: 20, 3: 12}
 # So many pairs of a location and a node are evaluated at a time, which keeps them in the cache.
 _PAIRS_AT_ONCE = 8192
+# With this many locations for each node, those at one node share its windows.
+_SHARING = 4
 _MIXTURE_NODES = 256
 
 
@@ -47,7 +49,7 @@ class HermiteWindows(FilterBank):
         # A window narrower than a cell would give its own node more than the whole weight.
         volume = (2 * np.pi * radius**2) ** (mesh.dimension / 2)
         scale = 1 / jnp.maximum(volume, jnp.asarray(mesh.weights)[nodes])
-        return jnp.moveaxis(moments[:, *_orders(dimensions).T], 0, -1) * scale
+        return jnp.moveaxis(moments, 0, -1) * scale
 
     def mixing(self, lengthscale: Scalar, nu: Scalar) -> Array:
         """The covariance of the coefficients of a filter of variance 1.
@@ -67,9 +69,9 @@ class HermiteWindows(FilterBank):
         return _constants(dimensions) * (jnp.exp(terms) @ masses)[(degrees[:, None] + degrees) // 2]
 
 
-def _orders(dimensions: int) -> np.ndarray:
+def _orders(dimensions: int, degree: int | None = None) -> np.ndarray:
     """Each function's order along each coordinate, `(functions, dimensions)`."""
-    degree = DEGREES[dimensions]
+    degree = degree or DEGREES[dimensions]
     every = np.array(list(itertools.product(range(degree + 1), repeat=dimensions)))
     return every[every.sum(1) <= degree]
 
@@ -103,9 +105,17 @@ def _hermite_functions(u: Array, degree: int) -> Array:
 def _moments(
     degree: int, mesh: Mesh, log_radius: Array, values: Array, rows: Array, nodes: Array
 ) -> Array:
-    """Σ_x Π_k ψ_(α_k)(u_k) values(row, x), as `(locations, degree + 1, …, channels)`."""
+    """Σ_x Π_k ψ_(α_k)(u_k) values(row, x), as `(locations, functions, channels)`."""
     coordinates = jnp.asarray(mesh.coordinates.T - mesh.coordinates.mean(0)[:, None])
-    coordinates *= jnp.exp(-log_radius)
+    route = _by_node if len(nodes) >= _SHARING * mesh.size else _by_location
+    return route(degree, coordinates * jnp.exp(-log_radius), values, rows, nodes)
+
+
+def _by_location(
+    degree: int, coordinates: Array, values: Array, rows: Array, nodes: Array
+) -> Array:
+    """`_moments` with one matrix product for each location, between the coordinates' factors."""
+    orders = _orders(len(coordinates), degree)
 
     @partial(jax.checkpoint, prevent_cse=False)
     def batch(rows: Array, nodes: Array) -> Array:
@@ -114,30 +124,61 @@ def _moments(
         terms = jnp.moveaxis(values[rows], -1, 0)
         for each in reversed(others):
             terms = (each[:, None] * terms).reshape(-1, *each.shape[1:])
-        return jnp.einsum("alx,blx->lab", first, terms)
+        sums = jnp.einsum("alx,blx->lab", first, terms)
+        return sums.reshape(len(rows), *[degree + 1] * len(u), -1)[:, *orders.T]
 
-    count, size = len(nodes), min(len(nodes), max(_PAIRS_AT_ONCE // mesh.size, 1))
+    count, size = len(nodes), min(len(nodes), max(_PAIRS_AT_ONCE // values.shape[1], 1))
     padded = (jnp.pad(x, (0, -count % size)).reshape(-1, size) for x in (rows, nodes))
     sums = jax.lax.map(lambda item: batch(*item), tuple(padded))
-    return sums.reshape(-1, *[degree + 1] * len(coordinates), values.shape[-1])[:count]
+    return sums.reshape(-1, *sums.shape[2:])[:count]
+
+
+def _by_node(degree: int, coordinates: Array, values: Array, rows: Array, nodes: Array) -> Array:
+    """`_moments` with one matrix product for each batch of locations that share their node."""
+    (count,), (_, size, channels) = nodes.shape, values.shape
+    orders, width = _orders(len(coordinates), degree), count // size + 4
+    # Each node's locations fill batches of their own. The batches that are left over are skipped.
+    order, visits = jnp.argsort(nodes), jnp.bincount(nodes, length=size)
+    padding = -visits % width
+    slots = jnp.arange(count) + (jnp.cumsum(padding) - padding)[nodes[order]]
+    slots = jnp.zeros_like(slots).at[order].set(slots)
+    batches = count // width + size
+    members = jnp.zeros(batches * width, rows.dtype).at[slots].set(rows).reshape(batches, width)
+    centres = jnp.full(batches, -1, nodes.dtype).at[slots // width].set(nodes)
+
+    def batch(rows: Array, node: Array) -> Array:
+        factors = _hermite_functions(coordinates[:, node, None] - coordinates, degree)
+        windows = reduce(jnp.multiply, (factors[a, k] for k, a in enumerate(orders.T)))
+        return jnp.einsum("lxc,fx->lcf", values[rows], windows)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def if_used(item: tuple[Array, Array]) -> Array:
+        nothing = jnp.zeros((width, channels, len(orders)), values.dtype)
+        return jax.lax.cond(item[1] < 0, lambda *_: nothing, batch, *item)
+
+    return jax.lax.map(if_used, (members, centres)).reshape(batches * width, channels, -1)[slots].mT
 
 
 @partial(_moments.defjvp, symbolic_zeros=True)
 def _moments_jvp(degree: int, mesh: Mesh, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """u ψ_n′ is a sum of ψ_(n − 2), ψ_n and ψ_(n + 2), so two more degrees give the derivative."""
     (log_radius, values, *locations), (in_radius, in_values, *_) = primals, tangents
-    axes, zero = range(1, 1 + mesh.coordinates.shape[1]), jax.custom_derivatives.SymbolicZero
-    kept = (slice(None), *[slice(degree + 1)] * len(axes))
-    more = _moments(degree + 2 * (not isinstance(in_radius, zero)), mesh, *primals)
-    change = jnp.zeros_like(more[kept])
-    if not isinstance(in_radius, zero):
-        n = np.arange(degree + 1)
-        raising = np.diag(np.sqrt((n + 1.0) * (n + 2)), 2)
-        ladder = (np.eye(degree + 3) + raising - raising.T) / 2
-        slopes = (jnp.moveaxis(jnp.tensordot(ladder, more, (1, k)), 0, k)[kept] for k in axes)
-        change += in_radius * sum(slopes)
+    dimensions, zero = mesh.coordinates.shape[1], jax.custom_derivatives.SymbolicZero
+    if isinstance(in_radius, zero):
+        result = _moments(degree, mesh, *primals)
+        change = jnp.zeros_like(result)
+    else:
+        more, orders = _moments(degree + 2, mesh, *primals), _orders(dimensions, degree)
+        position = np.zeros((degree + 3,) * dimensions, int)
+        position[*_orders(dimensions, degree + 2).T] = np.arange(more.shape[1])
+        result = more[:, position[*orders.T]]
+        slope = dimensions * result
+        for step, n in zip(2 * np.eye(dimensions, dtype=int), orders.T[..., None], strict=True):
+            slope += np.sqrt((n + 1) * (n + 2)) * more[:, position[*(orders + step).T]]
+            slope -= np.sqrt(n * (n - 1)) * more[:, position[*(orders - step).T]]
+        change = in_radius * slope / 2
     if not isinstance(in_values, zero):
         change += jax.jvp(
             lambda x: _moments.fun(degree, mesh, log_radius, x, *locations), (values,), (in_values,)
         )[1]
-    return more[kept], change
+    return result, change

@@ -8,7 +8,7 @@ from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense
 from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
 from numpyro_ino.solvers.factor import Factor, HeldOut
-from numpyro_ino.solvers.inducing import Inducing
+from numpyro_ino.solvers.inducing.solver import Inducing
 from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 from numpyro_ino.solvers.spectral.solver import Spectral

@@ -135,14 +135,18 @@ class Factor(eqx.Module):
 
 
 def held_out_from_precision(
-    backend: Backend, precision: Array, alpha: Array, kept: Array
+    backend: Backend, precision: Array, alpha: Array, kept: Array, view: Array | None = None
 ) -> HeldOut:
-    """Leave out blocks, given those of K⁻¹ `(count, b, b)`, K⁻¹r `(count, b, c)` and `kept`."""
+    """Leave out blocks, given those of K⁻¹ `(count, b, b)`, K⁻¹r `(count, b, c)` and `kept`.
+
+    With a `view` `(k, b)`, the residuals and variances are those of its products with a block.
+    """
     factors = backend.cholesky(keep_only(precision, kept))
     whitened = backend.solve(factors, alpha * kept[..., None])
     constant = 2 * jnp.log(diagonals(factors)).sum(1) - kept.sum(1) * LOG_2PI
-    return HeldOut(
-        (alpha.shape[-1] * constant - jnp.sum(whitened**2, (1, 2))) / 2,
-        backend.solve_adjoint(factors, whitened),
-        diagonals(backend.inverse(factors)) * kept,
-    )
+    log_prob = (alpha.shape[-1] * constant - jnp.sum(whitened**2, (1, 2))) / 2
+    residuals, covariances = backend.solve_adjoint(factors, whitened), backend.inverse(factors)
+    if view is None:
+        return HeldOut(log_prob, residuals, diagonals(covariances) * kept)
+    covariances *= kept[:, None] & kept[..., None]
+    return HeldOut(log_prob, view @ residuals, jnp.sum(view @ covariances * view, -1))

@@ -39,6 +39,10 @@ class PredictiveCovariance(eqx.Module):
     def as_points(self) -> "PointCovariance":
         """The same covariance, as whole matrices."""
 
+    def marginal_log_prob(self, residuals: Array, noise_variance: Array, kept: Array) -> Array:
+        """As `log_prob`, of the nodes that are `kept`, `domain.shape`, alone."""
+        return self.as_points().marginal_log_prob(residuals, noise_variance, kept)
+
 
 class PointCovariance(PredictiveCovariance):
     """`matrices` is `(count, domain.size, domain.size)`; `scale` the prior's largest variance."""
@@ -66,7 +70,6 @@ class PointCovariance(PredictiveCovariance):
         return -0.5 * jnp.sum(whitened**2 + constant[..., None], axis=1)
 
     def marginal_log_prob(self, residuals: Array, noise_variance: Array, kept: Array) -> Array:
-        """As `log_prob`, of the nodes that are `kept`, `domain.shape`, alone."""
         kept = kept[self.domain.free]
         scale = jax.lax.stop_gradient(jnp.maximum(self.scale, noise_variance.max()))
         factors = self.backend.root(scale * keep_only(self._noisy(noise_variance) / scale, kept))

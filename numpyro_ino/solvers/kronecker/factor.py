@@ -8,7 +8,8 @@ from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals
+from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only
 from numpyro_ino.solvers.factor import (
     Basis,
     Factor,
@@ -17,7 +18,7 @@ from numpyro_ino.solvers.factor import (
     Moments,
     held_out_from_precision,
 )
-from numpyro_ino.solvers.kronecker.eigenbasis import Eigenbasis
+from numpyro_ino.solvers.kronecker.eigenbasis import Eigenbasis, Pattern
 from numpyro_ino.solvers.predictive import PointCovariance
 
 
@@ -33,8 +34,29 @@ class KroneckerFactor(Factor):
     whitened: Array
     synthesis: Array
 
+    @classmethod
+    def of(
+        cls, backend: Backend, pattern: Pattern, g: Array, a: Array, b: Array, values: Array
+    ) -> "KroneckerFactor":
+        """From the matrices G, A and B, and `values` `(channels, n, m)`."""
+        basis = Eigenbasis.of(backend, pattern, g, a, b)
+        return cls(basis, basis.whiten(values), keep_only(b, pattern.nodes) @ basis.analysis.T)
+
+    @property
+    def rotation(self) -> Array:
+        """The orthogonal matrix W L, where B = L Lᵀ."""
+        basis = self.eigenbasis
+        return basis.analysis @ basis.backend.cholesky((self.synthesis @ self.synthesis.T)[None])[0]
+
     def is_positive_definite(self) -> Array:
         return self.eigenbasis.is_positive_definite()
+
+    def colour(self, normals: Array) -> Array:
+        """Draws from the prior, from standard normal values `(count, n, m)`."""
+        basis = self.eigenbasis
+        # A symmetric root in each factor, which does not depend on the choice of eigenvectors.
+        coordinates = basis.functions.T @ normals @ self.rotation.T * jnp.sqrt(basis.variances)
+        return basis.functions @ coordinates @ self.synthesis.T
 
     def impute(self, normals: Array) -> Array:
         """The residuals with the gaps drawn given the rest, from normal values of their shape."""
@@ -56,11 +78,7 @@ class KroneckerFactor(Factor):
         taken = jnp.sum(features**2, 1)  # from each coordinate, `(count, m)`
         prior, random = cross.prior_variance(), ~domain.fixed
         variance = prior.reshape(len(inputs), -1) - taken @ nodes**2
-        through_gaps = jnp.zeros((len(inputs), 0, domain.size))
-        if basis.has_gaps:  # the mean is linear in their values, and inherits their uncertainty
-            weights = (basis.at_gaps(features) @ nodes).swapaxes(0, 1)
-            whitened = basis.whiten_gaps(weights.reshape(len(weights), -1))
-            through_gaps = whitened.reshape(weights.shape).swapaxes(0, 1)
+        through_gaps = self.through_gaps(features) @ nodes
         variance = jnp.maximum(variance + jnp.sum(through_gaps**2, 1), 0).reshape(prior.shape)
         moments = Moments(mean * random[..., None], variance * random)
         if not joint:
@@ -88,25 +106,45 @@ class KroneckerFactor(Factor):
 
     def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
         """With `groups`, gaps count as known, at their conditional mean."""
-        basis, shape = self.eigenbasis, (covariance.count, *covariance.domain.shape)
-        if basis.has_gaps and groups is None:
-            log_prob, residuals, variance = self._held_out_with_gaps()
-        else:
-            log_prob, residuals, variance = self._held_out_by_coordinate(groups)
+        shape = covariance.count, *covariance.domain.shape
+        log_prob, residuals, variance = self.held_out_along(None, groups)
         return HeldOut(log_prob, residuals.reshape(*shape, -1), variance.reshape(shape))
 
-    def _mean_and_features(self, cross: CrossCovariance) -> tuple[Array, Array, Array]:
-        """The mean, and two factors of the whitened covariance with the training values.
+    def held_out_along(self, view: Array | None, groups: Array | None) -> HeldOut:
+        """`held_out`, for the products of `view` `(k, m)` with each function; or for its values."""
+        if self.eigenbasis.has_gaps and groups is None:
+            return self._held_out_with_gaps(view)
+        return self._held_out_by_coordinate(view, groups)
 
-        That is features[j, a, s] · nodes[s, x], for the new function j at the node x.
+    def mean_and_features(self, levels: Array, among_nodes: Array) -> tuple[Array, Array, Array]:
+        """For new values whose covariance with the training ones is `levels` ⊗ `among_nodes`.
+
+        Returns:
+            Their mean `(count, k, channels)`, and two factors of that covariance once whitened. It
+            is features[j, a, s] · nodes[s, x], for the new function j at the node x.
         """
-        basis, (levels, among_nodes) = self.eigenbasis, cross.kronecker_factors()
+        basis = self.eigenbasis
         features = (levels.T @ basis.functions)[..., None] / jnp.sqrt(basis.variances)
         nodes = basis.analysis @ (among_nodes * basis.pattern.nodes[:, None])
-        mean = nodes.T @ jnp.einsum("jas,cas->jsc", features, self.whitened)
+        return nodes.T @ jnp.einsum("jas,cas->jsc", features, self.whitened), features, nodes
+
+    def through_gaps(self, features: Array) -> Array:
+        """A root `(count, gaps, m)` of the covariance that the gaps add, by eigenvector.
+
+        The mean is linear in their values, and inherits their uncertainty.
+        """
+        basis = self.eigenbasis
+        if not basis.has_gaps:
+            return jnp.zeros((len(features), 0, features.shape[-1]))
+        weights = basis.at_gaps(features).swapaxes(0, 1)
+        whitened = basis.whiten_gaps(weights.reshape(len(weights), -1))
+        return whitened.reshape(weights.shape).swapaxes(0, 1)
+
+    def _mean_and_features(self, cross: CrossCovariance) -> tuple[Array, Array, Array]:
+        mean, features, nodes = self.mean_and_features(*cross.kronecker_factors())
         return mean.reshape(cross.count, *cross.domain.shape, -1), features, nodes
 
-    def _held_out_by_coordinate(self, groups: Array | None) -> HeldOut:
+    def _held_out_by_coordinate(self, view: Array | None, groups: Array | None) -> HeldOut:
         basis, nodes = self.eigenbasis, self.eigenbasis.pattern.nodes
         alpha = basis.functions @ (self.whitened / jnp.sqrt(basis.variances))
         variances = 1 / (basis.functions**2 @ (1 / basis.variances))
@@ -123,9 +161,10 @@ class KroneckerFactor(Factor):
 
             variances, errors = (x.T for x in jax.lax.map(by_group, (basis.variances.T, alpha.T)))
         synthesis = self.synthesis * nodes[:, None]
+        synthesis = synthesis if view is None else view @ synthesis
         return HeldOut(log_prob, synthesis @ errors.transpose(1, 2, 0), variances @ synthesis.T**2)
 
-    def _held_out_with_gaps(self) -> HeldOut:
+    def _held_out_with_gaps(self, view: Array | None) -> HeldOut:
         """Each function's block of K⁻¹ is that for complete data, less a term from the gaps."""
         basis, (nodes, gaps, real) = self.eigenbasis, self.eigenbasis.pattern
         alpha = jnp.moveaxis(basis.whiten_adjoint(self.whitened), 0, -1)
@@ -136,7 +175,9 @@ class KroneckerFactor(Factor):
             through_gaps = basis.whiten_gaps(basis.gaps_against(function))
             complete = basis.analysis.T @ (precisions[:, None] * basis.analysis)
             precision = complete - through_gaps.T @ through_gaps
-            return held_out_from_precision(basis.backend, precision[None], alpha[None], kept[None])
+            return held_out_from_precision(
+                basis.backend, precision[None], alpha[None], kept[None], view
+            )
 
         precisions = basis.functions**2 @ (1 / basis.variances)
         result = jax.lax.map(one, (precisions, jnp.arange(len(alpha)), alpha, kept))

@@ -1,19 +1,23 @@
-"""The exact solver for G ⊗ A + I ⊗ B: two eigendecompositions, of order n and m."""
+"""The exact solver for G ⊗ A + I ⊗ B, which chooses one of two routes for each job."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
-import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.covariance.structure import Separability
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.linalg.matrices import keep_only, plus_diagonal
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.solvers.base import ENTRY_WORK, Cost, Solver
-from numpyro_ino.solvers.kronecker.eigenbasis import Eigenbasis, Pattern, log_density
-from numpyro_ino.solvers.kronecker.factor import KroneckerFactor
+from numpyro_ino.solvers.factor import Factor
+from numpyro_ino.solvers.kronecker.routes import Route, WholeRoute
+from numpyro_ino.solvers.kronecker.truncated import TruncatedRoute
+from numpyro_ino.solvers.predictive import varies_in_space
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
+
+# With covariances of this many entries, functions are predicted one at a time.
+_LARGE_MATRIX = 2**24
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,8 @@ class Kronecker(Solver):
     """Exact for a kernel that ends in `MaternIntegral` or `MaternPool`, at n³ + m³ work.
 
     The residual and the noise, which may vary in space, must be the same for all functions. Points
-    that every function misses cost nothing, and k other gaps add a k × k factorisation.
+    that every function misses cost nothing, and k other gaps add a k × k factorisation. On a mesh
+    that keeps few eigenpairs, and with noise that is uniform in space, the work is linear in m.
 
     Examples:
         >>> Kronecker().exact  # for InfiniteNO(..., solver=Kronecker())
@@ -52,67 +57,53 @@ class Kronecker(Solver):
         return None
 
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
-        count, size, gaps = covariance.count, covariance.domain.size, noise_structure.scattered or 0
-        layers = (
-            count**2 * covariance.pair_size * (ENTRY_WORK if covariance.structure.costly else 20)
-        )
-        work = layers + 12 * (count**3 + size**3) + 2 * gaps * count * size**2 + gaps**3 / 3
-        peak = (
-            14 * (count**2 + size**2) + 5 * gaps * count * size + 8 * count * covariance.pair_size
-        )
+        count, shape, gaps = covariance.count, noise_structure.shape, noise_structure.scattered or 0
+        own = self._route(covariance, shape, gaps).cost(covariance, gaps)
+        pairs = count * covariance.pair_size
+        remedy = own.remedy
+        if _rank(covariance.domain) and varies_in_space(shape):
+            remedy = "Noise that varies between nodes takes their square. Give all the same noise."
         return Cost(
-            work,
-            8 * noise_structure.channel_sets * peak,
-            8 * (count**2 + 2 * size**2 + gaps**2 + count * size),
-            "Use fewer points, or leave out the functions with most gaps.",
+            own.work + count * pairs * (ENTRY_WORK if covariance.structure.costly else 20),
+            noise_structure.channel_sets * (own.density_bytes + 64 * pairs),
+            own.factor_bytes,
+            remedy,
         )
 
     def log_prob(self, covariance: CovarianceOperator, observations: Observations) -> Array:
-        return log_density(self.backend, *_problem(covariance, observations))
+        route = self._route(covariance, observations.noise_variance.shape, observations.scattered)
+        return route.log_prob(covariance, observations)
 
     def sample(
         self, covariance: CovarianceOperator, noise_variance: Array, normals: Array
     ) -> Array:
-        factor, domain = (
-            self.factorise(covariance, Observations(normals, noise_variance)),
-            covariance.domain,
-        )
-        basis, whitened = factor.eigenbasis, _by_channel(normals * domain.free[..., None])
-        # A symmetric root in each factor, which does not depend on the choice of eigenvectors.
-        rotation = (
-            basis.analysis @ self.backend.cholesky((factor.synthesis @ factor.synthesis.T)[None])[0]
-        )
-        coordinates = basis.functions.T @ whitened @ rotation.T * jnp.sqrt(basis.variances)
-        samples = jnp.moveaxis(basis.functions @ coordinates @ factor.synthesis.T, 0, -1)
-        return domain.spread(samples.reshape(normals.shape)[:, domain.free])
+        route = self._route(covariance, noise_variance.shape, 0)
+        return route.sample(covariance, noise_variance, normals)
 
-    def factorise(
-        self, covariance: CovarianceOperator, observations: Observations
-    ) -> KroneckerFactor:
-        pattern, g, a, b, values = _problem(covariance, observations)
-        basis = Eigenbasis.of(self.backend, pattern, g, a, b)
-        synthesis = keep_only(b, pattern.nodes) @ basis.analysis.T
-        return KroneckerFactor(basis, basis.whiten(values), synthesis)
+    def factorise(self, covariance: CovarianceOperator, observations: Observations) -> Factor:
+        route = self._route(covariance, observations.noise_variance.shape, observations.scattered)
+        return route.factorise(covariance, observations)
 
     def prediction_size(
         self, covariance: CovarianceOperator, domain: Domain, missing: int | None, joint: bool
     ) -> int:
-        size = max(covariance.domain.size, domain.size)
-        layers = covariance.count * max(covariance.pair_size, size)
+        count, size = covariance.count, max(covariance.domain.size, domain.size)
+        if rank := _rank(covariance.domain):
+            # This serves both routes: what gaps take is within the density's memory.
+            matrix = max(2 * rank * size, min(size**2, _LARGE_MATRIX))
+            return max(count * max(covariance.pair_size, rank), 4 * size, joint * matrix)
+        layers = count * max(covariance.pair_size, size)
         return max(layers, min(missing or 0, covariance.size) * size, joint * size**2)
 
-
-def _problem(
-    covariance: CovarianceOperator, observations: Observations
-) -> tuple[Pattern, Array, Array, Array, Array]:
-    """What is missing; G, A and B; and the values, `(channels, n, m)`."""
-    noise, _, kept = observations.flatten(covariance.domain)
-    kept, noise = kept.reshape(covariance.count, -1), noise[: covariance.domain.size]
-    own = plus_diagonal(covariance.residual_matrix(), noise)
-    values = _by_channel(observations.residuals) * kept
-    pattern = Pattern.of(kept, observations.scattered or 0)
-    return pattern, *covariance.kronecker_factors(), own, values
+    def _route(
+        self, covariance: CovarianceOperator, noise_shape: tuple[int, ...], gaps: int | None
+    ) -> Route:
+        domain, rank = covariance.domain, _rank(covariance.domain)
+        smaller = rank and rank + (gaps or 0) < domain.free.sum()
+        kind = TruncatedRoute if smaller and not varies_in_space(noise_shape) else WholeRoute
+        return kind(self.backend)
 
 
-def _by_channel(functions: Array) -> Array:
-    return jnp.moveaxis(functions.reshape(len(functions), -1, functions.shape[-1]), -1, 0)
+def _rank(domain: Domain) -> int:
+    """About how many eigenpairs a truncated mesh keeps; 0 for any other domain."""
+    return domain.eigenpair_count if isinstance(domain, Mesh) and domain.is_truncated else 0

@@ -1,0 +1,1 @@
+"""The approximate solver for local kernels, and its parts."""
