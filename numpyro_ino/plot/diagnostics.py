@@ -64,9 +64,12 @@ def spectrum(
     if not 0 <= axis < (ndim := max(covariance.domain.ndim, covariance.inputs_on.ndim)):
         raise ValueError(f"The grid has {ndim} axes, so axis={axis} is out of range.")
     placed = kernels.placed_layers(covariance.input_space)
-    layers = [(x, torus) for x, torus in placed if isinstance(x, Filter) and axis < torus.ndim]
-    if not layers:
-        raise ValueError("The kernel has no convolution or Matérn layer, and so no spectrum.")
+    filters = [(x, space) for x, space in placed if isinstance(x, Filter) and axis < space.ndim]
+    if not (layers := [(x, space) for x, space in filters if isinstance(space, Torus)]):
+        raise ValueError(
+            "The kernel has no convolution or Matérn layer on a Grid, and so no spectrum. On a "
+            "mesh, posterior.summary() gives its radii and lengthscales."
+        )
 
     def power(torus: Torus, layer: Any) -> Any:
         factors = enumerate(layer.power(torus))
