@@ -3,6 +3,7 @@
 from numpyro_ino import datasets, plot
 from numpyro_ino.datasets import read
 from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sample_operator
+from numpyro_ino.distributions.flow import GradientFlow, gradient_flow
 from numpyro_ino.domains import Grid, Mesh
 from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.finite import FiniteNO
@@ -47,6 +48,7 @@ __all__ = [
     "Erf",
     "FiniteNO",
     "FourierConv",
+    "GradientFlow",
     "GraphConv",
     "Grid",
     "Inducing",
@@ -73,6 +75,7 @@ __all__ = [
     "Tanh",
     "datasets",
     "fit",
+    "gradient_flow",
     "keep_positive",
     "load",
     "plot",

@@ -16,7 +16,7 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.kernels.base import Kernel, check_kernel
-from numpyro_ino.kernels.twins import Slot, Twin
+from numpyro_ino.kernels.twins import Slot, Twin, Whitened
 
 
 class FiniteNO(eqx.Module):
@@ -30,6 +30,9 @@ class FiniteNO(eqx.Module):
         width: The number of channels of every hidden layer.
         in_channels: The number of channels of the inputs.
         out_channels: That of the outputs. By default they have no channel axis.
+        parameterization: With `"ntk"` the leaves are standard normal, and the prior's scales are
+            fixed factors. A key gives the same operator either way, but only then does gradient
+            descent follow `kernel.tangent()` and `gradient_flow`.
         key: A JAX random key. For many operators, use `jax.vmap` over keys.
 
     Examples:
@@ -55,11 +58,16 @@ class FiniteNO(eqx.Module):
         *,
         in_channels: int = 1,
         out_channels: int | None = None,
+        parameterization: str = "standard",
         key: Array,
     ) -> None:
         check_kernel(kernel)
         check_domain(grid)
         _check_key(key)
+        if parameterization not in ("standard", "ntk"):
+            raise ValueError(
+                f'parameterization must be "standard" or "ntk", not {parameterization!r}.'
+            )
         self.grid = grid
         self.width = check_count("width", width, hint=" For infinite width, use InfiniteNO.")
         self.in_channels = check_count("in_channels", in_channels)
@@ -74,7 +82,8 @@ class FiniteNO(eqx.Module):
         checked_structure(kernel, self.in_channels, space_of(grid), grid)
         walls = sum(axis.walled for axis in grid.axes) if isinstance(grid, Grid) else 0
         slot = Slot(space_of(grid), self.width, self.in_channels * 2**walls, self.out_channels or 1)
-        self.body = kernel.twin(slot, key)
+        whitened = parameterization == "ntk"
+        self.body = Whitened.draw(kernel, slot, key) if whitened else kernel.twin(slot, key)
 
     def __call__(self, inputs: ArrayLike) -> Array:
         """Map `(n, *grid.shape[, in_channels])` to `(n, *grid.shape[, out_channels])`.

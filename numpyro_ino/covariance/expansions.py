@@ -50,6 +50,10 @@ class Expansion(Form):
     def scaled(self, factor: Array | float) -> "Expansion":
         return replace(self, weights=factor * self.weights)
 
+    def plus_alike(self, other: Form) -> Form:
+        assert isinstance(other, Expansion)
+        return replace(self, weights=self.weights + other.weights)
+
     def entries(self, x: Array, y: Array) -> Array:
         left = self.left * along(self.weights, 0, 3)
         return self.pairs.combine(_inner, left[:, x], self.right[:, y])
@@ -107,8 +111,8 @@ def through_filters(bank: FilterBank, mixing: Array, diagonal: Form) -> Covarian
         unit = through_filters(bank, mixing, ones := _ones(space, pairs))(ones)
         return lambda form: _times(replace(unit, pairs=form.pairs), form)
     if isinstance(diagonal, Patches):
-        products = _at_locations(bank, mixing, diagonal)
-        return lambda form: replace(products, pairs=form.pairs)
+        left, right = _at_locations(bank, mixing, diagonal.locations)
+        return lambda form: Products(space, form.pairs, left * _weights(form)[:, None], right)
     if isinstance(diagonal, Features):
         values = diagonal.values.reshape(len(diagonal.weights), space.size, -1)
         diagonal = Expansion(space, pairs, diagonal.weights, values, values)
@@ -117,10 +121,16 @@ def through_filters(bank: FilterBank, mixing: Array, diagonal: Form) -> Covarian
         right = bank(jnp.moveaxis(diagonal.left, 1, 0).reshape(size, -1))
         left = jnp.tensordot(mixing, right, 1)
         sides = (x.reshape(-1, size, channels, count).swapaxes(1, 2) for x in (left, right))
-        weights = jnp.tile(diagonal.weights, len(mixing))
-        expansion = Expansion(space, pairs, weights, *(x.reshape(-1, size, count) for x in sides))
-        return lambda form: replace(expansion, pairs=form.pairs)
+        left, right = (x.reshape(-1, size, count) for x in sides)
+        return lambda form: Expansion(
+            space, form.pairs, jnp.tile(_weights(form), len(mixing)), left, right
+        )
     return _in_full(bank, mixing, space)
+
+
+def _weights(form: Form) -> Array:
+    assert isinstance(form, Features | Expansion | Patches)
+    return form.weights
 
 
 def _ones(space: Space, pairs: Pairs) -> Form:
@@ -139,13 +149,11 @@ def _times(unit: Form, constant: Form) -> Form:
     return (unit.materialize() if isinstance(unit, Products) else unit.full()).scaled(level)
 
 
-def _at_locations(bank: FilterBank, mixing: Array, patches: Patches) -> Products:
-    locations: Locations = patches.locations
+def _at_locations(bank: FilterBank, mixing: Array, locations: Locations) -> tuple[Array, Array]:
     rows, *points = locations.index
     functions = locations.functions.reshape(len(locations.functions), locations.space.size, -1)
     right = bank.at(functions, rows, jnp.ravel_multi_index(points, locations.space.shape, "clip"))
-    left = jnp.tensordot(mixing, right, 1) * patches.weights[:, None]
-    return Products(patches.space, patches.pairs, left, right)
+    return jnp.tensordot(mixing, right, 1), right
 
 
 def _in_full(bank: FilterBank, mixing: Array, space: Space) -> CovarianceMap:

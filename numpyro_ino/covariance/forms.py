@@ -34,6 +34,10 @@ class Form:
         """This covariance times `factor`."""
         raise NotImplementedError
 
+    def plus_alike(self, other: "Form") -> "Form":
+        """The sum with a form that has come through the same layers, which is of the same kind."""
+        return self + other
+
     def spectrum(self) -> Array:
         """`torus.analyse` of the covariance averaged over positions: P(s) times `torus.size`."""
         raise NotImplementedError
@@ -127,6 +131,10 @@ class Separable(Lags):
     def scaled(self, factor: Array | float) -> "Separable":
         return replace(self, values=factor * self.values, level=factor * self.level)
 
+    def plus_alike(self, other: Form) -> Form:
+        assert isinstance(other, Separable)
+        return replace(self, values=self.values + other.values, level=self.level + other.level)
+
     def factors(self) -> tuple[Array, Array]:
         return self.level, self.correlation
 
@@ -140,6 +148,10 @@ class NodeSeparable(Form):
 
     def scaled(self, factor: Array | float) -> "NodeSeparable":
         return replace(self, level=factor * self.level)
+
+    def plus_alike(self, other: Form) -> Form:
+        assert isinstance(other, NodeSeparable)
+        return replace(self, level=self.level + other.level)
 
     def integrated(self, weight: NodeCovariance) -> Array:
         return self.level * weight.integral_against(self.correlation)
@@ -203,6 +215,10 @@ class Features(Form):
 
     def scaled(self, factor: Array | float) -> "Features":
         return replace(self, weights=factor * self.weights)
+
+    def plus_alike(self, other: Form) -> Form:
+        assert isinstance(other, Features)
+        return replace(self, weights=self.weights + other.weights)
 
     def spectrum(self) -> Array:
         left, right = (side.reshape(-1, *side.shape[2:]) for side in (self.left, self.right))

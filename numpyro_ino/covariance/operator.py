@@ -106,6 +106,11 @@ class CovarianceOperator(eqx.Module):
         return replace(self, residual=None)
 
     @property
+    def tangent(self) -> "CovarianceOperator":
+        """The neural tangent kernel on the same inputs. It has the same structure."""
+        return replace(self, kernel=self.kernel.tangent(), residual=None)
+
+    @property
     def entry_size(self) -> tuple[int, int]:
         """The inner products that make up one of `entries`, and the length of each."""
         images = 2 ** sum(axis.walled for axis in self.grid.axes)

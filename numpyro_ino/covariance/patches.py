@@ -76,6 +76,10 @@ class Patches(Form):
     def scaled(self, factor: Array | float) -> "Patches":
         return replace(self, weights=factor * self.weights)
 
+    def plus_alike(self, other: Form) -> Form:
+        assert isinstance(other, Patches)
+        return replace(self, weights=self.weights + other.weights)
+
     def filtered(
         self, covariances: Sequence[Callable[[Array], Array]], variance: Array | float
     ) -> "Products":

@@ -67,6 +67,8 @@ class Layers(Protocol):
 
     def bind(self, diagonal: Form) -> CovarianceMap: ...
 
+    def tangent(self) -> "Layers": ...
+
 
 class Deviation(Protocol):
     """The part of `Residual` that a `CovarianceOperator` calls."""

@@ -27,7 +27,7 @@ from numpyro_ino.inference.averaging import Partner
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.prior import PriorDraws
-from numpyro_ino.kernels.base import Chain, Equivariant, Sum
+from numpyro_ino.kernels.base import Chain, Equivariant, Sum, Tangent
 from numpyro_ino.labels import Labels
 from numpyro_ino.preprocessing.gaps import InputGaps
 from numpyro_ino.preprocessing.networks import Architecture, NetworkStage
@@ -91,6 +91,7 @@ SCHEMA: dict[str, Row] = {
     "Equivariant": Row(
         Equivariant, {"kernel": "kernel", "group": "group", "invariant": "invariant"}
     ),
+    "Tangent": Row(Tangent, {"kernel": "kernel", "gains": "gains"}),
     "Bias": Row(kernels.Bias, {"variance": "variance"}),
     "Coordinates": Row(kernels.Coordinates),
     "Linear": Row(kernels.Linear, {"variance": "variance"}),

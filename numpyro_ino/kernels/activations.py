@@ -13,9 +13,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import check_count
-from numpyro_ino.covariance.forms import Form, Full, Lags
-from numpyro_ino.covariance.pairs import Diagonal, Pairs
+from numpyro_ino.covariance.forms import Form, Lags
+from numpyro_ino.covariance.pairs import Diagonal
 from numpyro_ino.covariance.structure import CovarianceMap, Structure
+from numpyro_ino.covariance.tangent import Kernels, TangentMap, evaluated
 from numpyro_ino.domains.space import Space
 from numpyro_ino.kernels import duals, twins
 from numpyro_ino.kernels.parameters import Scalar, function, parameter, show
@@ -40,6 +41,18 @@ class Nonlinearity(Pointwise):
     def dual(self, left: Array, right: Array, covariance: Array) -> Array:
         """E φ(a) φ(b), from the summaries of a and b and their covariance."""
 
+    def summarise_derivative(self, variance: Array) -> Array:
+        """As `summarise`, for `derivative_dual`."""
+        return self.summarise(variance)
+
+    def derivative_dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        """E φ′(a) φ′(b), which is the derivative of an exact `dual` in the covariance.
+
+        An approximate rule loses accuracy by being differentiated, and so should give its own.
+        """
+        dual = partial(self.dual, left, right)
+        return jax.jvp(dual, (covariance,), (jnp.ones_like(covariance),))[1]
+
     def structure(self, incoming: Structure, space: Space) -> Structure:
         if not incoming.gaussian:
             raise ValueError(
@@ -50,36 +63,49 @@ class Nonlinearity(Pointwise):
         return replace(incoming, gaussian=False, factored=False)
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        diagonal = diagonal.materialize()
-        assert isinstance(diagonal.pairs, Diagonal)
-        space, count = diagonal.space, diagonal.pairs.count
-        spare = (1,) * space.ndim
+        return _entrywise(self.summarise, self.dual, diagonal)
 
-        def apply(left: Array, right: Array, pairs: Pairs, values: Array) -> Array:
-            return self.dual(pairs.left(left), pairs.right(right), values)
+    def bind_tangent(self, diagonal: Form) -> TangentMap:
+        dual = self.bind(diagonal)
+        derivative = _entrywise(self.summarise_derivative, self.derivative_dual, diagonal)
 
-        if isinstance(diagonal, Lags):
-            variance = jnp.broadcast_to(diagonal.values[(0,) * (space.ndim + 1)], count)
-            both = self.summarise(jnp.maximum(variance, 0).reshape(*spare, count))
+        def step(incoming: Kernels) -> Kernels:
+            covariance = evaluated(incoming.covariance)
+            if incoming.tangent is None:
+                return Kernels(dual(covariance))
+            tangent = covariance if incoming.are_equal else evaluated(incoming.tangent)
+            return Kernels(dual(covariance), derivative(covariance).scaled(tangent.values))
 
-            def stationary(form: Form) -> Lags:
-                form = form.materialize()
-                assert isinstance(form, Lags)
-                return Lags(space, form.pairs, apply(both, both, form.pairs, form.values))
-
-            return stationary
-
-        points = tuple(np.indices(space.shape, sparse=True))
-        variance = diagonal.full().at_every_point()[*points, *points, 0]
-        variance = jnp.maximum(jnp.broadcast_to(variance, (*space.shape, count)), 0)
-        left = self.summarise(variance.reshape(*space.shape, *spare, count))
-        right = self.summarise(variance.reshape(*spare, *space.shape, count))
-        return lambda form: Full(
-            space, form.pairs, apply(left, right, form.pairs, form.full().values)
-        )
+        return step
 
     def twin(self, slot: Slot, key: Array) -> Twin:
         return twins.Elementwise(twins.Fixed(self))
+
+
+def _entrywise(
+    summarise: Callable[[Array], Array], rule: Callable[..., Array], diagonal: Form
+) -> CovarianceMap:
+    """The map that applies `rule` to each covariance, with the summaries of its two variances."""
+    diagonal = evaluated(diagonal)
+    assert isinstance(diagonal.pairs, Diagonal)
+    space, count = diagonal.space, diagonal.pairs.count
+    spare = (1,) * space.ndim
+    if isinstance(diagonal, Lags):
+        variance = jnp.broadcast_to(diagonal.values[(0,) * (space.ndim + 1)], count)
+        left = right = summarise(jnp.maximum(variance, 0).reshape(*spare, count))
+    else:
+        points = tuple(np.indices(space.shape, sparse=True))
+        variance = diagonal.at_every_point()[*points, *points, 0]
+        variance = jnp.maximum(jnp.broadcast_to(variance, (*space.shape, count)), 0)
+        left = summarise(variance.reshape(*space.shape, *spare, count))
+        right = summarise(variance.reshape(*spare, *space.shape, count))
+
+    def step(form: Form) -> Form:
+        form, pairs = evaluated(form), form.pairs
+        assert type(form) is type(diagonal)
+        return replace(form, values=rule(pairs.left(left), pairs.right(right), form.values))
+
+    return step
 
 
 class ReLU(Nonlinearity):
@@ -156,6 +182,9 @@ class Tanh(Nonlinearity):
     def dual(self, left: Array, right: Array, covariance: Array) -> Array:
         return duals.tanh(left, right, covariance)
 
+    def derivative_dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.tanh_derivative(left, right, covariance)
+
 
 class Sigmoid(Nonlinearity):
     """The logistic function, by a rule that holds 1e-4 for variances up to 100.
@@ -171,6 +200,9 @@ class Sigmoid(Nonlinearity):
     def dual(self, left: Array, right: Array, covariance: Array) -> Array:
         return duals.sigmoid(left, right, covariance)
 
+    def derivative_dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.sigmoid_derivative(left, right, covariance)
+
 
 class ELU(Nonlinearity):
     """x above 0 and exp(x) − 1 below, by a rule that holds 1e-4 for variances up to 100.
@@ -185,6 +217,9 @@ class ELU(Nonlinearity):
 
     def dual(self, left: Array, right: Array, covariance: Array) -> Array:
         return duals.elu(left, right, covariance)
+
+    def derivative_dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.elu_derivative(left, right, covariance)
 
 
 class LeakyReLU(Nonlinearity):
@@ -230,22 +265,38 @@ class Activation(Nonlinearity):
         return self.fn(x)
 
     def summarise(self, variance: Array) -> Array:
-        fn, extremes = jax.lax.stop_gradient((self.fn, jnp.stack([variance.min(), variance.max()])))
-        tail = duals.hermite_tail(fn, self.terms, extremes).max()
-        jax.debug.callback(partial(_warn_of_tail, show(self.fn), self.terms), tail)
-        coefficients = duals.hermite_coefficients(self.fn, self.terms, variance)
-        return jnp.concatenate([variance[None], coefficients])
+        return self._series(self.fn, variance, "")
+
+    def summarise_derivative(self, variance: Array) -> Array:
+        return self._series(jax.tree_util.Partial(_slope, self.fn), variance, "the derivative of ")
 
     def dual(self, left: Array, right: Array, covariance: Array) -> Array:
         return duals.hermite_series(left[1:], right[1:], left[0], right[0], covariance)
 
+    def derivative_dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return self.dual(left, right, covariance)
 
-def _warn_of_tail(name: str, terms: int, tail: Array) -> None:
+    def _series(self, fn: Callable[[Array], Array], variance: Array, prefix: str) -> Array:
+        """The variance, and then the coefficients of `fn`."""
+        fixed, extremes = jax.lax.stop_gradient((fn, jnp.stack([variance.min(), variance.max()])))
+        tail = duals.hermite_tail(fixed, self.terms, extremes).max()
+        name = f"{prefix}Activation({show(self.fn)}, terms={self.terms})"
+        jax.debug.callback(partial(_warn_of_tail, name), tail)
+        coefficients = duals.hermite_coefficients(fn, self.terms, variance)
+        return jnp.concatenate([variance[None], coefficients])
+
+
+def _slope(fn: Callable[[Array], Array], x: Array) -> Array:
+    """The derivative that gradient descent sees, which is 0 on both sides of a jump."""
+    return jax.jvp(lambda x: fn(x).astype(x.dtype), (x,), (jnp.ones_like(x),))[1]
+
+
+def _warn_of_tail(name: str, tail: Array) -> None:
     # The text holds no figure, so that Python shows it once and not at every step of a sampler.
     if np.asarray(tail) > LARGEST_HERMITE_TAIL:
         warnings.warn(
-            f"The Hermite series of Activation({name}, terms={terms}) has a tail above "
-            f"{LARGEST_HERMITE_TAIL:g} of the variance. Raise terms, lower the variance of the "
-            "layer before it, or use a built-in activation.",
+            f"The Hermite series of {name} has a tail above {LARGEST_HERMITE_TAIL:g} of the "
+            "variance. Raise terms, lower the variance of the layer before it, or use a built-in "
+            "activation.",
             stacklevel=1,
         )

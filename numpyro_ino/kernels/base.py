@@ -1,10 +1,9 @@
 """The kernel algebra: layers, in sequence and in parallel."""
 
-import inspect
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any, ClassVar
 
@@ -26,14 +25,22 @@ from numpyro_ino.covariance.equivariant import EquivariantOperator
 from numpyro_ino.covariance.forms import Form, Lags
 from numpyro_ino.covariance.mesh import MeshOperator
 from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.covariance.patches import space_around
 from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
+from numpyro_ino.covariance.tangent import (
+    Kernels,
+    TangentMap,
+    sum_of_branches,
+    through_fixed_layer,
+    through_random_layer,
+)
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.kernels import twins
-from numpyro_ino.kernels.parameters import check_axes, show
+from numpyro_ino.kernels.parameters import check_axes, show_call
 from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
@@ -67,6 +74,12 @@ class Kernel(eqx.Module):
 
         Whatever is the same for all pairs is computed here, and not again for each tile.
         """
+
+    def bind_tangent(self, diagonal: Form) -> TangentMap:
+        """As `bind`, for the covariance and the tangent kernel together. It follows from `bind`."""
+        random = _is_random(self, space_around(diagonal.space))
+        rule = partial(through_random_layer if random else through_fixed_layer, self.bind(diagonal))
+        return rule if self.reads_input else lambda kernels: rule(Kernels(kernels.covariance))
 
     def twin(self, slot: Slot, key: Array) -> Twin:
         """A random layer of finite width, whose prior this is."""
@@ -156,6 +169,24 @@ class Kernel(eqx.Module):
         group = Group(symmetries)
         return Equivariant(self, group, self.is_invariant(group)) if symmetries else self
 
+    def tangent(self) -> "Kernel":
+        """The neural tangent kernel, which governs gradient descent on this operator's weights.
+
+        It has the same hyperparameters and the same structure, so the same solvers take it. No
+        layer can follow. For what training itself gives, see `gradient_flow`.
+
+        Examples:
+            >>> from numpyro_ino import Grid, Linear
+            >>> kernel, f = (Linear(2.0) >> Linear()).tangent(), np.ones((1, 4))
+            >>> kernel, float(kernel.covariance(f, f, Grid(4)).max())
+            ((Linear(2.0) >> Linear()).tangent(), 4.0)
+        """
+        return Tangent(self)
+
+    def amplified(self, gain: "Kernel") -> "Kernel":
+        """This kernel times the variance of `gain`, a `Linear`, even if no layer may follow it."""
+        return self >> gain
+
     def operator(self, inputs: Any, domain: Domain, *rest: Any, **named: Any) -> CovarianceOperator:
         """Its covariance on some inputs. The arguments are those of `CovarianceOperator`."""
         kind = MeshOperator if isinstance(domain, Mesh) else CovarianceOperator
@@ -212,17 +243,7 @@ class Kernel(eqx.Module):
         return Chain(first + second)
 
     def __repr__(self) -> str:
-        arguments, skipped = [], False
-        for name, entry in inspect.signature(type(self).__init__).parameters.items():
-            if name == "self" or entry.kind != entry.POSITIONAL_OR_KEYWORD:
-                continue
-            text = show(getattr(self, name))
-            default = float(entry.default) if entry.default == 1 else entry.default
-            if default is not entry.empty and text == show(default):
-                skipped = True
-            else:
-                arguments.append(f"{name}={text}" if skipped else text)
-        return f"{type(self).__name__}({', '.join(arguments)})"
+        return show_call(self)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -285,6 +306,13 @@ class Chain(Composite):
             maps.append(part.bind(diagonal))
         return lambda form: reduce(lambda state, step: step(state), maps, form)
 
+    def bind_tangent(self, diagonal: Form) -> TangentMap:
+        maps = [self.parts[0].bind_tangent(diagonal)]
+        for part in self.parts[1:]:
+            diagonal = maps[-1](Kernels(diagonal)).covariance
+            maps.append(part.bind_tangent(diagonal))
+        return lambda kernels: reduce(lambda state, step: step(state), maps, kernels)
+
     def twin(self, slot: Slot, key: Array) -> Twin:
         drawn, channels = [], slot.fan_in
         for index, part_key in enumerate(jax.random.split(key, len(self.parts))):
@@ -326,14 +354,22 @@ class Sum(Composite):
         return Separability.CONSTANT if constant else Separability.GENERAL
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        def given_to(part: Kernel, form: Form) -> Form:
-            space = self._start_of(part, form.space)
-            if space is form.space:
-                return form
-            return Lags(space, form.pairs, jnp.zeros((1,) * (space.ndim + 2)))
+        maps = [(part, part.bind(self._given_to(part, diagonal))) for part in self.parts]
+        return lambda form: reduce(add, (step(self._given_to(part, form)) for part, step in maps))
 
-        maps = [(part, part.bind(given_to(part, diagonal))) for part in self.parts]
-        return lambda form: reduce(add, (branch(given_to(part, form)) for part, branch in maps))
+    def bind_tangent(self, diagonal: Form) -> TangentMap:
+        def given_to(part: Kernel, kernels: Kernels) -> Kernels:
+            form = self._given_to(part, kernels.covariance)
+            return kernels if form is kernels.covariance else Kernels(form)
+
+        maps = [(part, part.bind_tangent(self._given_to(part, diagonal))) for part in self.parts]
+        return lambda kernels: sum_of_branches([step(given_to(x, kernels)) for x, step in maps])
+
+    def _given_to(self, part: Kernel, form: Form) -> Form:
+        space = self._start_of(part, form.space)
+        if space is form.space:
+            return form
+        return Lags(space, form.pairs, jnp.zeros((1,) * (space.ndim + 2)))
 
     def placed_layers(self, space: Space) -> Iterator[tuple[Kernel, Space]]:
         for part in self.parts:
@@ -355,35 +391,22 @@ class Sum(Composite):
         return " + ".join(f"({p!r})" if isinstance(p, Chain) else repr(p) for p in self.parts)
 
 
-class Equivariant(Kernel):
-    """`kernel`'s operator averaged over a group: what `Kernel.equivariant` builds.
-
-    It describes the layers inside it, and its `operator` does the averaging.
+class Whole(Kernel):
+    """Something made of a whole `kernel`, whose layers it describes. No layer can be joined to it.
 
     Attributes:
-        invariant: Whether `kernel`'s prior is known to be unchanged by the group.
+        method: The name of the method of `Kernel` that builds it.
     """
 
     kernel: Kernel
-    group: Group = eqx.field(static=True)
-    invariant: bool = eqx.field(static=True)
-
-    @property
-    def averaged_over(self) -> Group:
-        return self.group
-
-    def equivariant(self, *symmetries: Symmetry) -> Kernel:
-        return self.kernel.equivariant(*self.group.symmetries, *symmetries)
-
-    def operator(self, inputs: Any, domain: Domain, *rest: Any, **named: Any) -> CovarianceOperator:
-        named |= {"group": self.group, "invariant": self.invariant}
-        return EquivariantOperator(self.kernel, inputs, domain, *rest, **named)
+    method: ClassVar[str]
 
     def structure(self, incoming: Structure, space: Space) -> Structure:
         return self.kernel.describe(incoming, space)
 
-    def bind(self, diagonal: Form) -> CovarianceMap:
-        raise TypeError(f"{self} is no layer: its operator averages whole covariances.")
+    @property
+    def integrates(self) -> bool:
+        return self.kernel.integrates
 
     @property
     def ends_in_pool(self) -> bool:
@@ -395,11 +418,94 @@ class Equivariant(Kernel):
     def placed_layers(self, space: Space) -> Iterator[tuple[Kernel, Space]]:
         return self.kernel.placed_layers(space)
 
+
+class Equivariant(Whole):
+    """`kernel`'s operator averaged over a group: what `Kernel.equivariant` builds.
+
+    It describes the layers inside it, and its `operator` does the averaging.
+
+    Attributes:
+        invariant: Whether `kernel`'s prior is known to be unchanged by the group.
+    """
+
+    group: Group = eqx.field(static=True)
+    invariant: bool = eqx.field(static=True)
+    method: ClassVar[str] = "equivariant"
+
+    @property
+    def averaged_over(self) -> Group:
+        return self.group
+
+    def equivariant(self, *symmetries: Symmetry) -> Kernel:
+        return self.kernel.equivariant(*self.group.symmetries, *symmetries)
+
+    def tangent(self) -> Kernel:
+        return replace(self, kernel=self.kernel.tangent())
+
+    def amplified(self, gain: Kernel) -> Kernel:
+        return replace(self, kernel=self.kernel.amplified(gain))
+
+    def operator(self, inputs: Any, domain: Domain, *rest: Any, **named: Any) -> CovarianceOperator:
+        named |= {"group": self.group, "invariant": self.invariant}
+        return EquivariantOperator(self.kernel, inputs, domain, *rest, **named)
+
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        raise TypeError(f"{self} is no layer: its operator averages whole covariances.")
+
     def twin(self, slot: Slot, key: Array) -> Twin:
         return self.kernel.twin(slot, key)
 
     def __repr__(self) -> str:
         return f"({self.kernel!r}).equivariant({', '.join(map(repr, self.group.symmetries))})"
+
+
+class Tangent(Whole):
+    """`kernel`'s neural tangent kernel, times any `gains`: what `Kernel.tangent` builds."""
+
+    gains: tuple[Kernel, ...] = ()
+    method: ClassVar[str] = "tangent"
+
+    def describe(self, incoming: Structure, space: Space) -> Structure:
+        return self.structure(incoming, space)
+
+    def is_invariant(self, group: Group) -> bool:
+        return self.kernel.is_invariant(group)
+
+    def tangent(self) -> Kernel:
+        raise ValueError(
+            f"{self} is a tangent kernel already, and has no weights to train. Use the kernel "
+            "that it was made from."
+        )
+
+    def amplified(self, gain: Kernel) -> Kernel:
+        return replace(self, gains=(*self.gains, gain))
+
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        both = self.kernel.bind_tangent(diagonal)
+
+        def step(form: Form) -> Form:
+            tangent = both(Kernels(form)).tangent
+            assert tangent is not None  # a kernel ends in a random layer
+            return reduce(lambda x, gain: gain.bind(x)(x), self.gains, tangent)
+
+        return step
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        raise ValueError(
+            f"{self} describes training, and is the prior of no finite operator. Give FiniteNO the "
+            'kernel that it was made from, and parameterization="ntk".'
+        )
+
+    def __repr__(self) -> str:
+        return f"({self.kernel!r}).tangent()" + "".join(f".amplified({x})" for x in self.gains)
+
+
+def _is_random(layer: Kernel, space: Space) -> bool:
+    """Whether `layer` has weights: only then is its output Gaussian where its input is not."""
+    try:
+        return layer.structure(Structure(stationary=True, factored=True), space).gaussian
+    except ValueError:  # as from an activation, which refuses such an input
+        return False
 
 
 def _never_crosses(kernel: Kernel) -> ValueError:
@@ -446,9 +552,9 @@ def check_kernel(kernel: Any, where: str = "kernel") -> None:
 
 def _members(kernel: Kernel, kind: type[Chain] | type[Sum], sign: str) -> tuple[Kernel, ...]:
     check_kernel(kernel, f"Each side of {sign}")
-    if kernel.averaged_over:
+    if isinstance(kernel, Whole):
         raise ValueError(
             f"{kernel} is a whole operator, and cannot be joined to layers with {sign}. Join them "
-            "first, and call equivariant on the result."
+            f"first, and call {kernel.method} on the result."
         )
     return kernel.parts if isinstance(kernel, kind) else (kernel,)  # type: ignore[attr-defined]

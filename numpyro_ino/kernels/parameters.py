@@ -1,5 +1,6 @@
 """Validation and printing of the layers' hyperparameters."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -79,6 +80,21 @@ def function(name: str, fn: Any, signature: str) -> Any:
 
 def on_axis(value: Any, axis: int) -> Any:
     return value[axis] if np.ndim(value) else value
+
+
+def show_call(layer: Any) -> str:
+    """The call that builds `layer`, without the arguments that have their defaults."""
+    arguments, skipped = [], False
+    for name, entry in inspect.signature(type(layer).__init__).parameters.items():
+        if name == "self" or entry.kind != entry.POSITIONAL_OR_KEYWORD:
+            continue
+        text = show(getattr(layer, name))
+        default = float(entry.default) if entry.default == 1 else entry.default
+        if default is not entry.empty and text == show(default):
+            skipped = True
+        else:
+            arguments.append(f"{name}={text}" if skipped else text)
+    return f"{type(layer).__name__}({', '.join(arguments)})"
 
 
 def show(value: Any) -> str:

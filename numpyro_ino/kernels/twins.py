@@ -6,8 +6,8 @@ with covariances only their spectra and fixed filters. So each side is a check o
 
 import math
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -32,12 +32,17 @@ _MOST_SUMMED_FREQUENCIES = 32
 
 @dataclass(frozen=True)
 class Slot:
-    """A layer's place in an operator: the channels it gets, and those it gives if it is random."""
+    """A layer's place in an operator: the channels it gets, and those it gives if it is random.
+
+    Attributes:
+        draw: Gives standard normal values, from a key and a shape.
+    """
 
     space: Space
     width: int
     fan_in: int
     fan_out: int
+    draw: Callable[[Array, tuple[int, ...]], Array] = jax.random.normal
 
     @property
     def torus(self) -> Torus:
@@ -52,7 +57,7 @@ class Slot:
             f"Drawing weights of shape {shape}",
             "Lower the width, or use a coarser grid or a FourierConv with few modes.",
         )
-        return safe_sqrt(variance / self.fan_in) * jax.random.normal(key, shape)
+        return safe_sqrt(variance / self.fan_in) * self.draw(key, shape)
 
 
 class Fixed:
@@ -104,6 +109,38 @@ class Parallel(Twin):
 
     def __call__(self, values: Array) -> Array:
         return reduce(jnp.add, (branch(values) for branch in self.branches))
+
+
+class Whitened(Twin):
+    """A kernel's twin whose leaves are the standard normal values behind its weights.
+
+    Each call turns those into weights, just as drawing does, so the prior's scales stay fixed.
+    """
+
+    normals: tuple[Array, ...]
+    kernel: Fixed = eqx.field(static=True)
+    slot: Slot = eqx.field(static=True)
+
+    @classmethod
+    def draw(cls, kernel: Any, slot: Slot, key: Array) -> "Whitened":
+        """The same operator as `kernel.twin(slot, key)`."""
+        normals: list[Array] = []
+
+        def record(key: Array, shape: tuple[int, ...]) -> Array:
+            normals.append(slot.draw(key, shape))
+            return normals[-1]
+
+        if len(jax.tree.leaves(kernel.twin(replace(slot, draw=record), key))) > len(normals):
+            raise ValueError(
+                f'parameterization="ntk" needs every weight to come from slot.normal, and a twin '
+                f"in {kernel} has others. Draw them with slot.normal(key, variance, shape)."
+            )
+        return cls(tuple(normals), Fixed(kernel), slot)
+
+    def __call__(self, values: Array) -> Array:
+        normals = iter(self.normals)
+        slot = replace(self.slot, draw=lambda key, shape: next(normals))
+        return self.kernel.value.twin(slot, jax.random.key(0))(values)
 
 
 class Mixing(Twin):

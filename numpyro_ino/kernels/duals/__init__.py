@@ -9,10 +9,18 @@ finite derivatives at zero variance and at correlations of ±1, or just beyond t
 
 from numpyro_ino.kernels.duals.closed import erf, gelu, leaky_relu, relu, sin
 from numpyro_ino.kernels.duals.hermite import hermite_coefficients, hermite_series, hermite_tail
-from numpyro_ino.kernels.duals.mixtures import elu, sigmoid, tanh
+from numpyro_ino.kernels.duals.mixtures import (
+    elu,
+    elu_derivative,
+    sigmoid,
+    sigmoid_derivative,
+    tanh,
+    tanh_derivative,
+)
 
 __all__ = [
     "elu",
+    "elu_derivative",
     "erf",
     "gelu",
     "hermite_coefficients",
@@ -21,6 +29,8 @@ __all__ = [
     "leaky_relu",
     "relu",
     "sigmoid",
+    "sigmoid_derivative",
     "sin",
     "tanh",
+    "tanh_derivative",
 ]

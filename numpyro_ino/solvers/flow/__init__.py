@@ -1,0 +1,1 @@
+"""Gradient flow, in the eigenvectors of the neural tangent kernel."""
