@@ -95,15 +95,23 @@ class Raster:
 
 
 def train_masked_fno(
-    inputs: np.ndarray, outputs: np.ndarray, raster: Raster, free: np.ndarray, *, epochs: int
+    inputs: np.ndarray,
+    outputs: np.ndarray,
+    raster: Raster,
+    free: np.ndarray,
+    *,
+    epochs: int,
+    centred: bool,
 ) -> tuple[Predict, dict]:
     """Train `neuraloperator`'s FNO on a `raster`, and return its `predict` and its settings.
 
     It reads the standardised inputs `(n, m[, channels])`, the domain's mask and the coordinates. It
-    predicts the outputs `(n, m)` less their mean, which it leaves as it is where nodes are not
-    `free`. It has four layers of width 32, with 16 modes on each of two axes or 64 on one. It
-    minimises the relative L2 error at the nodes in batches of 10, by AdamW at 5e-3 with cosine
-    decay. The last epoch's weights are kept.
+    predicts the outputs `(n, m)` at the `free` nodes. It has four layers of width 32, with 16 modes
+    on each of two axes or 64 on one. It minimises the relative L2 error at the nodes in batches of
+    10, by AdamW at 5e-3 with cosine decay. The last epoch's weights are kept.
+
+    If `centred`, each node's mean is taken from the inputs and the outputs. That suits runs that
+    vary about one shape. The mean of random fields is noise, which the network would have to undo.
     """
     import torch
     from neuralop.models import FNO
@@ -112,7 +120,7 @@ def train_masked_fno(
         return torch.from_numpy(np.array(array, dtype=np.float32, order="C"))
 
     inputs = np.atleast_3d(inputs)
-    centre = inputs.mean(axis=0)
+    centre = inputs.mean(axis=0 if centred else (0, 1))
     spread = (inputs - centre).std(axis=(0, 1))
 
     def images(functions):
@@ -120,7 +128,7 @@ def train_masked_fno(
         moved = [(raster.to_grid @ each).T.reshape(-1, *raster.shape) for each in channels]
         return tensor(moved)
 
-    x, y, mean = images(inputs), tensor(outputs), tensor(outputs.mean(axis=0))
+    x, y, mean = images(inputs), tensor(outputs), tensor(outputs.mean(axis=0) * centred)
     readout = tensor(raster.to_nodes.toarray().T * free) * (y - mean).std()
     modes = (16, 16) if len(raster.shape) == 2 else (64,)
     torch.manual_seed(0)

@@ -31,7 +31,7 @@ class Problem:
     """The first `train` runs are for training, and the last `test` for testing.
 
     Attributes:
-        epochs: How long the FNO is trained.
+        epochs, centred: How long the FNO is trained, and whether on data less each node's mean.
         parameters: Each run's scalars, where there are no `inputs`.
     """
 
@@ -40,7 +40,8 @@ class Problem:
     mesh: ino.Mesh
     train: int = 100
     test: int = 200
-    epochs: int = 500
+    epochs: int = 200
+    centred: bool = False
     parameters: np.ndarray | None = None
 
     def split(self, quick):
@@ -61,14 +62,16 @@ def triangulated(folder, name, **options):
 
 def airfoil(folder):
     _, y, points, scalars = stored(folder, "airfoil_transonic", "points", "params")
-    return Problem(None, y, ino.Mesh(points), 70, 30, parameters=scalars.astype(float))
+    return Problem(
+        None, y, ino.Mesh(points), 70, 30, 300, centred=True, parameters=scalars.astype(float)
+    )
 
 
 PROBLEMS = {
     "mesh_darcy": lambda folder: triangulated(folder, "mesh_darcy"),
     "reaction": lambda _: Problem(*ino.datasets.mesh_reaction_diffusion()),
     "holed_poisson": lambda folder: triangulated(
-        folder, "holed_poisson", train=80, test=41, epochs=300
+        folder, "holed_poisson", train=80, test=41, epochs=100, centred=True
     ),
     "airfoil_transonic": airfoil,
 }
@@ -97,7 +100,8 @@ def fno(problem, quick):
         raster = Raster.over_triangles(mesh.points, mesh.cells, PIXELS)
 
     def train_peer(x, y):
-        return train_masked_fno(x, y, raster, mesh.free, epochs=2 if quick else problem.epochs)
+        epochs = 2 if quick else problem.epochs
+        return train_masked_fno(x, y, raster, mesh.free, epochs=epochs, centred=problem.centred)
 
     return score("fno", problem, quick, train_peer, inputs)
 

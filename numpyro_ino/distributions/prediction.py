@@ -208,10 +208,8 @@ class Prediction(FunctionDistribution):
             coordinates[run[0]] = runs
         coordinates = {dim: labels for dim, labels in coordinates.items() if labels is not None}
         if isinstance(self.grid, Mesh):
-            node, positions = (
-                dims[len(self.batch_shape)],
-                zip("xyz", self.grid.points.T, strict=False),
-            )
+            node = dims[len(self.batch_shape)]
+            positions = zip("xyz", self.grid.points.T, strict=False)
             coordinates |= {name: (node, x) for name, x in positions if name not in dims}
         attributes = {"prob": prob} | ({"name": self._labels.name} if self._labels.name else {})
         return xarray.Dataset({k: (dims, x) for k, x in arrays.items()}, coordinates, attributes)

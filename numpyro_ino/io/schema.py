@@ -148,7 +148,15 @@ SCHEMA: dict[str, Row] = {
     # Solvers
     "Dense": Row(solvers.Dense, {"lapack": "lapack"}),
     "Inducing": Row(
-        solvers.Inducing, {"lapack": "lapack", "count": "count", "subset": "subset", "seed": "seed"}
+        solvers.Inducing,
+        {
+            "lapack": "lapack",
+            "count": "count",
+            "subset": "subset",
+            "seed": "seed",
+            "coarse_nodes": "coarse_nodes",
+        },
+        {"coarse_nodes": 1200},
     ),
     "Kronecker": Row(solvers.Kronecker, {"lapack": "lapack"}),
     "Spectral": Row(solvers.Spectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)),

@@ -32,8 +32,8 @@ MOST_EXACT_GAPS, IMPUTATION_ROUNDS = 300, 3
 # close neighbours say more about the outputs' smoothness than about the operator.
 LAYERED_ENTRIES, LAYERED_SHARE = 2**22, 0.3
 
-# A global prior on a mesh of more nodes keeps few eigenpairs, as all would take 0.1 s a gradient.
-MOST_EIGENPAIRS = 600
+# A global prior on a mesh of more nodes keeps few eigenpairs, which keeps NUTS affordable.
+MOST_EIGENPAIRS = 250
 
 # Conditioning
 

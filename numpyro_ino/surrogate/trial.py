@@ -107,7 +107,7 @@ class Trial:
         if not isinstance(own := self.job.kernel, Equivariant):
             return values, ensemble
         gain = jax.tree.map(np.atleast_1d, Linear(float(own.group.order)))
-        kernel = replace(own, kernel=ensemble.processes.kernel >> gain)
+        kernel = replace(own, kernel=ensemble.processes.kernel.amplified(gain))
         processes = replace(ensemble.processes, kernel=kernel, solver=self.plan.solver)
         return values, replace(ensemble, processes=processes)
 

@@ -104,7 +104,8 @@ class ModeOrbits(Blocks):
 
     @classmethod
     def of(cls, covariance: CovarianceOperator) -> "ModeOrbits":
-        return cls(covariance.domain, orbits_of(covariance.grid, covariance.structure.group, None))
+        group = orbit_predictive.as_equivariant(covariance).group
+        return cls(covariance.domain, orbits_of(covariance.grid, group, None))
 
     @classmethod
     def sizes(cls, covariance: CovarianceOperator) -> tuple[int, int]:

@@ -15,10 +15,14 @@ from numpyro_ino.domains.mesh.coarsening import Coarsening, coarsen
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.mesh.tables import constant
 from numpyro_ino.linalg.matrices import safe_sqrt
+from numpyro_ino.precision import cache_per_precision
 from numpyro_ino.solvers.factor import Basis, Factor, HeldOut, LowRankUpdate, Moments
 from numpyro_ino.solvers.inducing.factor import InducingFactor
 from numpyro_ino.solvers.low_rank import LowRankCovariance, SparseColumns
 from numpyro_ino.solvers.problem import Observations
+
+# Averages gather so many nodes at a time, which is several times faster than scattering them.
+_SEGMENT = 32
 
 
 class Level(NamedTuple):
@@ -40,8 +44,9 @@ class Level(NamedTuple):
     def average(self, inputs: Array) -> Array:
         """`inputs` `(n, m, channels)` averaged round each coarse node, which keeps integrals."""
         columns = jnp.moveaxis(inputs, 1, 0).reshape(self.fine.size, -1)
-        totals = self.prolongation.transpose_times(self.fine.weights[:, None] * columns)
-        means = totals / self.coarsening.mesh.weights[:, None]
+        owners, members, shares = map(constant, _averaging(self))
+        sums = jax.lax.map(lambda x: x[1] @ columns[x[0]], (members, shares), batch_size=_SEGMENT)
+        means = jax.ops.segment_sum(sums, owners, self.size, indices_are_sorted=True)
         return jnp.moveaxis(means.reshape(self.size, len(inputs), -1), 0, 1)
 
     def sample(self, values: Array) -> Array:
@@ -193,6 +198,24 @@ class CoarseBasis(Basis):
         columns = self.factor.prolongation
         deviation = columns.times(safe_sqrt(variance)[:, None])[:, 0]
         return deviation**2 + self.factor.error, columns.times(values)
+
+
+@cache_per_precision
+def _averaging(level: Level) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows of diag(Pᵀw)⁻¹ Pᵀ diag(w) in segments: each one's row, columns and entries."""
+    mesh, _, sources, shares = level.coarsening
+    node, slot = np.nonzero(shares)
+    order = np.argsort(sources[node, slot], kind="stable")
+    node, slot = node[order], slot[order]
+    owner = sources[node, slot]
+    counts = np.bincount(owner)
+    padding = -counts % _SEGMENT
+    owners = np.repeat(np.arange(level.size), (counts + padding) // _SEGMENT)
+    at = np.arange(len(node)) + (np.cumsum(padding) - padding)[owner]
+    members, entries = np.zeros((len(owners), _SEGMENT), int), np.zeros((len(owners), _SEGMENT))
+    members.flat[at] = node
+    entries.flat[at] = shares[node, slot] * level.fine.weights[node] / mesh.weights[owner]
+    return owners, members, entries
 
 
 def _interpolate(columns: SparseColumns, values: Array) -> Array:

@@ -17,6 +17,10 @@ from numpyro_ino.covariance.nodes import NodeCovariance
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.mesh.tables import eigenvectors
 from numpyro_ino.linalg.matrices import plus_diagonal
+from numpyro_ino.precision import cache_per_precision
+
+# Up to this share of the nodes, it pays to take some away from a sum over all.
+_FEW = 1 / 8
 
 
 class Spectrum(NamedTuple):
@@ -80,8 +84,7 @@ class Subspace(eqx.Module):
         complete = kept.all(0) if most_gaps else nodes
         gappy = jnp.nonzero(nodes & ~complete, size=most_gaps)[0]
         real = jnp.arange(most_gaps) < jnp.sum(nodes & ~complete)
-        masked = functions.T * complete
-        squares, vectors = jnp.linalg.eigh(masked @ masked.T)
+        squares, vectors = jnp.linalg.eigh(_gram(mesh, functions, complete))
         # What lies almost wholly on the other nodes is as good as white on these.
         seen = squares > jnp.finfo(squares.dtype).eps ** (2 / 3) * squares[-1]
         vectors, norms = vectors * seen, jnp.sqrt(jnp.where(seen, squares, 1))
@@ -131,3 +134,24 @@ class Subspace(eqx.Module):
         first, others = jnp.split(coordinates, [self.rank], -1)
         values = first @ self.combinations.T @ self.functions.T * self.complete + remainder
         return values.at[..., self.gappy].add(others * self.real)
+
+
+def _gram(mesh: Mesh, functions: Array, nodes: Array) -> Array:
+    """ΦᵀΦ over the mask `nodes`."""
+    rank, others, most = functions.shape[1], ~nodes & mesh.free, int(_FEW * mesh.size)
+
+    def without_others() -> Array:
+        real = jnp.arange(most) < others.sum()
+        rows = functions[jnp.nonzero(others, size=most)[0]] * real[:, None]
+        return jnp.asarray(_whole_gram(mesh))[:rank, :rank] - rows.T @ rows
+
+    return jax.lax.cond(
+        others.sum() <= most, without_others, lambda: functions.T @ (functions * nodes[:, None])
+    )
+
+
+@cache_per_precision
+def _whole_gram(mesh: Mesh) -> np.ndarray:
+    """Over all nodes, and with the constant."""
+    functions = np.c_[mesh.eigenpairs().vectors, mesh.free / np.sqrt(mesh.volume)]
+    return functions.T @ functions

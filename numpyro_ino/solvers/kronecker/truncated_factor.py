@@ -82,26 +82,29 @@ class TruncatedFactor(Factor):
         # The remainder's share is taken from every node, and given back within the subspace.
         taken = jnp.sum(white**2, 1, keepdims=True)
         diagonal = jnp.maximum(nugget - taken * subspace.nodes, 0) * mesh.free
-        prior = jnp.concatenate([smooth, jnp.tile(taken, len(directions))], 1)
         explained, through_gaps = jnp.sum(features**2, 1), self.small.through_gaps(features)
 
-        stencil = mesh.stencil(cross.domain)
-        stencil = stencil._replace(weights=stencil.weights * domain.free[:, None])
-        columns = stencil(jnp.concatenate([subspace.functions, subspace.columns()], 1), 0)
+        stencil, same = mesh.stencil(cross.domain), mesh.same_nodes(domain)
+        functions, within = subspace.functions, subspace.columns()
         independent = stencil._replace(weights=stencil.weights**2)(diagonal, 1)
-        at_nodes = directions @ columns.T
-        variance = prior @ columns.T**2 - explained @ at_nodes**2 + independent
+        if not same:
+            functions, within, mean = stencil(functions, 0), stencil(within, 0), stencil(mean, 2)
+        at_nodes = functions @ directions[:, :rank].T + within @ directions[:, rank:].T
+        variance = (functions**2 @ smooth.T - at_nodes**2 @ explained.T).T + independent
+        variance += taken * jnp.sum(within**2, 1)
         if self.small.eigenbasis.has_gaps:
-            variance += jax.lax.map(lambda x: jnp.sum((x @ at_nodes) ** 2, 0), through_gaps)
-        variance = jnp.maximum(variance, 0)
-        moments = Moments(jnp.moveaxis(stencil(mean, 2), 0, -1), variance)
+            variance += jax.lax.map(lambda x: jnp.sum((at_nodes @ x.T) ** 2, 1), through_gaps)
+        variance = jnp.maximum(variance, 0) * domain.free
+        moments = Moments(jnp.moveaxis(mean * domain.free, 0, -1), variance)
         if not joint:
             return moments
 
+        columns = jnp.concatenate([functions, within], 1)
+        prior = jnp.concatenate([smooth, jnp.tile(taken, len(directions))], 1)
         change = plus_diagonal(through_gaps.mT @ through_gaps, -explained)
         cores = plus_diagonal(directions.T @ change @ directions, prior)
         scale = jnp.max(smooth.sum(1) / mesh.volume + nugget[:, 0])
-        if not mesh.same_nodes(domain) and domain.size <= DENSE_NODES:
+        if not same and domain.size <= DENSE_NODES:
             matrices = columns @ cores @ columns.T + _interpolated_white(diagonal, stencil)
             return moments._replace(covariance=PointCovariance(domain, backend, matrices, scale))
         # In these units the cores are variances, whatever the mesh's volume.
