@@ -55,6 +55,8 @@ nav:
       - tutorials/08_active_learning.md
       - tutorials/09_measured_data.md
       - tutorials/10_hierarchical_model.md
+      - tutorials/11_meshes.md
+      - tutorials/12_gradient_descent.md
   - Guide:
       - surrogates.md
       - symmetry.md
@@ -62,7 +64,9 @@ nav:
       - models.md
       - checks.md
       - kernels.md
+      - tangent.md
       - grids.md
+      - meshes.md
       - data.md
       - applications.md
       - solvers.md
