@@ -5,16 +5,17 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import jax
 import psutil
+
+from numpyro_ino.device import default_device, on_cpu
 
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def memory_limit() -> int:
     """Bytes on the default device."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    if jax.default_backend() != "cpu" and "bytes_limit" in statistics:
+    statistics = default_device().memory_stats() or {}
+    if not on_cpu() and "bytes_limit" in statistics:
         return statistics["bytes_limit"]
     return host_limit()
 

@@ -14,7 +14,7 @@ def square(side, seed=0, **options):
     """The unit square, with side² nodes of which the inner ones are moved a little."""
     x = np.linspace(0, 1, side)
     points = np.stack(np.meshgrid(x, x), -1).reshape(-1, 2)
-    inner = ((0 < points) & (points < 1)).all(1, keepdims=True)
+    inner = ((points > 0) & (points < 1)).all(1, keepdims=True)
     points = points + inner * np.random.default_rng(seed).uniform(-0.25, 0.25, points.shape) * x[1]
     return ino.Mesh(points, Delaunay(points).simplices, **options)
 

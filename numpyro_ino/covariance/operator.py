@@ -18,6 +18,7 @@ from numpyro_ino.covariance.outputs import at_points, between
 from numpyro_ino.covariance.pairs import Diagonal, Matched, Pairs, Rectangle, Triangle
 from numpyro_ino.covariance.patches import Locations, Patches
 from numpyro_ino.covariance.structure import Deviation, Layers, Separability, Structure
+from numpyro_ino.device import default_device
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.mesh.mesh import Mesh
@@ -26,6 +27,7 @@ from numpyro_ino.domains.spectral.modes import FourierModes
 from numpyro_ino.domains.spectral.torus import Torus, as_torus
 from numpyro_ino.linalg.packing import PackedMatrices
 from numpyro_ino.memory import at_once, split_evenly
+from numpyro_ino.pytree import Pytree
 
 # Values per tile. On a CPU a tile's arrays should stay in cache; an accelerator wants them large.
 TILE_ENTRIES = {"cpu": 800_000}
@@ -39,11 +41,11 @@ Index = tuple[Array, ...]
 
 def tile_size() -> int:
     """How many values of a covariance to pass through the layers at a time."""
-    preferred = TILE_ENTRIES.get(jax.default_backend(), ACCELERATOR_TILE_ENTRIES)
+    preferred = TILE_ENTRIES.get(default_device().platform, ACCELERATOR_TILE_ENTRIES)
     return at_once(preferred, _BYTES_PER_ENTRY)
 
 
-class CovarianceOperator(eqx.Module):
+class CovarianceOperator(Pytree):
     """The covariance K of the outputs for n input functions on m nodes. Nothing is stored.
 
     This is all that a solver sees of a kernel. Any operator gives its `diagonal`, its `matrix` and

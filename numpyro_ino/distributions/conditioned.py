@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import equinox as eqx
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.prediction import Prediction
@@ -60,14 +60,14 @@ class Conditioned(eqx.Module):
         query = Query.of(self.ensemble, functions, read_on, grid, loc, noise, include_noise)
         return Prediction(Mixture((replace(query, single=single),)))
 
-    @jax.jit
+    @jit(work=lambda self: self.ensemble.work)
     def loo(self) -> Array:
         """Each function's log density given all the others, `(n,)`."""
         process, factors = self.ensemble.member(0)
         return process.held_out(factors).log_prob
 
 
-@jax.jit
+@jit(work=lambda process, _: process.cost.work)
 def _single_draw(process: Process, outputs: Array) -> tuple[Ensemble, Array]:
     factors = process.factorise(outputs)
     return stack_of_one(Ensemble(process, outputs, factors)), all_positive_definite(factors)

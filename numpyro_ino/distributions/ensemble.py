@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 
+from numpyro_ino.compiling import Program
 from numpyro_ino.distributions.arguments import as_observed
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.stacks import (
@@ -19,10 +19,11 @@ from numpyro_ino.distributions.stacks import (
     stack_of_one,
 )
 from numpyro_ino.memory import kept_bytes
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers import Factor
 
 
-class Ensemble(eqx.Module):
+class Ensemble(Pytree):
     """Every leaf has a first axis of draws, of length 1 where all draws share the value.
 
     Attributes:
@@ -41,6 +42,11 @@ class Ensemble(eqx.Module):
     def abstract_process(self) -> Process:
         """One draw's process, with shapes in place of its arrays."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.processes)
+
+    @property
+    def work(self) -> float:
+        """The floating-point operations of factorising every draw."""
+        return len(self) * self.abstract_process.cost.work
 
     @property
     def observed(self) -> np.ndarray:
@@ -75,23 +81,27 @@ class Ensemble(eqx.Module):
         """The same draws, keeping their factors unless those of several take too much memory."""
         process = self.abstract_process
         process.solver.check_conditioning(process.covariance, process.noise_structure)
+        factorise = _FACTORISE.for_work(self.work)
         if len(self) == 1:
-            return replace(self, factors=self._factorise())
+            return replace(self, factors=factorise(self))
         if len(self) * process.cost.factor_bytes > kept_bytes():
             return self
         # One program serves every draw, and so every number of draws.
-        each = (self.select(slice(draw, draw + 1))._factorise() for draw in range(len(self)))
+        each = (factorise(self.select(slice(draw, draw + 1))) for draw in range(len(self)))
         return replace(self, factors=jax.device_put(concatenate(each)))
-
-    @jax.jit
-    def _factorise(self) -> Factor:
-        return stack_of_one(self.member(0)[1])
 
     def refined(self, refinement: tuple[int, ...]) -> "Ensemble":
         """The same draws with the layers evaluated on a finer grid, which changes the factors."""
         if max(refinement, default=1) == 1 or refinement == self.processes.refinement:
             return self
         return Ensemble(replace(self.processes, refinement=refinement), self.outputs)
+
+
+def _factorise(ensemble: Ensemble) -> Factor:
+    return stack_of_one(ensemble.member(0)[1])
+
+
+_FACTORISE = Program(_factorise)
 
 
 def all_positive_definite(factors: Factor) -> Array:

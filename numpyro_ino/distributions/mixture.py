@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.query import Query, Task
 from numpyro_ino.distributions.transforms import Transform
 from numpyro_ino.precision import array_module
+from numpyro_ino.pytree import Pytree
 
 
-class Mixture(eqx.Module):
+class Mixture(Pytree):
     """Queries for the same outputs. Each has the same weight, which its draws share equally.
 
     Attributes:
@@ -73,7 +74,7 @@ def _sample_query(query: Query, key: Array, count: int) -> Array:
     return _in_order(list(parts), order)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
+@jit(static_argnums=(1, 2, 3))
 def _plan_samples(key: Array, count: int, available: int, functions: int) -> tuple[Array, ...]:
     """The draws to sample from, the order of their samples, and each function's key."""
     choose, noise, shuffle = jax.random.split(key, 3)
@@ -82,7 +83,7 @@ def _plan_samples(key: Array, count: int, available: int, functions: int) -> tup
     return draws, order[:count], jax.random.split(noise, functions)
 
 
-@jax.jit
+@jit
 def _in_order(parts: list[Array], order: Array) -> Array:
     samples = [jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[order] for x in parts]
     return jnp.concatenate(samples, 1)

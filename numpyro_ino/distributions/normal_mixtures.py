@@ -6,12 +6,13 @@ from jax import Array
 from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.linalg.matrices import safe_sqrt
 
 _MOST_STEPS = 100
 
 
-@jax.jit
+@jit
 def moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array, Array]:
     """The mixture's mean, variance and standard deviation."""
     mean = jnp.tensordot(weights, means, 1)
@@ -19,7 +20,7 @@ def moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Arra
     return mean, variance, safe_sqrt(variance)
 
 
-@jax.jit
+@jit
 def interval(weights: Array, means: Array, variances: Array, prob: float) -> tuple[Array, Array]:
     """The ends of the central interval that holds `prob` of the mixture."""
     tail, stds = (1 - prob) / 2, safe_sqrt(variances)

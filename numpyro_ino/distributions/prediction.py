@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import as_floats, check_finite
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions import normal_mixtures
 from numpyro_ino.distributions.arguments import as_deviation, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
@@ -310,12 +311,12 @@ class Prediction(FunctionDistribution):
         return array_module(inside, values).where(inside, values, fill)
 
 
-@jax.jit
+@jit
 def _moments(weights: Array, transform: Transform, *marginals: Array) -> tuple[Array, ...]:
     return normal_mixtures.moments(weights, *transform.moments(*marginals))
 
 
-@partial(jax.jit, static_argnums=3)
+@jit(static_argnums=3)
 def _mixture_density(weights: Array, parts: list[Array], log_slope: Array, batch: tuple) -> Array:
     total = logsumexp(jnp.concatenate(parts, 1) + jnp.log(weights)[:, None, None], 0)
     return (total.T - log_slope).reshape(batch)

@@ -15,11 +15,12 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.residual import Residual
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers import Factor, HeldOut, NoiseStructure, Observations, Solver
 from numpyro_ino.solvers.base import Cost
 
 
-class Process(eqx.Module):
+class Process(Pytree):
     """A kernel on its inputs, with the outputs' mean and noise.
 
     `loc`, `noise` (a standard deviation) and `observed` have the axes of the outputs,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -13,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import as_floats, as_inputs, check_channels
+from numpyro_ino.compiling import Program
 from numpyro_ino.covariance.operator import CovarianceOperator, tile_size
 from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
@@ -22,7 +22,9 @@ from numpyro_ino.distributions.stacks import map_in_turn, merge_channel_sets
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.memory import at_once, require_memory, split_evenly
 from numpyro_ino.precision import is_concrete, to_numpy
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers import Factor
+from numpyro_ino.solvers.base import ENTRY_WORK
 from numpyro_ino.solvers.predictive import varies_in_space
 
 # A chunk of functions holds its results for all draws at once, up to this many values.
@@ -35,7 +37,7 @@ _LEAST_TILE = 32
 Task = Callable[[Gaussian, Array, Any, Any], Any]
 
 
-class Query(eqx.Module):
+class Query(Pytree):
     """New inputs, and the draws that predict their outputs.
 
     Attributes:
@@ -160,10 +162,12 @@ class Query(eqx.Module):
         inputs, loc, noise = to_numpy((self.inputs, self.loc, self.noise))
         varying = (inputs, by_input(loc), by_input(noise), to_numpy(by_function))
         common = replace(self, inputs=inputs[:1], loc=_first(loc), noise=_first(noise))
+        work = len(draws) * count * entries * ENTRY_WORK
+        sweep = _SWEEP.for_work(work + (self.ensemble.work if self.ensemble.factors is None else 0))
         for start in range(0, count, chunk):
             index = np.minimum(start + np.arange(tiles * tile), count - 1).reshape(tiles, tile)
             part = jax.tree.map(lambda x, index=index: x[index], varying)
-            results, regular = to_numpy(_sweep(task, joint, common, draws, part, shared))
+            results, regular = to_numpy(sweep(task, joint, common, draws, part, shared))
             if is_concrete(regular) and not np.all(regular):
                 raise singular_error(self.ensemble.processes)
             kept = min(chunk, count - start)
@@ -223,7 +227,6 @@ def _first(values: Array | None) -> Array | None:
     return None if values is None else values[:1]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, shared: Any) -> tuple:
     def one_draw(draw: Array) -> tuple:
         process, factors = query.ensemble.member(draw)
@@ -242,3 +245,6 @@ def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, sh
         )
 
     return map_in_turn(one_draw, draws)
+
+
+_SWEEP = Program(_sweep, static_argnums=(0, 1))

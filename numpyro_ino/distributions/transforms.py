@@ -18,6 +18,7 @@ from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.matrices import diagonals, safe_sqrt
 from numpyro_ino.precision import array_module, to_numpy
+from numpyro_ino.pytree import Pytree
 
 # Expectations under a standard normal use the trapezoidal rule, which converges geometrically.
 _NODES = np.linspace(-8, 8, 129)
@@ -29,7 +30,7 @@ _HERMITE = np.polynomial.hermite_e.hermevander(_NODES, _TERMS)[:, 1:] / np.sqrt(
 )
 
 
-class Affine(eqx.Module):
+class Affine(Pytree):
     """value = offset + scale · standard. Both have the values' axes, with a first of length 1."""
 
     offset: Any
@@ -58,7 +59,7 @@ class Affine(eqx.Module):
         return Affine(offset, array_module(scale).maximum(scale, least))
 
 
-class Transform(eqx.Module):
+class Transform(Pytree):
     """The identity. A subclass is any increasing map."""
 
     def __call__(self, values: Any) -> Any:

@@ -4,16 +4,16 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.domains.axis import Axis, outer_product
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.coordinates import axis_from_coordinates
@@ -300,7 +300,7 @@ def as_grid(domain: Domain) -> Grid:
     return domain
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@jit(static_argnums=(1, 2))
 def _interpolate(functions: Array, grid: Grid, target: Grid) -> Array:
     for position, (axis, new) in enumerate(zip(grid.axes, target.axes, strict=True), start=1):
         functions = resample_axis(functions, position, axis, new)

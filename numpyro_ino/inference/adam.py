@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 from jax import Array
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.inference.potential import Potential
 
 # Above this, a curvature costs more gradients than a whole descent.
@@ -42,6 +42,6 @@ def descend_with_adam(
     return last
 
 
-@jax.jit
+@jit
 def _direction(gradient: Array, state: Any) -> tuple[Any, Any]:
     return _ADAM.update(gradient, _ADAM.init(gradient) if state is None else state)

@@ -1,7 +1,6 @@
 """Rescaling a surrogate's bands by its errors on held-out functions."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +11,7 @@ from jax import Array
 from scipy.optimize import minimize
 from scipy.special import ndtri, softmax
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.domains.action import Action, averaged, first_points_on_walls
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import as_grid
@@ -141,7 +141,7 @@ def steepness(
     return local, domain.local_average(local, _NEIGHBOURHOOD)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@jit(static_argnums=(1, 2))
 def _flat_and_steepness(
     functions: Array, domain: Domain, mirrored: tuple[int, ...]
 ) -> tuple[Array, tuple[Array, Array]]:

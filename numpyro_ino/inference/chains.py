@@ -21,13 +21,14 @@ from numpyro.infer.hmc_util import (
     velocity_verlet,
 )
 
+from numpyro_ino.device import devices_for_chains
 from numpyro_ino.inference.draws import with_tree_depth
 from numpyro_ino.inference.modes import Mode, safe_spread
 from numpyro_ino.inference.potential import BoundModel, Latents, Potential, energy_at
 from numpyro_ino.inference.skew import Skew, State
 
-# From the curvature at the mode NUTS needs about 7 steps. This limit of 31 bounds a bad run's time.
-_TREE_DEPTH = 5
+# From the curvature at the mode NUTS needs about 7 steps. A limit of 31 bounds a bad run's time.
+USUAL_STEPS, _TREE_DEPTH = 7, 5
 DEEPEST_TREE = 10
 FIRST_STEP_SIZE = 0.5
 
@@ -50,18 +51,19 @@ def run_chains(
     Returns:
         The positions `(chains, draws, size)`, and ArviZ's statistics, each `(chains, draws)`.
     """
-    devices = jax.local_devices()
-    parallel = len(devices) >= num_chains > 1
+    devices = devices_for_chains(num_chains)
+    parallel = len(set(devices)) > 1
     offsets = safe_spread(potential, mode, rng) * rng.normal(size=(num_chains, potential.size))
     states = [state_at(potential, mode.position + mode.root @ offset) for offset in offsets]
     metric = Metric.of(mode.root, Skew.none(potential.size))
 
+    gradients = USUAL_STEPS * num_chains * (num_warmup + num_samples)
+
     def advance(chain: int, step_size: float, momentum: np.ndarray, seed: np.ndarray) -> dict:
         device = jax.default_device(devices[chain]) if parallel else contextlib.nullcontext()
+        arguments = states[chain], momentum, step_size, seed, metric, _TREE_DEPTH
         with jax.enable_x64(True), device:  # each thread has its own settings
-            states[chain], statistics = potential.run(
-                transition, states[chain], momentum, step_size, seed, metric, _TREE_DEPTH
-            )
+            states[chain], statistics = potential.run(transition, *arguments, gradients=gradients)
         return statistics | {"position": states[chain].position}
 
     adaptation, history = DualAveraging(target_accept_prob), []

@@ -4,7 +4,6 @@ Both take scores: errors over their predicted deviation, `(n, *domain.shape, cha
 where nothing was observed.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.spectral.modes import fourier_modes
@@ -63,7 +63,7 @@ def variance_by_position(scores: np.ndarray, domain: Domain) -> np.ndarray | Non
     return np.where(believed, chosen**2, 1)[None] if believed.any() else None
 
 
-@partial(jax.jit, static_argnums=1)
+@jit(static_argnums=1)
 def _averages(functions: Array, domain: Domain) -> Array:
     return jnp.stack([domain.local_average(functions, window) for window in _WINDOWS])
 
@@ -99,7 +99,7 @@ def error_spectrum(scores: np.ndarray, noise_share: np.ndarray, grid: Domain) ->
     return totals / np.maximum(counts, 1), white / np.maximum(noise_share, 1e-300)
 
 
-@partial(jax.jit, static_argnums=1)
+@jit(static_argnums=1)
 def _power(scores: Array, grid: Grid) -> Array:
     """The variance `(modes, channels)` of a process whose correlation the scores have.
 

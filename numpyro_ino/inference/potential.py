@@ -14,9 +14,12 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer.util import potential_energy
 
+from numpyro_ino.compiling import Program
 from numpyro_ino.precision import to_numpy
 
 _PRIOR_DRAWS = 63
+# About so many gradients find a mode and its curvature.
+_SEARCH_GRADIENTS = 100
 
 # A NumPyro model with its arguments bound. As a pytree, it is an argument of compiled programs.
 BoundModel = Callable[[], Any]
@@ -60,11 +63,11 @@ class Programs:
     """
 
     def __init__(self) -> None:
-        self._compiled: dict[Callable, Callable] = {}
+        self._compiled: dict[Callable, Program] = {}
 
-    def __getitem__(self, fn: Callable) -> Callable:
+    def __getitem__(self, fn: Callable) -> Program:
         if fn not in self._compiled:
-            self._compiled[fn] = jax.jit(partial(fn), static_argnames="latents")
+            self._compiled[fn] = Program(partial(fn), static_argnames="latents")
         return self._compiled[fn]
 
 
@@ -74,6 +77,7 @@ class Potential:
 
     Attributes:
         prior_draws: Positions `(draws, size)`, which give the search its starts and its scale.
+        work: The floating-point operations of one gradient; infinite if that is not known.
         on_gradient: Called after each one, for a display of progress.
     """
 
@@ -81,6 +85,7 @@ class Potential:
     latents: Latents
     prior_draws: np.ndarray
     programs: Programs
+    work: float = math.inf
     on_gradient: Callable[[], object] = lambda: None
 
     @classmethod
@@ -91,7 +96,7 @@ class Potential:
         latents, rng = Latents.of(model), np.random.default_rng(seed)
         if prior_scale is None:
             seeds = rng.integers(2**31, size=_PRIOR_DRAWS)
-            draws = programs[_prior_positions](seeds, model, latents=latents)
+            draws = programs[_prior_positions].for_work(0)(seeds, model, latents=latents)
         else:
             half = prior_scale * rng.normal(size=(_PRIOR_DRAWS // 2, latents.size))
             draws = np.concatenate([half, -half])
@@ -108,9 +113,13 @@ class Potential:
         low, high = np.quantile(self.prior_draws, [0.16, 0.84], axis=0)
         return np.where(high > low, (high - low) / 2, 1)
 
-    def run(self, fn: Callable, *args: Any) -> Any:
-        """`fn(*args, model, latents)`, compiled. Its results come back as NumPy arrays."""
-        return to_numpy(self.programs[fn](*args, self.model, latents=self.latents))
+    def run(self, fn: Callable, *args: Any, gradients: int = _SEARCH_GRADIENTS) -> Any:
+        """`fn(*args, model, latents)`, compiled for calls that take so many `gradients` in all.
+
+        Its results come back as NumPy arrays.
+        """
+        program = self.programs[fn].for_work(gradients * self.work)
+        return to_numpy(program(*args, self.model, latents=self.latents))
 
     def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:
         """The energy and its gradient; infinite and zero where either is not finite."""

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.transforms import Transform
 from numpyro_ino.inference.prior import PriorDraws
@@ -56,7 +57,7 @@ class Replay:
         self._entries = sum(map(np.size, jax.tree.leaves(self._first)))
         count = max(map(len, samples.values()), default=1)
         self._batch_size = max(1, min(count, _BATCH_ENTRIES // self._entries))
-        self._batch = jax.jit(jax.vmap(self._leaves, axis_size=self._batch_size))
+        self._batch = jit(jax.vmap(self._leaves, axis_size=self._batch_size))
         self.ensemble, transforms = self._at(samples)
         if len(self.ensemble.processes.inputs) > 1:
             raise ValueError(
@@ -84,7 +85,7 @@ class Replay:
             return {name: sites[name]["value"] for name in self._first_draw if name in sites}
 
         try:
-            samples = to_numpy(jax.jit(jax.vmap(draw))(np.arange(count)))
+            samples = to_numpy(jit(jax.vmap(draw))(np.arange(count)))
         except NotImplementedError:  # as from ImproperUniform
             return None
         return PriorDraws.of(samples, self._at(samples)[0])

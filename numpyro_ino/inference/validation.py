@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.query import Query
@@ -52,7 +52,7 @@ def validate(ensemble: Ensemble, groups: np.ndarray | None) -> Validation:
     )
 
 
-@jax.jit
+@jit(work=lambda member, groups=None: _MOST_DRAWS * member.work)
 def held_out(member: Ensemble, groups: Array | None = None) -> HeldOut:
     """The solver's leave-out results, for an ensemble of one draw."""
     process, factors = member.member(jnp.array(0))

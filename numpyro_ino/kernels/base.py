@@ -44,9 +44,10 @@ from numpyro_ino.kernels.parameters import check_axes, show_call
 from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
+from numpyro_ino.pytree import Pytree
 
 
-class Kernel(eqx.Module):
+class Kernel(Pytree):
     """A prior over operators. Join layers with `a >> b` (a, then b) and `a + b` (in parallel).
 
     A kernel is a pytree whose leaves are its hyperparameters. A layer is one class: its base says

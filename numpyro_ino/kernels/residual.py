@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 from jax import Array
 
 from numpyro_ino.covariance.nodes import NodeCovariance
@@ -20,9 +19,10 @@ from numpyro_ino.kernels.parameters import (
     show,
 )
 from numpyro_ino.kernels.spectra import matern_correlation, mesh_matern
+from numpyro_ino.pytree import Pytree
 
 
-class Residual(eqx.Module):
+class Residual(Pytree):
     """Each function's own smooth deviation, which its input does not explain.
 
     It is a Matérn process, drawn anew for each function and channel, even where inputs are equal.

@@ -25,6 +25,7 @@ from numpyro_ino.kernels import matern
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, on_axis
 from numpyro_ino.linalg.matrices import eigh, safe_sqrt
 from numpyro_ino.memory import require_memory
+from numpyro_ino.pytree import Pytree
 
 # Up to this many frequencies, a matrix product beats an inverse FFT of the zero-padded spectrum.
 _MOST_SUMMED_FREQUENCIES = 32
@@ -90,7 +91,7 @@ def _identity(leaf: Any) -> Hashable:
     return leaf
 
 
-class Twin(eqx.Module):
+class Twin(Pytree):
     """A layer of finite width. Its leaves are its weights."""
 
     @abstractmethod

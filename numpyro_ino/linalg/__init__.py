@@ -1,7 +1,6 @@
 """Differentiable linear algebra on stacks of positive definite matrices, by two routes."""
 
-import jax
-
+from numpyro_ino.device import on_cpu
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.block_factors import BlockFactors
 from numpyro_ino.linalg.jax_backend import JaxBackend
@@ -13,4 +12,4 @@ __all__ = ["Backend", "BlockFactors", "JaxBackend", "PackedMatrices", "default_b
 
 def default_backend(lapack: bool = True) -> Backend:
     """LAPACK if it is allowed and the default device is a CPU, and otherwise plain JAX."""
-    return LapackBackend() if lapack and jax.default_backend() == "cpu" else JaxBackend()
+    return LapackBackend() if lapack and on_cpu() else JaxBackend()

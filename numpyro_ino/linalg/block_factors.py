@@ -12,13 +12,14 @@ from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import diagonals, plus_diagonal
 from numpyro_ino.linalg.packing import PackedMatrices, folded
 from numpyro_ino.memory import at_once, split_evenly
+from numpyro_ino.pytree import Pytree
 
 # Whole blocks are worked on in chunks of this many entries, which bounds the temporary arrays.
 CHUNK_ENTRIES = 2**22
 _BYTES_PER_ENTRY = 100
 
 
-class BlockFactors(eqx.Module):
+class BlockFactors(Pytree):
     """Each block's L.
 
     Attributes:

@@ -7,16 +7,16 @@ the stored values. `unpack_lower` and `pack_lower` do the same for LAPACK, on Nu
 from dataclasses import dataclass
 from functools import cached_property
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.precision import cache_per_precision
+from numpyro_ino.pytree import Pytree
 
 
-class PackedMatrices(eqx.Module):
+class PackedMatrices(Pytree):
     """The lower triangles of `count` Hermitian matrices of order n, each folded into a rectangle.
 
     Row r of the rectangle holds the entries (r, 0) … (r, r), and then row n − 1 − r backwards.

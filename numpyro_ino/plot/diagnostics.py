@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions import Prediction
 from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.inference.thinning import evenly
@@ -77,7 +78,7 @@ def spectrum(
 
     ax = one_axes(ax)
     for number, (layer, torus) in enumerate(layers, start=1):
-        powers = np.asarray(in_float64(jax.jit(jax.vmap(partial(power, torus))))(layer))
+        powers = np.asarray(in_float64(jit(jax.vmap(partial(power, torus))))(layer))
         lower, median, upper = np.quantile(powers, [0.5 - prob / 2, 0.5, 0.5 + prob / 2], axis=0)
         cycles = np.arange(len(median)) / torus.period[axis]
         name = type(layer).__name__ + f" (layer {number})" * (len(layers) > 1)

@@ -11,6 +11,7 @@ from numpyro import handlers
 from numpyro.infer import SVI, Predictive
 
 from numpyro_ino.checks import check_count
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference.calibration import Calibration, fit_calibration
 from numpyro_ino.inference.draws import Draws
@@ -93,7 +94,7 @@ def svi_samples(
             if hasattr(site["value"], "shape")  # a network's weights stay in the model
         }
 
-    samples = to_numpy(jax.jit(jax.vmap(recorded, axis_size=count))(latent))
+    samples = to_numpy(jit(jax.vmap(recorded, axis_size=count))(latent))
     if all(len(without_repeats(x)) == 1 for x in samples.values()):
         samples = {name: x[:1] for name, x in samples.items()}
     return model, samples

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.special import ndtr
 from tqdm import tqdm
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.stacks import pick
 from numpyro_ino.inference.validation import held_out
@@ -93,12 +93,17 @@ class PredictiveChecks:
         return np.where(shown, self.units.restore_outputs(standard), np.nan)
 
 
-@jax.jit
+def _work(member: Ensemble, _: Array) -> float:
+    """That of a check, which runs once for each of a few hundred draws."""
+    return 300 * member.work
+
+
+@jit(work=_work)
 def _prior_sample(member: Ensemble, normals: Array) -> Array:
     return pick(member.processes, 0).sample(normals[..., None])[..., 0]
 
 
-@jax.jit
+@jit(work=_work)
 def _replicate(member: Ensemble, normals: Array) -> Array:
     """The held-out mean, plus an error like a held-out one.
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,10 +12,11 @@ from numpyro_ino.domains.spectral.modes import fourier_modes
 from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.error_patterns import spectrum_by_mode
 from numpyro_ino.linalg.matrices import safe_sqrt
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.spectral.predictive import ModalCovariance
 
 
-class ToUser(eqx.Module):
+class ToUser(Pytree):
     """Maps the `Gaussian` that the process predicts to the one that the user sees.
 
     Attributes:

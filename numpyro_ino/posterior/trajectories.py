@@ -8,7 +8,7 @@ join up into trajectories, these are held out and rolled out, and the paths are 
 from collections.abc import Callable
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference.thinning import affordable
@@ -88,7 +88,7 @@ def _factor(scores: np.ndarray) -> float:
     inside = scores <= np.quantile(scores[seen], 0.9)
     error = np.linalg.norm(np.sum((inside - 0.9) * seen, 1)) / seen.sum()
     # If the bands were right, the scores would follow Student's law.
-    expected = stats.t.ppf(0.95, _PATHS - 1) * np.sqrt(1 + 1 / _PATHS)
+    expected = stdtrit(_PATHS - 1, 0.95) * np.sqrt(1 + 1 / _PATHS)
     factor = np.quantile(scores[seen], 0.9 + min(_CAUTION * error, _LARGEST_MARGIN)) / expected
     return float(max(factor, np.sqrt(factor)))  # for the same reason, narrow only halfway
 

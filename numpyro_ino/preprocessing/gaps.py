@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
@@ -10,12 +9,13 @@ from scipy.sparse.linalg import spsolve
 
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
+from numpyro_ino.pytree import Pytree
 
 # The mean function has a shape of its own if it varies this many times more than chance would.
 _PLAIN_SHAPE = 4
 
 
-class InputGaps(eqx.Module):
+class InputGaps(Pytree):
     """How to complete input functions. The training ones and new ones are treated alike.
 
     Attributes:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import warn
+from numpyro_ino.compiling import jit
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.mesh.cells import outer_facets
@@ -126,6 +125,6 @@ def bandwidth(
     return None if modes.within(tuple(band)).all() else tuple(band)
 
 
-@partial(jax.jit, static_argnums=1)
+@jit(static_argnums=1)
 def _power_by_mode(outputs: Array, grid: Grid) -> Array:
     return squared(fourier_modes(grid).analyse(jnp.moveaxis(outputs, 0, -2))).mean((1, 2))

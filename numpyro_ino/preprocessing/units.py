@@ -21,6 +21,7 @@ from numpyro_ino.domains.resampling import nearest_inside
 from numpyro_ino.labels import Labels, align_parameters
 from numpyro_ino.precision import array_module, to_numpy
 from numpyro_ino.preprocessing.gaps import InputGaps, mask_on
+from numpyro_ino.pytree import Pytree
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Names:
     same_runs: bool = True
 
 
-class Stage(eqx.Module):
+class Stage(Pytree):
     """An earlier predictor, whose outputs the process reads as further channels."""
 
     @abstractmethod
@@ -53,7 +54,7 @@ class Stage(eqx.Module):
         return self
 
 
-class Units(eqx.Module):
+class Units(Pytree):
     """How the user's data map to the process's inputs and outputs.
 
     Attributes:

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,6 +11,7 @@ from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.predictive import PredictiveCovariance
 
 
@@ -95,7 +95,7 @@ class Basis:
         return variance.reshape(shape), coordinates.reshape(*shape, -1)
 
 
-class Factor(eqx.Module):
+class Factor(Pytree):
     """A factorised covariance, with the observations that it conditions on."""
 
     @abstractmethod

@@ -11,13 +11,14 @@ from jax import Array
 
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, plus_diagonal
 from numpyro_ino.memory import require_memory
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.predictive import PointCovariance, PredictiveCovariance
 
 # The diagonal is at least so many rounding errors of the trace.
 _JITTER = 100
 
 
-class Columns(eqx.Module):
+class Columns(Pytree):
     """A matrix U of shape `(m, rank)`."""
 
     @abstractmethod

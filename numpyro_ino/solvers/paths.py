@@ -4,7 +4,6 @@ Each new input adds a row to the Cholesky factor of the path's own outputs, so i
 given the earlier ones.
 """
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +11,7 @@ from jax import Array
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.linalg.jax_backend import JaxBackend
 from numpyro_ino.linalg.matrices import adjoint, plus_diagonal
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.factor import Factor
 
 # Paths are many and small, which suits JAX's own batched routines.
@@ -20,7 +20,7 @@ _BACKEND = JaxBackend()
 _JITTER = 1e-14
 
 
-class Path(eqx.Module):
+class Path(Pytree):
     """A path's past, with room for all its steps. A step takes `size` rows in each block.
 
     Attributes:

@@ -15,9 +15,10 @@ from jax import Array
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
+from numpyro_ino.pytree import Pytree
 
 
-class PredictiveCovariance(eqx.Module):
+class PredictiveCovariance(Pytree):
     """The covariance of each of `count` functions, to which each method adds the noise."""
 
     domain: Domain = eqx.field(static=True)

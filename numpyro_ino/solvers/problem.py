@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.pytree import Pytree
 
 
-class Observations(eqx.Module):
+class Observations(Pytree):
     """The outputs of one channel set.
 
     Attributes:

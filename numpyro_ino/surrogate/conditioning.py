@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference.averaging import common_factor
 from numpyro_ino.inference.calibration import Calibration, fit_calibration
@@ -70,4 +70,4 @@ def _variance(calibration: Calibration, *arguments: Any) -> np.ndarray:
     return np.asarray(_compiled_variance(calibration, *arguments))
 
 
-_compiled_variance = jax.jit(Calibration.variance, static_argnums=4)
+_compiled_variance = jit(Calibration.variance, static_argnums=4)

@@ -26,6 +26,7 @@ from numpyro_ino.kernels import (
     Residual,
     Scale,
 )
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.surrogate.hyperpriors import (
     ANGLE_SCALE,
     ANGLE_SUFFIX,
@@ -39,7 +40,7 @@ from numpyro_ino.surrogate.power import power_passed
 SHORTEST_LENGTHSCALE = 1 / 400
 
 
-class Setting(eqx.Module):
+class Setting(Pytree):
     """What a candidate knows of the data.
 
     Attributes:

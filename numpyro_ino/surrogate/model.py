@@ -16,6 +16,7 @@ from numpyro_ino.distributions.process import Process
 from numpyro_ino.inference.potential import Latents
 from numpyro_ino.inference.replay import check_no_closure, without_repeats
 from numpyro_ino.preprocessing.units import noise_floor
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.hyperpriors import ANGLE_SUFFIX, amplitude
 from numpyro_ino.surrogate.layers import Setting
@@ -26,7 +27,7 @@ SITE = "outputs"
 _LARGEST_NOISE = 1.5
 
 
-class Hyperprior(eqx.Module):
+class Hyperprior(Pytree):
     """A candidate's prior, and the noise's. Calling it samples every hyperparameter.
 
     Attributes:
@@ -55,7 +56,7 @@ class Hyperprior(eqx.Module):
         return jax.eval_shape(lambda prior: handlers.seed(prior, 0)(), self)
 
 
-class Model(eqx.Module):
+class Model(Pytree):
     """A model of no arguments. Its data are its leaves, so its programs serve any like them.
 
     Attributes:
@@ -72,7 +73,7 @@ class Model(eqx.Module):
 
     def at(self, positions: np.ndarray, latents: Latents) -> tuple[dict[str, np.ndarray], Ensemble]:
         """The hyperparameters by name, `(draws, ...)`, and the process, at each of `positions`."""
-        program = self.hyperprior.candidate.programs[_hyperparameters_at]
+        program = self.hyperprior.candidate.programs[_hyperparameters_at].for_work(0)
         draws = [program(x, self.hyperprior, latents=latents) for x in positions]
         values, fields = jax.tree.map(lambda *x: np.stack(x), *draws)
         fields = jax.tree.map(lambda x: without_repeats(x.astype(float)), fields)

@@ -20,6 +20,7 @@ from numpyro_ino.solvers import (
     choose_solver,
     fastest_exact,
 )
+from numpyro_ino.solvers.base import ENTRY_WORK
 from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.surrogate import budget
 
@@ -60,6 +61,16 @@ class MarginalLikelihood:
     functions: int
     imputed: bool = False
     share: float = 1.0
+
+    def work(self, job: Job) -> float:
+        """That of one gradient."""
+        covariance, noise = job.covariance, job.noise_structure
+        # The inducing solver's density reads only its subset, as a dense one would.
+        if isinstance(self.solver, Inducing):
+            values, (images, width) = self.solver.subset, covariance.entry_size
+            return values**2 * (values + images * (ENTRY_WORK + width))
+        covariance = covariance.with_inputs(covariance.inputs[: self.functions])
+        return self.solver.cost(covariance, NoiseStructure() if self.imputed else noise).work
 
 
 @dataclass(frozen=True)

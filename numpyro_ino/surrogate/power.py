@@ -1,13 +1,12 @@
 """The inputs' spectrum, by which a layer's variance is set so that it has a given gain."""
 
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.mesh.mesh import Mesh
@@ -44,7 +43,7 @@ def power_passed(power: Any, domain: Domain, lengthscale: Any, nu: Any) -> Array
     return torus.volume**2 * power
 
 
-@partial(jax.jit, static_argnums=1)
+@jit(static_argnums=1)
 def _power_on_torus(inputs: Array, grid: Grid) -> Array:
     spectrum = jnp.fft.fftn(grid.extend(inputs), axes=range(1, grid.ndim + 1))
     power = squared(spectrum).mean((0, -1)) + 1e-12

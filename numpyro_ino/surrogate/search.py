@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
 from numpyro_ino.inference.adam import MANY_PARAMETERS, descend_with_adam
@@ -186,7 +186,7 @@ def _hold_params(
     return trial.holding(params), np.concatenate([np.zeros(0), *rest])
 
 
-@jax.jit
+@jit(work=lambda ensemble, _: ensemble.work)
 def _impute(ensemble: Ensemble, normals: Array) -> Array:
     """The outputs, with their gaps drawn given the rest."""
     process, factors = ensemble.member(0)

@@ -120,7 +120,8 @@ class Trial:
         """
         seed, candidate = self.job.seed, self.candidate
         model = self._subset(likelihood, outputs, np.random.default_rng(seed))
-        return Potential.of(model, seed, candidate.programs, candidate.prior_scale)
+        potential = Potential.of(model, seed, candidate.programs, candidate.prior_scale)
+        return replace(potential, work=likelihood.work(self.job))
 
     def minibatches(self, likelihood: MarginalLikelihood) -> Iterator[Potential]:
         """`potential` without end, each time of a new subset where one program can serve both."""

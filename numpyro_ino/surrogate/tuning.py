@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ import numpyro
 from numpyro_ino.inference.adam import descend_with_adam
 from numpyro_ino.inference.potential import Potential
 from numpyro_ino.linalg.matrices import plus_diagonal
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.hyperpriors import hidden_layer
@@ -26,7 +26,7 @@ from numpyro_ino.surrogate.scores import score
 from numpyro_ino.surrogate.search import Search, search_for_mode
 
 
-class HeldOutError(eqx.Module):
+class HeldOutError(Pytree):
     """A model that scores the prediction of the `hidden` values from the `seen` ones.
 
     Both are rows of the covariance. The score is the log density of errors of one unknown size.

@@ -19,6 +19,7 @@ from numpyro_ino.domains.spectral.modes import fourier_modes
 from numpyro_ino.domains.spectral.orbits import Orbits, orbits_of
 from numpyro_ino.linalg import default_backend
 from numpyro_ino.linalg.matrices import diagonals, eigh
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.equivariant import factor as by_orbit
 from numpyro_ino.solvers.equivariant import predictive as orbit_predictive
 from numpyro_ino.solvers.factor import Moments
@@ -29,7 +30,7 @@ from numpyro_ino.solvers.spectral.predictive import ModalCovariance
 from numpyro_ino.solvers.spectral.solver import Spectral
 
 
-class Blocks(eqx.Module):
+class Blocks(Pytree):
     """One way to split the outputs on `domain`."""
 
     domain: Domain = eqx.field(static=True)

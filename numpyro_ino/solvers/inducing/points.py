@@ -13,6 +13,7 @@ from numpyro_ino.covariance.mesh import MeshOperator
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.memory import at_once, split_evenly
+from numpyro_ino.pytree import Pytree
 
 # On a mesh the first layers take a batch of values at a time, with up to so many features in all.
 BATCH_FEATURES = 8_000_000
@@ -22,7 +23,7 @@ _BYTES_PER_FEATURE = 80
 Step = Callable[[Any, Array, Array, Array], tuple[Any, Any]]
 
 
-class InducingPoints(eqx.Module):
+class InducingPoints(Pytree):
     """The inducing points, which of them are not padding, and their covariance's factor."""
 
     backend: Backend = eqx.field(static=True)

@@ -18,6 +18,7 @@ from jax import Array
 
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, eigh, keep_only
+from numpyro_ino.pytree import Pytree
 
 
 class Pattern(NamedTuple):
@@ -42,7 +43,7 @@ class Pattern(NamedTuple):
         return cls(nodes, (function, node), jnp.arange(most_gaps) < absent.sum())
 
 
-class Eigenbasis(eqx.Module):
+class Eigenbasis(Pytree):
     """The factors of K among the values that are not missing.
 
     Attributes:

@@ -18,6 +18,7 @@ from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.mesh.tables import eigenvectors
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.precision import cache_per_precision
+from numpyro_ino.pytree import Pytree
 
 # Up to this share of the nodes, it pays to take some away from a sum over all.
 _FEW = 1 / 8
@@ -54,7 +55,7 @@ def smooth_functions(mesh: Mesh, rank: int) -> Array:
     return jnp.concatenate([vectors, mesh.free[:, None] / np.sqrt(mesh.volume)], 1)
 
 
-class Subspace(eqx.Module):
+class Subspace(Pytree):
     """The orthonormal columns of E, `(m, size)`: a basis of Φ, and then the nodes with gaps.
 
     Some columns are zero. They stand for further white coordinates whose values are 0, which

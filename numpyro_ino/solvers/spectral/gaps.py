@@ -18,11 +18,12 @@ from numpyro_ino.domains.spectral.aliases import Aliases
 from numpyro_ino.domains.spectral.modes import fourier_modes
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, squared
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.factor import HeldOut, held_out_from_precision
 from numpyro_ino.solvers.problem import Observations
 
 
-class Gaps(eqx.Module):
+class Gaps(Pytree):
     """The missing values, each divided by its point's `noise_factor`.
 
     Attributes:

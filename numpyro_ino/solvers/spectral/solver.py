@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -106,7 +105,8 @@ class Spectral(Solver):
         if noise_structure.channel_sets > 1:  # each works on a copy of the blocks that they share
             peak *= 1 + noise_structure.channel_sets
         if self.mesh is not None:  # CPU devices share one memory
-            sharing = len(self.mesh.local_devices) if jax.default_backend() == "cpu" else 1
+            local = self.mesh.local_devices
+            sharing = len(local) if local[0].platform == "cpu" else 1
             peak *= sharing / self.mesh.size
         gaps = missing * max(missing, covariance.domain.size)
         return Cost(

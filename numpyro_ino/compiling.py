@@ -1,0 +1,72 @@
+"""Compiling a program with only as much optimisation as its job earns back.
+
+On a CPU, most of XLA's time goes into optimising machine code. Without that a program compiles
+about six times faster, and runs up to twice as long. The choice follows from the job's size and
+never from the clock, so that a seed still fixes the result.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from numpyro_ino.device import on_cpu
+
+# Optimising takes about two seconds, and saves as much on this many floating-point operations.
+WORTH_OPTIMISING = 2e10
+# What a program is taken to spend on each value of its arguments, unless it says otherwise.
+_WORK_PER_VALUE = 2000
+_UNOPTIMISED = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+# JAX 0.10 has a second, older code generator, which is much the quicker.
+if jax.__version__.startswith("0.10."):
+    _UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
+
+
+class Program:
+    """`jax.jit(fn, **options)`, in an optimised and an unoptimised form that share one trace."""
+
+    def __init__(self, fn: Callable, **options: Any) -> None:
+        self._optimised = jax.jit(fn, **options)
+        self._unoptimised = jax.jit(fn, compiler_options=_UNOPTIMISED, **options)
+
+    def for_work(self, work: float) -> Callable:
+        """The form for a job whose calls take so many operations in all."""
+        # Inside `jit` or `grad`, the outermost program decides.
+        small = work < WORTH_OPTIMISING and on_cpu() and get_opaque_trace_state() == _outermost()
+        return self._unoptimised if small else self._optimised
+
+
+def jit(fn: Any = None, *, work: Callable[..., float] | None = None, **options: Any) -> Any:
+    """`jax.jit`, as a decorator, which leaves a small job unoptimised.
+
+    Args:
+        work: The job's floating-point operations, as a function of the arguments. By default it is
+            in proportion to their size.
+    """
+    if fn is None:
+        return partial(jit, work=work, **options)
+    program = Program(fn, **options)
+
+    @wraps(fn)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        outermost = get_opaque_trace_state() == _outermost()
+        size = (work or _by_size)(*args, **kwargs) if outermost else np.inf
+        return program.for_work(size)(*args, **kwargs)
+
+    return run
+
+
+def _by_size(*args: Any, **kwargs: Any) -> float:
+    return _WORK_PER_VALUE * sum(getattr(x, "size", 0) for x in jax.tree.leaves((args, kwargs)))
+
+
+@cache
+def _outermost() -> Any:
+    with jax.core.eval_context():
+        return get_opaque_trace_state()
