@@ -33,12 +33,13 @@ class Program:
 
     def __init__(self, fn: Callable, **options: Any) -> None:
         self._optimised = jax.jit(fn, **options)
+        self.eval_shape = self._optimised.eval_shape
         self._unoptimised = jax.jit(fn, compiler_options=_UNOPTIMISED, **options)
 
     def for_work(self, work: float) -> Callable:
         """The form for a job whose calls take so many operations in all."""
         # Inside `jit` or `grad`, the outermost program decides.
-        small = work < WORTH_OPTIMISING and on_cpu() and get_opaque_trace_state() == _outermost()
+        small = work < WORTH_OPTIMISING and on_cpu() and not is_tracing()
         return self._unoptimised if small else self._optimised
 
 
@@ -55,11 +56,15 @@ def jit(fn: Any = None, *, work: Callable[..., float] | None = None, **options: 
 
     @wraps(fn)
     def run(*args: Any, **kwargs: Any) -> Any:
-        outermost = get_opaque_trace_state() == _outermost()
-        size = (work or _by_size)(*args, **kwargs) if outermost else np.inf
+        size = np.inf if is_tracing() else (work or _by_size)(*args, **kwargs)
         return program.for_work(size)(*args, **kwargs)
 
     return run
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `grad` or the like."""
+    return get_opaque_trace_state() != _outermost()
 
 
 def _by_size(*args: Any, **kwargs: Any) -> float:

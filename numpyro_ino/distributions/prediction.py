@@ -14,16 +14,15 @@ import xarray
 from jax import Array
 from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
+from scipy import special
 
 from numpyro_ino.checks import as_floats, check_finite
-from numpyro_ino.compiling import jit
 from numpyro_ino.distributions import normal_mixtures
 from numpyro_ino.distributions.arguments import as_deviation, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.query import Query
-from numpyro_ino.distributions.transforms import Transform
 from numpyro_ino.distributions.vtk import write_fields
 from numpyro_ino.domains import Mesh
 from numpyro_ino.labels import Labels
@@ -125,7 +124,7 @@ class Prediction(FunctionDistribution):
         if self.stack_shape:
             return self.map_stack(lambda each: each.interval(prob))
         weights, transform = self._mixture.weights, to_numpy(self._mixture.transform)
-        parts = (normal_mixtures.interval(weights, *part, prob) for part in self._marginals())
+        parts = normal_mixtures.intervals(weights, self._marginals(), prob)
         return self._joined(tuple(map(transform, to_numpy(ends))) for ends in parts)
 
     @_in_own_precision
@@ -281,7 +280,7 @@ class Prediction(FunctionDistribution):
         if "_kept_moments" in vars(self):
             return self._kept_moments
         weights, transform = self._mixture.weights, self._mixture.transform
-        moments = self._joined(_moments(weights, transform, *part) for part in self._marginals())
+        moments = self._joined(normal_mixtures.moments(weights, self._marginals(), transform))
         if is_concrete(moments):
             self._kept_moments: tuple[Array, Array, Array] = moments
         return moments
@@ -311,15 +310,11 @@ class Prediction(FunctionDistribution):
         return array_module(inside, values).where(inside, values, fill)
 
 
-@jit
-def _moments(weights: Array, transform: Transform, *marginals: Array) -> tuple[Array, ...]:
-    return normal_mixtures.moments(weights, *transform.moments(*marginals))
-
-
-@jit(static_argnums=3)
-def _mixture_density(weights: Array, parts: list[Array], log_slope: Array, batch: tuple) -> Array:
-    total = logsumexp(jnp.concatenate(parts, 1) + jnp.log(weights)[:, None, None], 0)
-    return (total.T - log_slope).reshape(batch)
+def _mixture_density(weights: Any, parts: list[Array], log_slope: Array, batch: tuple) -> Array:
+    xp = array_module(parts, log_slope)
+    terms = xp.concatenate(parts, 1) + np.log(weights, dtype=parts[0].dtype)[:, None, None]
+    total = (special.logsumexp if xp is np else logsumexp)(terms, 0)
+    return jax.device_put((total.T - log_slope).reshape(batch))
 
 
 def _log_prob(gaussian: Gaussian, _: Array, values: Array, inside: Array | None) -> Array:

@@ -33,6 +33,7 @@ class Process(Pytree):
         out_channels: None if users see the outputs without a channel axis.
         input_domain: Where the user's inputs lie; None if on `domain`.
         slope: The mean is `loc` plus the inputs times this, `(1, *domain.shape, in, out)`.
+        present: `(n,)`, false for functions that are padding. Only predictions respect it.
     """
 
     kernel: Kernel
@@ -49,6 +50,7 @@ class Process(Pytree):
     input_domain: InputDomain | None = eqx.field(static=True, default=None)
     residual: Residual | None = None
     slope: Array | None = None
+    present: Array | None = None
 
     @property
     def source(self) -> InputDomain:
@@ -142,9 +144,12 @@ class Process(Pytree):
         residuals = jnp.where(kept, outputs - self.mean(self.inputs, self.loc), 0)
         residuals = residuals.reshape(*shape, self.channel_sets, -1)
         variance = by_set(self.noise**2, self.noise.shape[:-1])
-        return Observations(
-            jnp.moveaxis(residuals, -2, 0), variance, observed, self.missing, self.scattered
-        )
+        present = None
+        if self.present is not None:
+            column = (len(outputs), *[1] * self.domain.ndim)
+            present = by_set(self.present.reshape(*column, 1), column)
+        residuals = jnp.moveaxis(residuals, -2, 0)
+        return Observations(residuals, variance, observed, self.missing, self.scattered, present)
 
 
 def singular_error(process: Process) -> ValueError:

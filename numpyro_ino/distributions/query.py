@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import as_floats, as_inputs, check_channels
-from numpyro_ino.compiling import Program
+from numpyro_ino.compiling import Program, is_tracing
 from numpyro_ino.covariance.operator import CovarianceOperator, tile_size
 from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
@@ -21,7 +21,7 @@ from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.distributions.stacks import map_in_turn, merge_channel_sets
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.memory import at_once, require_memory, split_evenly
-from numpyro_ino.precision import is_concrete, to_numpy
+from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers import Factor
 from numpyro_ino.solvers.base import ENTRY_WORK
@@ -32,6 +32,8 @@ _CHUNK_ENTRIES = 2**24
 _BYTES_PER_ENTRY = 48
 # A triangular solve wants this many functions at a time, even if they overflow the cache.
 _LEAST_TILE = 32
+# A tile is padded with up to this many functions, as long as they take less than this work.
+_MOST_PADDING, _PADDING_WORK = 64, 2e9
 
 # Called as task(gaussian, the draw's number, arrays by function, shared arrays).
 Task = Callable[[Gaussian, Array, Any, Any], Any]
@@ -122,8 +124,8 @@ class Query(Pytree):
     ) -> Iterator[Any]:
         """Yield `task`'s results, `(draws, functions, ...)`, for one chunk of functions at a time.
 
-        A chunk's results fit in memory. Within one, a compiled program loops over the draws, and
-        for each draw over batches of functions that fit the cache.
+        A chunk's results fit in memory. Within one, a compiled program loops over the draws, for
+        batches of functions that fit the cache.
 
         Args:
             by_function, shared: The task's last arguments: arrays with a first axis of functions,
@@ -154,7 +156,12 @@ class Query(Pytree):
         room = at_once(_CHUNK_ENTRIES, _BYTES_PER_ENTRY)
         most = max(tile_size() // entries, min(_LEAST_TILE, room // entries))
         _, chunk = split_evenly(count, room // ((held or len(draws)) * width * size))
-        tiles, tile = split_evenly(chunk, most)
+        work, kept_factors = len(draws) * entries * ENTRY_WORK, self.ensemble.factors is not None
+        if kept_factors and not is_tracing():  # then one program serves any number of functions
+            tiles, tile = 1, _fixed_tile(chunk, most, work)
+        else:
+            tiles, tile = split_evenly(chunk, most)
+        sweep = _SWEEP.for_work(count * work + (0 if kept_factors else self.ensemble.work))
 
         def by_input(values: Array | None) -> Array | None:
             return values if values is not None and len(values) > 1 else None
@@ -162,16 +169,19 @@ class Query(Pytree):
         inputs, loc, noise = to_numpy((self.inputs, self.loc, self.noise))
         varying = (inputs, by_input(loc), by_input(noise), to_numpy(by_function))
         common = replace(self, inputs=inputs[:1], loc=_first(loc), noise=_first(noise))
-        work = len(draws) * count * entries * ENTRY_WORK
-        sweep = _SWEEP.for_work(work + (self.ensemble.work if self.ensemble.factors is None else 0))
-        for start in range(0, count, chunk):
+
+        def run(start: int, stop: int) -> Any:
             index = np.minimum(start + np.arange(tiles * tile), count - 1).reshape(tiles, tile)
-            part = jax.tree.map(lambda x, index=index: x[index], varying)
+            part = jax.tree.map(lambda x: x[index], varying)
             results, regular = to_numpy(sweep(task, joint, common, draws, part, shared))
             if is_concrete(regular) and not np.all(regular):
                 raise singular_error(self.ensemble.processes)
-            kept = min(chunk, count - start)
-            yield jax.tree.map(lambda x, kept=kept: x[:, :kept], results)
+            return jax.tree.map(lambda x: x[:, : stop - start], results)
+
+        for first in range(0, count, chunk):
+            stop = min(first + chunk, count)
+            parts = [run(start, stop) for start in range(first, stop, tiles * tile)]
+            yield jax.tree.map(lambda *x: array_module(x).concatenate(x, 1), *parts)
 
     def gaussian(self, process: Process, factors: Factor, joint: bool) -> Gaussian:
         """One draw's prediction for all of `inputs`, once `loc` and `noise` are that draw's."""
@@ -221,6 +231,16 @@ def read_new_inputs(
     functions, single = as_batch(inputs, given)
     domain = given if given == requested else source.read_on(process.domain)
     return given.interpolate(functions, domain), domain, single
+
+
+def _fixed_tile(count: int, most: int, work: float) -> int:
+    """How many functions to predict at a time, given the `work` of each: a power of two.
+
+    Only where padding would be costly does it depend on their `count`.
+    """
+    cheap = min(_PADDING_WORK / work, _MOST_PADDING)
+    wanted = count if cheap < 1 or count > 8 * cheap else cheap
+    return min(2 ** math.ceil(math.log2(max(wanted, 1))), 2 ** int(math.log2(max(most, 1))))
 
 
 def _first(values: Array | None) -> Array | None:

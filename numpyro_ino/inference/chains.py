@@ -7,7 +7,6 @@ gradient twice more. This runs NumPyro's own tree building, from a mode that is 
 import contextlib
 import math
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +20,7 @@ from numpyro.infer.hmc_util import (
     velocity_verlet,
 )
 
-from numpyro_ino.device import devices_for_chains
+from numpyro_ino.device import Workers, devices_for_chains
 from numpyro_ino.inference.draws import with_tree_depth
 from numpyro_ino.inference.modes import Mode, safe_spread
 from numpyro_ino.inference.potential import BoundModel, Latents, Potential, energy_at
@@ -46,13 +45,13 @@ def run_chains(
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Sample with the curvature at `mode` as the mass matrix, and one step size for all chains.
 
-    The chains run in parallel if there is a device for each.
+    The chains run in parallel: on a device each if there are enough, and otherwise in threads.
 
     Returns:
         The positions `(chains, draws, size)`, and ArviZ's statistics, each `(chains, draws)`.
     """
     devices = devices_for_chains(num_chains)
-    parallel = len(set(devices)) > 1
+    apart = len(set(devices)) > 1
     offsets = safe_spread(potential, mode, rng) * rng.normal(size=(num_chains, potential.size))
     states = [state_at(potential, mode.position + mode.root @ offset) for offset in offsets]
     metric = Metric.of(mode.root, Skew.none(potential.size))
@@ -60,20 +59,20 @@ def run_chains(
     gradients = USUAL_STEPS * num_chains * (num_warmup + num_samples)
 
     def advance(chain: int, step_size: float, momentum: np.ndarray, seed: np.ndarray) -> dict:
-        device = jax.default_device(devices[chain]) if parallel else contextlib.nullcontext()
+        device = jax.default_device(devices[chain]) if apart else contextlib.nullcontext()
         arguments = states[chain], momentum, step_size, seed, metric, _TREE_DEPTH
-        with jax.enable_x64(True), device:  # each thread has its own settings
+        with device:
             states[chain], statistics = potential.run(transition, *arguments, gradients=gradients)
         return statistics | {"position": states[chain].position}
 
     adaptation, history = DualAveraging(target_accept_prob), []
-    with ThreadPoolExecutor(num_chains) as pool:
+    with Workers(num_chains) as pool:
         for iteration in track(range(num_warmup + num_samples)):
             warming = iteration < num_warmup
             step_sizes = [adaptation.current if warming else adaptation.average] * num_chains
             momenta = rng.normal(size=(num_chains, potential.size))
             seeds = rng.integers(2**31, size=num_chains)
-            each = pool.map if parallel else map
+            each = pool.map if iteration else map  # the first one compiles
             results = list(each(advance, range(num_chains), step_sizes, momenta, seeds))
             if warming:
                 adaptation.update(np.mean([x["acceptance_rate"] for x in results]))

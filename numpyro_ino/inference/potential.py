@@ -1,6 +1,8 @@
 """A model's posterior as a function of one unconstrained vector, its position."""
 
+import inspect
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +21,9 @@ from numpyro_ino.precision import to_numpy
 
 _PRIOR_DRAWS = 63
 # About so many gradients find a mode and its curvature.
-_SEARCH_GRADIENTS = 100
+SEARCH_GRADIENTS = 100
+# NumPyro has one stack of handlers for all threads, so they take turns to run a model.
+MODEL_LOCK = threading.RLock()
 
 # A NumPyro model with its arguments bound. As a pytree, it is an argument of compiled programs.
 BoundModel = Callable[[], Any]
@@ -32,9 +36,9 @@ class Latents:
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
 
     @classmethod
-    def of(cls, model: BoundModel) -> "Latents":
+    def of(cls, model: BoundModel, programs: "Programs") -> "Latents":
         """Trace the model, without running or compiling it."""
-        values = jax.eval_shape(partial(_draw_from_prior), model, 0)  # partial keeps it uncached
+        values = programs[_draw_from_prior].eval_shape(model, 0)
         return cls(tuple((name, values[name].shape) for name in sorted(values)))
 
     @property
@@ -52,11 +56,12 @@ class Latents:
 
 def energy_at(position: Array, model: BoundModel, latents: Latents) -> Array:
     """The potential energy, −log posterior."""
-    return potential_energy(model, (), {}, latents.unravel(position))
+    with MODEL_LOCK:
+        return potential_energy(model, (), {}, latents.unravel(position))
 
 
 class Programs:
-    """The compiled functions of models. Each takes its `Latents` as the argument `latents`.
+    """The compiled functions of models. An argument `latents` is static.
 
     Programs live as long as this object. So a user's model, whose data are in its closure and which
     no other job can reuse, gets a `Programs` of its own.
@@ -67,7 +72,9 @@ class Programs:
 
     def __getitem__(self, fn: Callable) -> Program:
         if fn not in self._compiled:
-            self._compiled[fn] = Program(partial(fn), static_argnames="latents")
+            static = inspect.signature(fn).parameters.keys() & {"latents"}
+            # JAX keeps traces for as long as their function lives, so each gets a new one.
+            self._compiled.setdefault(fn, Program(partial(fn), static_argnames=tuple(static)))
         return self._compiled[fn]
 
 
@@ -93,7 +100,7 @@ class Potential:
         cls, model: BoundModel, seed: int, programs: Programs, prior_scale: float | None = None
     ) -> "Potential":
         """If every site's prior is Normal(0, `prior_scale`), say so: that saves a compilation."""
-        latents, rng = Latents.of(model), np.random.default_rng(seed)
+        latents, rng = Latents.of(model, programs), np.random.default_rng(seed)
         if prior_scale is None:
             seeds = rng.integers(2**31, size=_PRIOR_DRAWS)
             draws = programs[_prior_positions].for_work(0)(seeds, model, latents=latents)
@@ -113,7 +120,7 @@ class Potential:
         low, high = np.quantile(self.prior_draws, [0.16, 0.84], axis=0)
         return np.where(high > low, (high - low) / 2, 1)
 
-    def run(self, fn: Callable, *args: Any, gradients: int = _SEARCH_GRADIENTS) -> Any:
+    def run(self, fn: Callable, *args: Any, gradients: int = SEARCH_GRADIENTS) -> Any:
         """`fn(*args, model, latents)`, compiled for calls that take so many `gradients` in all.
 
         Its results come back as NumPy arrays.
@@ -145,10 +152,10 @@ def _prior_positions(seeds: Array, model: BoundModel, latents: Latents) -> Array
 
 def _draw_from_prior(model: BoundModel, seed: Array) -> dict[str, Array]:
     """The unconstrained value of each latent site."""
+    with MODEL_LOCK:
+        sites = handlers.trace(handlers.seed(model, jax.random.key(seed))).get_trace()
     values = {}
-    for name, site in (
-        handlers.trace(handlers.seed(model, jax.random.key(seed))).get_trace().items()
-    ):
+    for name, site in sites.items():
         if site["type"] == "sample" and not site["is_observed"]:
             if site["fn"].support.is_discrete:
                 raise ValueError(

@@ -75,6 +75,7 @@ POSTERIOR = Row(
         "prior_draws": "_prior_draws",
     },
     defaults={"partners": (), "prior_draws": None},
+    unsaved=("_growing",),
 )
 
 # The root's "draws". It has no tag either: its samples and statistics are ArviZ's groups.
@@ -200,6 +201,7 @@ SCHEMA: dict[str, Row] = {
             "slope": "slope",
         },
         defaults={"scattered": None, "input_domain": None, "residual": None, "slope": None},
+        unsaved=("present",),
     ),
     "InputDomain": Row(InputDomain, {"given": "given", "crosses": "crosses"}),
     "Partner": Row(

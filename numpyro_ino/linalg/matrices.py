@@ -8,6 +8,8 @@ import numpy as np
 from jax import Array
 
 LOG_2PI = math.log(2 * math.pi)
+# A row with this variance is as good as absent, in float64, and has no bearing on conditioning.
+ABSENT = 1e100
 
 
 def adjoint(matrices: Array) -> Array:
@@ -43,7 +45,9 @@ def safe_sqrt(variance: Array | float) -> Array:
 
 def is_positive_definite(pivots: Array) -> Array:
     """Whether Cholesky factors with these diagonals exist, and not just by luck of rounding."""
-    return pivots.min() ** 2 > 4 * jnp.finfo(pivots.dtype).eps * pivots.max() ** 2
+    limits = jnp.finfo(pivots.dtype)
+    largest = pivots.max(initial=0, where=pivots < min(0.1 * ABSENT**0.5, float(limits.max)))
+    return jnp.isfinite(pivots).all() & (pivots.min() ** 2 > 4 * limits.eps * largest**2)
 
 
 def log_density_from_factors(weights: Array | np.ndarray, pivots: Array, whitened: Array) -> Array:

@@ -34,6 +34,7 @@ from numpyro_ino.posterior import report
 from numpyro_ino.posterior.by_draw import at_draws, averaged
 from numpyro_ino.posterior.from_model import calibration_of, replayed_fields, svi_samples
 from numpyro_ino.posterior.groups import Groups
+from numpyro_ino.posterior.padding import with_spare_room
 from numpyro_ino.posterior.predictive_checks import PredictiveChecks
 from numpyro_ino.posterior.rollout import roll_out
 from numpyro_ino.posterior.to_user import ToUser
@@ -98,6 +99,7 @@ class Posterior:
     notes: tuple[str, ...] = ()
     _partners: tuple[Partner, ...] = ()
     _prior_draws: PriorDraws | None = None
+    _growing: bool = False  # after an update, which others may follow
 
     @classmethod
     def from_mcmc(
@@ -350,7 +352,8 @@ class Posterior:
         """A posterior that is also conditioned on more runs. NaN marks a missing output.
 
         It keeps the draws, the standardisation and the calibration: nothing is inferred again.
-        Only the last stage gets the runs: it corrects the earlier ones as they are.
+        Only the last stage gets the runs: it corrects the earlier ones as they are. Its predictions
+        keep spare room for runs, so that a loop of updates seldom compiles.
         `loc` and `noise` are those of the new runs, as in `predict`.
         """
         self._units.check_arguments(parameters, loc)
@@ -369,7 +372,7 @@ class Posterior:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
         updated = replace(self, _ensemble=to_numpy(ensemble), _partners=partners, _groups=groups)
-        return replace(updated, _prior_draws=None)
+        return replace(updated, _prior_draws=None, _growing=True)
 
     def thin(self, count: int) -> "Posterior":
         """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""
@@ -523,7 +526,14 @@ class Posterior:
         """A posterior of one draw for each partner."""
         one = Draws((1, 1), {}), np.zeros(1, int), self._site, "map"
         return tuple(
-            Posterior(each.ensemble, *one, each.units, self._groups, each.calibration)
+            Posterior(
+                each.ensemble,
+                *one,
+                each.units,
+                self._groups,
+                each.calibration,
+                _growing=self._growing,
+            )
             for each in self._partners
         )
 
@@ -573,11 +583,16 @@ class Posterior:
         """A finer grid needs factors of its own. Those for the latest one are kept."""
         refinement = self.solver.refinement(self._ensemble.processes.domain, grid)
         if max(refinement, default=1) == 1:
-            return self._predictor
+            return self._padded_predictor if self._growing else self._predictor
         kept = vars(self).get("_refined")
         if kept is None or kept.processes.refinement != refinement:
-            kept = vars(self)["_refined"] = self._factorised(self._ensemble.refined(refinement))
+            ensemble = with_spare_room(self._ensemble) if self._growing else self._ensemble
+            kept = vars(self)["_refined"] = self._factorised(ensemble.refined(refinement))
         return kept
+
+    @cached_property
+    def _padded_predictor(self) -> Ensemble:
+        return self._factorised(with_spare_room(self._ensemble))
 
     def _factorised(self, ensemble: Ensemble) -> Ensemble:
         """The draws that predict, with concrete factors even if first needed under `jit`."""

@@ -45,6 +45,7 @@ class Solver(ABC):
     Attributes:
         exact: Whether it is exact for the data that it reads.
         holds_out_groups: Whether its factors' `held_out` takes groups.
+        takes_padding: Whether its `factorise` ignores the functions that are not `present`.
         lapack: Whether to call LAPACK directly on a CPU. If false, all runs in plain JAX, as it
             does on other devices.
     """
@@ -52,6 +53,7 @@ class Solver(ABC):
     name: ClassVar[str]
     exact: ClassVar[bool] = True
     holds_out_groups: ClassVar[bool] = True
+    takes_padding: ClassVar[bool] = False
     lapack: bool = field(default=True, kw_only=True)
 
     @abstractmethod

@@ -36,6 +36,7 @@ class Dense(Solver):
     """
 
     name: ClassVar[str] = "dense"
+    takes_padding: ClassVar[bool] = True
 
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
         structure, order, count = covariance.structure, covariance.size, covariance.count
@@ -90,7 +91,8 @@ class LinearSystem(NamedTuple):
         """That of all the outputs."""
         matrix = covariance.matrix().reshape(covariance.size, -1)
         system = cls(matrix, *observations.flatten(covariance.domain))
-        complete = observations.observed is None and covariance.domain.free.all()
+        unmasked = observations.observed is None and observations.present is None
+        complete = unmasked and covariance.domain.free.all()
         return system if complete else system.padded()
 
     def padded(self) -> "LinearSystem":

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.matrices import ABSENT
 from numpyro_ino.pytree import Pytree
 
 
@@ -24,6 +25,7 @@ class Observations(Pytree):
         observed: `(n, *domain.shape)`, or None if all are.
         missing: The most values that any channel set misses, or None if that is not known.
         scattered: Likewise, but without the nodes that every function misses.
+        present: `(n, 1, ...)`, false for functions that are only padding; None if there are none.
     """
 
     residuals: Array
@@ -31,11 +33,19 @@ class Observations(Pytree):
     observed: Array | None = None
     missing: int | None = eqx.field(static=True, default=0)
     scattered: int | None = eqx.field(static=True, default=0)
+    present: Array | None = None
+
+    @property
+    def noise_by_function(self) -> Array:
+        """The variance `(n,)` or `(1,)` of noise that is uniform in space. Padding is `ABSENT`."""
+        noise = self.noise_variance.ravel()
+        return noise if self.present is None else jnp.where(self.present.ravel(), noise, ABSENT)
 
     def flatten(self, domain: Domain) -> tuple[Array, Array, Array]:
         """By row of the covariance: the noise's variance, the residuals, and whether they count."""
         shape = self.residuals.shape[:-1]
         kept = domain.free if self.observed is None else domain.free & self.observed
+        kept = kept if self.present is None else kept & self.present
         noise, kept = (
             jnp.broadcast_to(x, shape).ravel()
             for x in (self.noise_variance * domain.noise_factor, kept)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.surrogate.candidates import (
@@ -29,10 +30,10 @@ _ON_REQUEST = Layered(), Deep(), Integral(), Interpolating()
 _GLOBAL_ON_MESHES = Interpolating(), PlainlyLinear(), Pooled()
 
 
-def candidates_for(prior: Any, data: Dataset, seed: int) -> list[Candidate]:
+def candidates_for(prior: Any, data: Dataset, seed: int, quick: bool = False) -> list[Candidate]:
     """The candidates that `fit`'s argument `prior` names, in the order in which to try them."""
     if prior is None:
-        return _defaults(data)
+        return _quick_defaults(data) if quick else _defaults(data)
     if callable(prior) and not isinstance(prior, Kernel):
         return [Custom(prior, seed)]
     known = {each.name: each for each in _available(data)}
@@ -79,6 +80,13 @@ def _defaults(data: Dataset) -> list[Candidate]:
     if not has_functions:
         return [Position(), PlainlyLinear(), Pooled()]
     return [*_FOR_SIMULATIONS, *_FOR_MEASUREMENTS]
+
+
+def _quick_defaults(data: Dataset) -> list[Candidate]:
+    """Two exact priors: one for simulations, and one for measurements."""
+    if not isinstance(data.read_on, Grid) or data.inputs is None or _on_different_domains(data):
+        return _defaults(data)[:2]
+    return [Position() if any(data.grid.bounded_axes) else Stationary(), WithResidual()]
 
 
 def _on_different_domains(data: Dataset) -> bool:

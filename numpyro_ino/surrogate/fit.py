@@ -35,7 +35,7 @@ def fit(
     outputs: ArrayLike,
     grid: Domain | EllipsisType | None = ...,
     *,
-    method: str = "nuts",
+    method: str | None = None,
     prior: str | Callable[[], Kernel] | None = None,
     symmetries: Sequence[Symmetry] | str | None = "auto",
     stages: int | str = "auto",
@@ -67,7 +67,8 @@ def fit(
         grid: The outputs' `Grid` or `Mesh`, or None if they are scalars. If it is left out, it is
             read from the coordinates of a DataArray, with open boundaries.
         method: `"nuts"`, `"laplace"` (a Gaussian at the mode, checked by importance sampling) or
-            `"map"` (the mode alone). Where NUTS would be too slow, Laplace replaces it.
+            `"map"` (the mode alone). By default it is NUTS, or the mode in a quick fit. Where NUTS
+            would be too slow, Laplace replaces it.
         prior: By default the one that predicts held-out functions best, averaged with others where
             that does as well. For simulations there are `"stationary"`, `"position"`,
             `"local"`, `"layered"` and `"deep"`; for measurements `"residual"`, `"filter"`,
@@ -80,8 +81,9 @@ def fit(
             adds one where that pays on functions which no stage has seen.
         transform: `"log"` to model positive outputs by their logarithm, or None. By default it
             does if that predicts better. With a `prior`, these three add nothing unless asked.
-        effort: `"thorough"` also trains finite operators, which learn features, as a first stage.
-            That takes up to half an hour. They are kept if they predict better, or if `stages` or
+        effort: `"quick"` compares two priors, stops at the mode, and adds nothing unasked.
+            `"thorough"` also trains finite operators, which learn features, as a first stage. That
+            takes up to half an hour. They are kept if they predict better, or if `stages` or
             `prior` is given.
         parameters: `(n, p)` scalars on which the outputs also depend.
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
@@ -104,9 +106,11 @@ def fit(
         >>> posterior.predict(f[20:]).std.shape
         (4, 16)
     """
+    options = Options.of(symmetries, stages, transform, effort, chooses=prior is None)
+    if method is None:
+        method = "map" if options.quick else "nuts"
     sampler = Sampler(method, num_warmup, num_samples, num_chains, target_accept_prob)
     check_count("seed", seed, 0)
-    options = Options.of(symmetries, stages, transform, effort, chooses=prior is None)
     log = Progress(progress)
 
     # 1. Check the data, and list the priors to try.
@@ -114,7 +118,8 @@ def fit(
     data = logarithmic(data) if options.transform == "log" else data
     data.check_symmetries(() if isinstance(options.symmetries, str) else options.symmetries)
     check_stages(options, data)
-    candidates = candidates_for(prior, data, seed)
+    candidates = candidates_for(prior, data, seed, options.quick)
+    log.show(f"Fitting {len(data.outputs)} runs. Priors: {', '.join(x.name for x in candidates)}.")
 
     # 2. Come near each one's mode, within the budget, and keep those that predict best.
     selection = select_candidates(candidates, data, solver, seed, log)

@@ -13,7 +13,7 @@ from numpyro.infer.util import constrain_fn
 
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.inference.potential import Latents
+from numpyro_ino.inference.potential import MODEL_LOCK, Latents
 from numpyro_ino.inference.replay import check_no_closure, without_repeats
 from numpyro_ino.preprocessing.units import noise_floor
 from numpyro_ino.pytree import Pytree
@@ -53,7 +53,7 @@ class Hyperprior(Pytree):
 
     def abstract_fields(self) -> dict[str, Any]:
         """What a call returns, with shapes in place of the values."""
-        return jax.eval_shape(lambda prior: handlers.seed(prior, 0)(), self)
+        return self.candidate.programs[_prior_fields].eval_shape(self)
 
 
 class Model(Pytree):
@@ -81,10 +81,16 @@ class Model(Pytree):
         return values, replace(shared, processes=replace(shared.processes, **fields))
 
 
+def _prior_fields(hyperprior: Hyperprior) -> dict[str, Any]:
+    with MODEL_LOCK:
+        return handlers.seed(hyperprior, 0)()
+
+
 def _hyperparameters_at(position: Array, hyperprior: Hyperprior, latents: Latents) -> tuple:
     fields: dict[str, Any] = {}
     model = handlers.seed(lambda: fields.update(hyperprior()), 0)
-    values = constrain_fn(model, (), {}, latents.unravel(position), return_deterministic=True)
+    with MODEL_LOCK:
+        values = constrain_fn(model, (), {}, latents.unravel(position), return_deterministic=True)
     for layer in fields["kernel"].layers():
         check_no_closure(layer, hyperprior.setting.grid.ndim)
     return {name: x for name, x in values.items() if not name.endswith(ANGLE_SUFFIX)}, fields

@@ -16,14 +16,22 @@ class Options:
     symmetries: tuple[Symmetry, ...] | str
     stages: int | str
     transform: str | None
-    thorough: bool
+    effort: str
     chooses: bool
+
+    @property
+    def thorough(self) -> bool:
+        return self.effort == "thorough"
+
+    @property
+    def quick(self) -> bool:
+        return self.effort == "quick"
 
     @classmethod
     def of(
         cls, symmetries: Any, stages: Any, transform: Any, effort: Any, chooses: bool
     ) -> "Options":
-        """Check them. Unless `fit` `chooses` the prior, it adds nothing unasked."""
+        """Check them. Nothing is added unasked to a quick fit, or to a prior that is given."""
         if isinstance(symmetries, Symmetry):
             symmetries = [symmetries]
         if symmetries is None or isinstance(symmetries, list | tuple):
@@ -36,8 +44,8 @@ class Options:
             stages = check_count("stages", stages, hint=' Or pass "auto".')
         if transform not in (AUTO, "log", None):
             raise ValueError(f'transform must be "auto", "log" or None, not {transform!r}.')
-        if effort not in ("normal", "thorough"):
-            raise ValueError(f'effort must be "normal" or "thorough", not {effort!r}.')
+        if effort not in ("quick", "normal", "thorough"):
+            raise ValueError(f'effort must be "quick", "normal" or "thorough", not {effort!r}.')
         thorough = effort == "thorough"
         if thorough and stages == 1:
             raise ValueError(
@@ -46,7 +54,7 @@ class Options:
             )
 
         def asked(value: Any, plain: Any) -> Any:
-            return value if chooses or value != AUTO else plain
+            return value if (chooses and effort != "quick") or value != AUTO else plain
 
         additions = asked(symmetries, ()), asked(stages, 1 + thorough), asked(transform, None)
-        return cls(*additions, thorough, chooses)
+        return cls(*additions, effort, chooses)

@@ -17,8 +17,12 @@ class Progress:
     def say(self, note: str) -> None:
         """Show a note, and keep it."""
         self.notes.append(note)
+        self.show(note)
+
+    def show(self, line: str) -> None:
+        """Show a line that is not worth keeping."""
         if self.shown:
-            tqdm.write(note, file=sys.stderr)
+            tqdm.write(line, file=sys.stderr)
 
     def tracker(self, label: str) -> Callable[[Iterable], Iterable]:
         """A function that puts a progress bar on an iterable."""

@@ -1,10 +1,12 @@
 """Choosing among the candidates by their errors on held-out functions."""
 
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_ino.device import Workers
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.memory import TooLargeError
 from numpyro_ino.solvers import Inducing, Solver
@@ -13,6 +15,7 @@ from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.candidates import Candidate
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.hyperpriors import hidden_layer
+from numpyro_ino.surrogate.lookahead import Lookahead
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.scores import errors_of_the_mean, score, to_average
 from numpyro_ino.surrogate.search import Search, search_again, search_for_mode
@@ -38,22 +41,30 @@ def select_candidates(
     candidates: list[Candidate], data: Dataset, solver: str | Solver, seed: int, progress: Progress
 ) -> Selection:
     """Search each candidate that is worth trying, in turn, and compare their held-out errors."""
-    first, *others = candidates
-    leader = first.name
-    searches = {
-        leader: search_for_mode(_first_trial(first, data, solver, seed, progress), progress)
-    }
-    if not others:
-        return Selection(searches[leader], [], [], {})
+    first = _first_trial(candidates[0], data, solver, seed, progress)
+    if len(candidates) == 1:
+        return Selection(search_for_mode(first, progress), [], [], {})
+    with Workers(2) as workers:
+        return _compare(first, candidates[1:], Lookahead(workers, progress), progress)
 
+
+def _compare(
+    first: Trial, others: list[Candidate], lookahead: Lookahead, progress: Progress
+) -> Selection:
+    data, leader = first.data, first.candidate.name
+    if lookahead.start(first):
+        lookahead.start(worth_trying(others[0], first, {leader: np.inf}))
+    searches = {leader: lookahead.search(first)}
     errors = {leader: searches[leader].errors()}
-    for candidate in others:
-        best, to_beat = searches[leader], score(errors[leader], data)
-        trial = worth_trying(candidate, best.trial, {k: score(x, data) for k, x in errors.items()})
+    for candidate, following in itertools.zip_longest(others, others[1:]):
+        best, scores = searches[leader], {name: score(x, data) for name, x in errors.items()}
+        trial, to_beat = worth_trying(candidate, best.trial, scores), scores[leader]
         if isinstance(trial, str):
             progress.say(f"Skipped the {candidate.name} prior, as {trial}.")
             continue
-        search = search_for_mode(trial, progress)
+        if lookahead.start(trial) and following:
+            lookahead.start(worth_trying(following, best.trial, scores))
+        search = lookahead.search(trial)
         within_reach = score(search.quick_errors(), data) < budget.SCREENING_GAIN * to_beat
         if candidate.tunable and within_reach:
             search = tuned(search, progress)

@@ -120,8 +120,8 @@ class Trial:
         """
         seed, candidate = self.job.seed, self.candidate
         model = self._subset(likelihood, outputs, np.random.default_rng(seed))
-        potential = Potential.of(model, seed, candidate.programs, candidate.prior_scale)
-        return replace(potential, work=likelihood.work(self.job))
+        potential = Potential.of(model.hyperprior, seed, candidate.programs, candidate.prior_scale)
+        return replace(potential, model=model, work=likelihood.work(self.job))
 
     def minibatches(self, likelihood: MarginalLikelihood) -> Iterator[Potential]:
         """`potential` without end, each time of a new subset where one program can serve both."""
@@ -169,8 +169,10 @@ class Trial:
     def on(self, data: Dataset) -> "Trial":
         """The same candidate on other `data`, holding the same sites."""
         trial = Trial.of(self.candidate, data, self.job.requested, self.job.seed)
-        held = self.model.hyperprior.held
-        return trial.holding(fitted_to(held, Latents.of(trial.model.hyperprior))) if held else trial
+        if not (held := self.model.hyperprior.held):
+            return trial
+        latents = Latents.of(trial.model.hyperprior, self.candidate.programs)
+        return trial.holding(fitted_to(held, latents))
 
     def holding(self, held: dict[str, np.ndarray]) -> "Trial":
         """The same trial with some more latent sites held at these values."""

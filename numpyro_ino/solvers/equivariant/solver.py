@@ -87,7 +87,7 @@ class EquivariantSpectral(Spectral):
         self, covariance: CovarianceOperator, observations: Observations
     ) -> OrbitFactor:
         orbits = self.orbits(covariance)
-        blocks, noise, _ = _system(covariance, orbits.within_band, observations.noise_variance)
+        blocks, noise, _ = _system(covariance, orbits.within_band, observations.noise_by_function)
         factors = BlockFactors.of(self.backend, blocks, noise, self._packs(covariance, 0))
         whitened = factors.solve(analyse(orbits.within_band, observations.residuals))
         beyond = observations if len(orbits.beyond_band) else None

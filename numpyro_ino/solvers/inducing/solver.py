@@ -1,7 +1,7 @@
 """An approximate solver for kernels with one spatial layer, such as `LocalConv`."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,7 @@ class Inducing(Solver):
     """
 
     name: ClassVar[str] = "inducing"
+    takes_padding: ClassVar[bool] = True
     exact: ClassVar[bool] = False
     holds_out_groups: ClassVar[bool] = False
     count: int = 3000
@@ -119,9 +120,18 @@ class Inducing(Solver):
         """The order of the largest matrix."""
         return min(max(self.count, self.subset), covariance.count * self._nodes(covariance))
 
-    def _choose(self, kept: Array, count: int, stream: int) -> Array:
-        """Random rows, the observed ones first."""
-        order = jnp.asarray(np.random.default_rng([self.seed, stream]).permutation(len(kept)))
+    def _choose(self, kept: Array, count: int, stream: int, rows: Array | None = None) -> Array:
+        """Random rows, the observed ones first. Padding after so many `rows` changes nothing."""
+        size = len(kept)
+
+        def shuffled(rows: Any) -> np.ndarray:
+            own = np.random.default_rng([self.seed, stream]).permutation(int(rows))
+            return np.r_[len(own) : size, own].astype(np.int32)
+
+        if rows is None:
+            order = jnp.asarray(shuffled(size))
+        else:
+            order = jax.pure_callback(shuffled, jax.ShapeDtypeStruct((size,), np.int32), rows)
         first = jax.lax.optimization_barrier(kept)[order]  # or the compiler searches it, slowly
         return order[jnp.nonzero(first, size=min(count, len(kept)), fill_value=-1)[0]]
 
@@ -159,7 +169,9 @@ class Inducing(Solver):
     ) -> InducingFactor:
         backend = self.backend
         noise, residuals, kept = observations.flatten(covariance.domain)
-        points = self._choose(kept, self.count, 1)
+        present = observations.present
+        rows = None if present is None else present.sum() * covariance.domain.size
+        points = self._choose(kept, self.count, 1, rows)
         real = jnp.arange(len(points)) < kept.sum()
         operator = covariance.without_residual
         matrix = operator.entries(points) * (real[:, None] & real)
@@ -167,8 +179,10 @@ class Inducing(Solver):
         jitter = _JITTER * limits.eps * jnp.maximum(jnp.trace(matrix), limits.tiny**0.25)
         root = backend.cholesky(plus_diagonal(matrix[None], jitter))
         inducing = InducingPoints(backend, points, real, root)
-        sample = self._choose(kept, _TILE // 2, 2)
-        typical = jnp.mean(inducing.features(covariance, sample)[1] * kept[sample]) + jitter
+        sample = self._choose(kept, _TILE // 2, 2, rows)
+        drawn = jnp.arange(len(sample)) < (len(kept) if rows is None else rows)
+        typical = jnp.mean(inducing.features(covariance, sample)[1] * kept[sample], where=drawn)
+        typical += jitter
 
         def add_tile(totals: tuple, tile: Array, features: Array, unexplained: Array) -> tuple:
             at = jnp.minimum(tile, len(kept) - 1)

@@ -28,19 +28,21 @@ class Pattern(NamedTuple):
         nodes: `(m,)`, false at the nodes that every function misses. Those are dropped.
         gaps: The function and the node of each other missing value, `(k,)` each.
         real: `(k,)`, false for padding, in a channel set that misses fewer values than another.
+        present: `(n,)`, false for functions that are padding, and dropped; None if there are none.
     """
 
     nodes: Array
     gaps: tuple[Array, Array]
     real: Array
+    present: Array | None = None
 
     @classmethod
-    def of(cls, kept: Array, most_gaps: int) -> "Pattern":
+    def of(cls, kept: Array, most_gaps: int, present: Array | None = None) -> "Pattern":
         """From the values that count, `(n, m)`."""
         nodes = kept.any(0)
         absent = ~kept & nodes
         function, node = jnp.nonzero(absent, size=most_gaps)
-        return cls(nodes, (function, node), jnp.arange(most_gaps) < absent.sum())
+        return cls(nodes, (function, node), jnp.arange(most_gaps) < absent.sum(), present)
 
 
 class Eigenbasis(Pytree):
@@ -70,7 +72,11 @@ class Eigenbasis(Pytree):
         spectrum, vectors = eigh(backend.solve(root, backend.solve(root, a[None]).mT)[0])
         analysis = backend.solve(root, vectors[None], transpose=True)[0].T
         pivots, no_gaps = diagonals(root)[0], jnp.zeros((1, 0, 0))
-        basis = cls(backend, pattern, *eigh(g), spectrum, analysis, pivots, no_gaps)
+        present = jnp.ones((1, 1)) if pattern.present is None else pattern.present[:, None]
+        levels, functions = eigh(g * present * present.T)
+        basis = cls(
+            backend, pattern, levels, functions * present, spectrum, analysis, pivots, no_gaps
+        )
         if not basis.has_gaps:
             return basis
         function, node = pattern.gaps
@@ -151,7 +157,7 @@ class Eigenbasis(Pytree):
 
     def log_density(self, whitened: Array) -> Array:
         """That of the values whose coordinates these are; −inf if K is singular."""
-        count, (nodes, _, real) = len(self.levels), self.pattern
+        count, (nodes, _, real, _) = len(self.levels), self.pattern
         log_determinant = (
             jnp.log(self.variances).sum()
             + 2 * count * jnp.log(self.pivots).sum()

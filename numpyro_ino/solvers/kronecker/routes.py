@@ -1,12 +1,13 @@
 """The interface to the Kronecker solver's routes, and the one that forms A and B whole."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.solvers.base import Cost
@@ -76,12 +77,18 @@ def _problem(
     covariance: CovarianceOperator, observations: Observations
 ) -> tuple[Pattern, Array, Array, Array, Array]:
     """What is missing; G, A and B; and the values, `(channels, n, m)`."""
-    noise, _, kept = observations.flatten(covariance.domain)
-    kept, noise = kept.reshape(covariance.count, -1), noise[: covariance.domain.size]
+    noise, kept, present = by_function(observations, covariance.domain)
     own = plus_diagonal(covariance.residual_matrix(), noise)
     values = by_channel(observations.residuals) * kept
-    pattern = Pattern.of(kept, observations.scattered or 0)
+    pattern = Pattern.of(kept, observations.scattered or 0, present)
     return pattern, *covariance.kronecker_factors(), own, values
+
+
+def by_function(observations: Observations, domain: Domain) -> tuple[Array, Array, Array | None]:
+    """The noise's variance `(m,)`, the observed values `(n, m)`, and any `present` `(n,)`."""
+    noise, _, kept = replace(observations, present=None).flatten(domain)
+    present = None if observations.present is None else observations.present.ravel()
+    return noise[: domain.size], kept.reshape(-1, domain.size), present
 
 
 def by_channel(functions: Array) -> Array:

@@ -34,6 +34,7 @@ class Kronecker(Solver):
     """
 
     name: ClassVar[str] = "kronecker"
+    takes_padding: ClassVar[bool] = True
 
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure

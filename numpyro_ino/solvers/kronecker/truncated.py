@@ -9,11 +9,17 @@ from jax import Array
 from numpyro_ino.covariance.mesh import MeshOperator, as_mesh_operator
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_positive_definite, plus_diagonal
+from numpyro_ino.linalg.matrices import (
+    ABSENT,
+    LOG_2PI,
+    diagonals,
+    is_positive_definite,
+    plus_diagonal,
+)
 from numpyro_ino.solvers.base import Cost
 from numpyro_ino.solvers.kronecker.eigenbasis import Pattern, log_density
 from numpyro_ino.solvers.kronecker.factor import KroneckerFactor
-from numpyro_ino.solvers.kronecker.routes import Route, WholeRoute, by_channel
+from numpyro_ino.solvers.kronecker.routes import Route, WholeRoute, by_channel, by_function
 from numpyro_ino.solvers.kronecker.subspace import Spectrum, Subspace
 from numpyro_ino.solvers.kronecker.truncated_factor import TruncatedFactor
 from numpyro_ino.solvers.problem import Observations
@@ -85,10 +91,11 @@ class _Split(NamedTuple):
         a = Spectrum.of_correlation(correlation, mesh)
         b = Spectrum.of(covariance.residual_covariance, len(a.variances))
         b = b._replace(nugget=b.nugget + observations.noise_variance.reshape(()))
-        kept = observations.flatten(mesh)[2].reshape(covariance.count, -1)
+        _, kept, present = by_function(observations, mesh)
         subspace = Subspace.of(mesh, len(a.variances), kept, gaps)
         coordinates, remainder = subspace.split(by_channel(observations.residuals) * kept)
-        pattern = Pattern.of(subspace.kept(kept), gaps)
+        pattern = Pattern.of(subspace.kept(kept), gaps, present)
         small = pattern, levels, subspace.restrict(a), subspace.restrict(b), coordinates
-        root = backend.cholesky(plus_diagonal(a.nugget * levels, b.nugget)[None])
+        white = b.nugget if present is None else jnp.where(present, b.nugget, ABSENT)
+        root = backend.cholesky(plus_diagonal(a.nugget * levels, white)[None])
         return cls(subspace, small, remainder, root, b.nugget)

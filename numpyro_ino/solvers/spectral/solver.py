@@ -44,6 +44,7 @@ class Spectral(Solver):
     """
 
     name: ClassVar[str] = "spectral"
+    takes_padding: ClassVar[bool] = True
     band: int | Sequence[int] | None = None
     mesh: Mesh | None = field(default=None, kw_only=True)
 
@@ -168,7 +169,7 @@ class Spectral(Solver):
         self, covariance: CovarianceOperator, observations: Observations
     ) -> SpectralFactor:
         backend, modes = self.backend, self.modes(covariance.grid)
-        noise = observations.noise_variance.ravel()
+        noise = observations.noise_by_function
         packed = self._packs(covariance, observations.missing)
         factors = BlockFactors.of(backend, covariance.blocks(modes), noise, packed)
 
