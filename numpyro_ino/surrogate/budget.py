@@ -120,10 +120,14 @@ MOST_STAGES, STAGES_NEEDLESS_BELOW, FEWEST_FOR_STAGES = 3, 0.05, 40
 MOST_STAGE_WORK, STAGE_MARGIN = 2e12, 0.95
 # It is judged on one of so many folds at a time, until this many functions have been unseen.
 FOLDS, ENOUGH_UNSEEN = 4, 100
+# Half of them will do, if the stage has by then won by this many standard errors.
+PLAIN_ERRORS = 4
 # That takes a minute, so it is spared a stage whose own held-out error is this many times as large.
 STAGE_WORTH_JUDGING = 1.1
 # So many standard errors are enough: a needless stage only repeats the prediction before it.
 STAGE_ERRORS = 1
+# Each stage gains less than the one before, so only one that cuts the error to this is followed.
+STAGE_WORTH_FOLLOWING = 0.8
 
 # Finite operators, for effort="thorough"
 

@@ -186,7 +186,7 @@ class Graph(Local):
     """Each output depends on the input diffused over several radii. It needs no coordinates."""
 
     name = "graph"
-    needs_functions = True
+    needs_functions, tunable = True, False
 
     def kernel(self, setting: Setting) -> Kernel:
         return diffusion_hidden_layer(setting) >> Linear(output_variance())

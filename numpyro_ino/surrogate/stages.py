@@ -27,7 +27,8 @@ from numpyro_ino.surrogate.selection import Selection, select_candidates
 from numpyro_ino.surrogate.trial import Trial
 from numpyro_ino.surrogate.tuning import tuned
 
-NextStage = Callable[[list[Search], Progress], Search | None]
+# It gives the stage after a chain, if there is to be one; and whether yet another may follow.
+NextStage = Callable[[list[Search], Progress], tuple[Search | None, bool]]
 
 
 def check_stages(options: Options, data: Dataset) -> None:
@@ -69,9 +70,11 @@ def add_stages(selection: Selection, options: Options, progress: Progress) -> Se
 
 def _chain(first: Search, most: int, next_stage: NextStage, progress: Progress) -> list[Search]:
     """Up to `most` stages. Each is found with the quick solver, and kept with the full one."""
-    chain = [first]
-    while len(chain) < most and (search := next_stage(chain, progress)):
-        chain.append(search.on(_following(chain[-1], None)))
+    chain, goes_on = [first], True
+    while goes_on and len(chain) < most:
+        search, goes_on = next_stage(chain, progress)
+        if search:
+            chain.append(search.on(_following(chain[-1], None)))
     return chain
 
 
@@ -138,23 +141,23 @@ def _trial_after(search: Search) -> Trial:
     return Trial.of(corrector_for(data), data, "auto", trial.job.seed)
 
 
-def _next(chain: list[Search], progress: Progress) -> Search:
-    return tuned(search_for_mode(_trial_after(chain[-1]), progress), progress)
+def _next(chain: list[Search], progress: Progress) -> tuple[Search, bool]:
+    return tuned(search_for_mode(_trial_after(chain[-1]), progress), progress), True
 
 
-def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
+def _next_if_it_pays(chain: list[Search], progress: Progress) -> tuple[Search | None, bool]:
     last, data = chain[-1], chain[0].trial.data
     if not _on_one_grid(data) or len(data.outputs) < budget.FEWEST_FOR_STAGES:
-        return None
+        return None, False
     if score(last.quick_errors(), data) < budget.STAGES_NEEDLESS_BELOW:
-        return None
+        return None, False
     name = f"stage {len(chain) + 1}"
     trial = _trial_after(last)
     if trial.work > budget.MOST_STAGE_WORK:
         progress.say(
             f"Skipped {name}, as the job is too large. stages={len(chain) + 1} asks for it."
         )
-        return None
+        return None, False
     search = tuned(search_for_mode(trial, progress), progress)
     before, after, judged = last.quick_errors(), search.quick_errors(), "held-out functions"
     if score(after, data) < budget.STAGE_WORTH_JUDGING * score(before, data):
@@ -165,7 +168,9 @@ def _next_if_it_pays(chain: list[Search], progress: Progress) -> Search | None:
         f"{'Kept' if pays else 'Dropped'} {name}: on {judged} the error is "
         f"{score(after, data):.3g}, against {score(before, data):.3g}."
     )
-    return search if pays else None
+    if not pays:
+        return None, False
+    return search, score(after, data) < budget.STAGE_WORTH_FOLLOWING * score(before, data)
 
 
 def _on_unseen(chain: list[Search]) -> list[np.ndarray]:
@@ -183,6 +188,8 @@ def _on_unseen(chain: list[Search]) -> list[np.ndarray]:
         stages = [(x.trial.data.transform, x.as_stage(x.quick_solver)) for x in searches[-2:]]
         functions = np.asarray(data.inputs)[unseen]
         errors.append([truth - to_user(stage(functions, scalars)) for to_user, stage in stages])
-        if sum(len(x) for x, _ in errors) >= budget.ENOUGH_UNSEEN:
+        before, after = (np.concatenate(x) for x in zip(*errors, strict=True))
+        plain = clearly_better(after, before, data, budget.STAGE_MARGIN, budget.PLAIN_ERRORS)
+        if len(before) >= budget.ENOUGH_UNSEEN / (2 if plain else 1):
             break
-    return [np.concatenate(x) for x in zip(*errors, strict=True)]
+    return [before, after]

@@ -62,15 +62,19 @@ class InducingFactor(Factor):
         """The operator acts on the training grid: other inputs and outputs are interpolated."""
         training, count, backend = covariance.domain, len(inputs), self.inducing.backend
         covariance, at = _with_new(covariance, input_domain.interpolate(inputs, training))
-        features, unexplained = self.inducing.features(covariance, at)
+        cross, prior = self.inducing.cross(covariance, at)
+        features, unexplained = self.inducing.whiten(cross, prior)
         uncertain = backend.solve(self.factor, features[None])[0]
+        # By way of these weights, a program that needs only the mean skips both large solves.
+        weights = backend.solve(self.factor, self.whitened[None], transpose=True)
+        weights = backend.solve(self.inducing.root, weights, transpose=True)[0]
 
         def interpolated(values: Array) -> Array:
             """`(count, *domain.shape, k)` from `(count, training.size, k)`; 0 at fixed nodes."""
             values = training.interpolate(values.reshape(count, *training.shape, -1), domain)
             return values * ~domain.fixed[..., None]
 
-        mean = interpolated(uncertain.T @ self.whitened)
+        mean = interpolated(cross.T @ (weights * self.inducing.real[:, None]))
         if not joint and training.same_nodes(domain):
             own = interpolated(unexplained + jnp.sum(uncertain**2, 0))[..., 0]
             return Moments(mean, own + covariance.residual_variance(training) * ~domain.fixed)

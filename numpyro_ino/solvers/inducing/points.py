@@ -36,7 +36,16 @@ class InducingPoints(Pytree):
 
         Both are the operator's own, without the residual.
         """
-        return self._features_among(covariance, at)(jnp.arange(len(at)))
+        return self.whiten(*self.cross(covariance, at))
+
+    def cross(self, covariance: CovarianceOperator, at: Array) -> tuple[Array, Array]:
+        """The operator's covariance `(points, len(at))` with the rows `at`, and their variance."""
+        return _entries_against(covariance.without_residual, self.points, at)(jnp.arange(len(at)))
+
+    def whiten(self, cross: Array, variance: Array) -> tuple[Array, Array]:
+        """`features`, from `cross`."""
+        whitened = self.backend.solve(self.root, (cross * self.real[:, None])[None])[0]
+        return whitened, jnp.maximum(variance - jnp.sum(whitened**2, 0), 0)
 
     def scan(
         self, covariance: CovarianceOperator, step: Step, start: Any, tiles: np.ndarray
@@ -53,10 +62,10 @@ class InducingPoints(Pytree):
         def batch(state: Any, rows: Array) -> tuple[Any, Any]:
             # Padding runs on through the nodes, as the layers prefer them evenly visited.
             at = jnp.where(rows > last, np.arange(rows.size).reshape(rows.shape) % (last + 1), rows)
-            features = self._features_among(covariance, at.ravel())
+            entries = _entries_against(covariance.without_residual, self.points, at.ravel())
 
             def real(state: Any, k: Array) -> tuple[Any, Any]:
-                return step(state, rows[k], *features(k * size + jnp.arange(size)))
+                return step(state, rows[k], *self.whiten(*entries(k * size + jnp.arange(size))))
 
             def tile(state: Any, k: Array) -> tuple[Any, Any]:
                 nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(real, state, k)[1])
@@ -66,19 +75,6 @@ class InducingPoints(Pytree):
 
         state, results = jax.lax.scan(batch, start, jnp.reshape(padded, (batches, each, size)))
         return state, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
-
-    def _features_among(
-        self, covariance: CovarianceOperator, rows: Array
-    ) -> Callable[[Array], tuple[Array, Array]]:
-        """`features`, for positions in `rows`."""
-        entries = _entries_against(covariance.without_residual, self.points, rows)
-
-        def features(at: Array) -> tuple[Array, Array]:
-            cross, variance = entries(at)
-            whitened = self.backend.solve(self.root, (cross * self.real[:, None])[None])[0]
-            return whitened, jnp.maximum(variance - jnp.sum(whitened**2, 0), 0)
-
-        return features
 
 
 def _entries_against(
