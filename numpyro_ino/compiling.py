@@ -5,7 +5,9 @@ about six times faster, and runs up to twice as long. The choice follows from th
 never from the clock, so that a seed still fixes the result.
 """
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -60,6 +62,17 @@ def jit(fn: Any = None, *, work: Callable[..., float] | None = None, **options: 
         return program.for_work(size)(*args, **kwargs)
 
     return run
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Run the garbage collector less often. Tracing makes many objects, and few cycles."""
+    first, *others = before = gc.get_threshold()
+    gc.set_threshold(first and max(first, 50_000), *others)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def is_tracing() -> bool:

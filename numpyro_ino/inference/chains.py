@@ -30,6 +30,8 @@ from numpyro_ino.inference.skew import Skew, State
 USUAL_STEPS, _TREE_DEPTH = 7, 5
 DEEPEST_TREE = 10
 FIRST_STEP_SIZE = 0.5
+# After warm-up, parallel chains wait for each other only once in so many draws.
+_DRAWS_AT_ONCE = 10
 
 
 def run_chains(
@@ -58,26 +60,36 @@ def run_chains(
 
     gradients = USUAL_STEPS * num_chains * (num_warmup + num_samples)
 
-    def advance(chain: int, step_size: float, momentum: np.ndarray, seed: np.ndarray) -> dict:
-        device = jax.default_device(devices[chain]) if apart else contextlib.nullcontext()
-        arguments = states[chain], momentum, step_size, seed, metric, _TREE_DEPTH
-        with device:
-            states[chain], statistics = potential.run(transition, *arguments, gradients=gradients)
-        return statistics | {"position": states[chain].position}
+    def advance(chain: int, step_size: float, momenta: Any, seeds: Any) -> list[dict]:
+        results = []
+        with jax.default_device(devices[chain]) if apart else contextlib.nullcontext():
+            for momentum, seed in zip(momenta, seeds, strict=True):
+                arguments = states[chain], momentum, step_size, seed, metric, _TREE_DEPTH
+                states[chain], stats = potential.run(transition, *arguments, gradients=gradients)
+                results.append(stats | {"position": states[chain].position})
+        return results
 
-    adaptation, history = DualAveraging(target_accept_prob), []
+    adaptation, history, done = DualAveraging(target_accept_prob), [], 0
     with Workers(num_chains) as pool:
-        for iteration in track(range(num_warmup + num_samples)):
+        for iteration in track(range(total := num_warmup + num_samples)):
+            if iteration < done:
+                continue
             warming = iteration < num_warmup
+            length = 1 if warming or not iteration else min(_DRAWS_AT_ONCE, total - iteration)
             step_sizes = [adaptation.current if warming else adaptation.average] * num_chains
-            momenta = rng.normal(size=(num_chains, potential.size))
-            seeds = rng.integers(2**31, size=num_chains)
+            random = [
+                (rng.normal(size=offsets.shape), rng.integers(2**31, size=num_chains))
+                for _ in range(length)
+            ]
+            momenta, seeds = (np.stack(x, 1) for x in zip(*random, strict=True))
             each = pool.map if iteration else map  # the first one compiles
             results = list(each(advance, range(num_chains), step_sizes, momenta, seeds))
+            done += length
             if warming:
-                adaptation.update(np.mean([x["acceptance_rate"] for x in results]))
+                adaptation.update(np.mean([x["acceptance_rate"] for (x,) in results]))
             else:
-                history.append(jax.tree.map(lambda *x: np.stack(x), *results))
+                by_draw = zip(*results, strict=True)
+                history += [jax.tree.map(lambda *x: np.stack(x), *draw) for draw in by_draw]
     statistics = jax.tree.map(lambda *x: np.stack(x, 1), *history)
     return statistics.pop("position"), with_tree_depth(statistics)
 

@@ -9,6 +9,7 @@ The caller checks that `lengthscale` and `nu` are positive.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -73,6 +74,7 @@ def _density(frequencies: np.ndarray, period: float, lengthscale: Array, nu: Arr
     return jnp.exp(-(nu + 0.5) * jax.nn.softplus(log_ratio))
 
 
+@partial(jax.jit, static_argnums=(0, 1))  # so that all layers and programs share one trace
 def _lattice_sums(size: int, period: float, lengthscale: Array, nu: Array) -> Array:
     """Return the sum over all integers q of the density at s + q·size, for s = 0…size//2."""
     near = np.abs(np.arange(size // 2 + 1) / size + np.arange(-_ALIASES, _ALIASES)[:, None])

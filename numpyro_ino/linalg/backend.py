@@ -6,7 +6,7 @@ Matrices come in stacks, `(count, n, n)`. They are Hermitian, and K = L Lᴴ wit
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,25 @@ from numpyro_ino.linalg.packing import Layout, PackedMatrices, layout_of
 
 # A log density, and its derivatives in the stored matrices, the diagonal and the residuals.
 DensityAndGradients = tuple[Array, tuple[Array, Array, Array]]
+
+
+class GradientParts(NamedTuple):
+    """What each matrix adds to a log density and its derivatives.
+
+    Attributes:
+        stored, diagonal: The derivatives in the stored matrices, and in their diagonals.
+        pivots, whitened, alpha: The diagonals of L, L⁻¹r and K⁻¹r.
+    """
+
+    stored: Array
+    pivots: Array
+    whitened: Array
+    alpha: Array
+    diagonal: Array
+
+    def assemble(self, weights: Array) -> DensityAndGradients:
+        gradients = self.stored, self.diagonal.sum(0), -weights[:, None, None] * self.alpha
+        return log_density_from_factors(weights, self.pivots, self.whitened), gradients
 
 
 @dataclass(frozen=True)
@@ -93,19 +112,24 @@ class Backend(ABC):
         factors = self.cholesky(plus_diagonal(layout.unpack(stored), diagonal))
         return log_density_from_factors(weights, diagonals(factors), self.solve(factors, residuals))
 
-    def _density_and_gradients(
+    def _gradient_parts(
         self, layout: Layout, weights: Array, stored: Array, diagonal: Array, residuals: Array
-    ) -> DensityAndGradients:
-        counts, (size, channels) = weights[:, None, None], residuals.shape[1:]
+    ) -> GradientParts:
+        size, channels = residuals.shape[1:]
         factors = self.cholesky(plus_diagonal(layout.unpack(stored), diagonal))
         # One solve serves the inverse and the residuals: on a CPU, JAX can deadlock on two at once.
         identity = jnp.broadcast_to(jnp.eye(size, dtype=factors.dtype), factors.shape)
         halfway = self.solve(factors, jnp.concatenate([identity, residuals], -1))
         inverse, alpha = jnp.split(self.solve_adjoint(factors, halfway), [size], -1)
         outer = alpha * adjoint(alpha) if channels == 1 else alpha @ adjoint(alpha)
-        gradient = counts / 2 * (outer - channels * inverse)
-        value = log_density_from_factors(weights, diagonals(factors), halfway[..., size:])
-        return value, (layout.pack(gradient), diagonals(gradient).sum(0), -counts * alpha)
+        gradient = weights[:, None, None] / 2 * (outer - channels * inverse)
+        return GradientParts(
+            layout.pack(gradient),
+            diagonals(factors),
+            halfway[..., size:],
+            alpha,
+            diagonals(gradient),
+        )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -148,10 +172,14 @@ def _log_density_jvp(backend: Backend, layout: Layout, primals: tuple, tangents:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _density_and_gradients(backend: Backend, layout: Layout, *arrays: Array) -> DensityAndGradients:
-    return backend._density_and_gradients(layout, *arrays)
+    return backend._gradient_parts(layout, *arrays).assemble(arrays[0])
 
 
 @_density_and_gradients.defjvp
 def _second_order(backend: Backend, layout: Layout, primals: tuple, tangents: tuple) -> tuple:
     """A back end's own shortcut has no derivative, but the general formula has."""
-    return jax.jvp(partial(Backend._density_and_gradients, backend, layout), primals, tangents)
+
+    def general(*arrays: Array) -> DensityAndGradients:
+        return Backend._gradient_parts(backend, layout, *arrays).assemble(arrays[0])
+
+    return jax.jvp(general, primals, tangents)

@@ -1,17 +1,28 @@
 """The back end for any device: plain JAX."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.linalg.backend import Backend, GradientParts
+from numpyro_ino.linalg.matrices import diagonals, log_density_from_factors, plus_diagonal
+from numpyro_ino.linalg.packing import Folded, Layout, folded
+from numpyro_ino.memory import split_evenly
+
+# Whole blocks take up to 20 times their packed memory, so this many parts of them take turns.
+# A part has at least so many entries, which keeps a device busy.
+_PARTS, _LEAST_ENTRIES = 8, 2**16
 
 
 @dataclass(frozen=True)
 class JaxBackend(Backend):
     """XLA's own batched routines. Programs that use it hold no callback, and can be exported."""
+
+    gradient_memory: ClassVar[float] = 5
 
     def _factorise(self, matrices: Array) -> Array:
         return jax.lax.linalg.cholesky(matrices, symmetrize_input=False)
@@ -29,3 +40,51 @@ class JaxBackend(Backend):
         return jax.lax.linalg.triangular_solve(
             factors, columns, left_side=True, lower=True, transpose_a=True, conjugate_a=True
         )
+
+    def _density(
+        self, layout: Layout, weights: Array, stored: Array, diagonal: Array, residuals: Array
+    ) -> Array:
+        def whiten(layout: Layout, _: Array, stored: Array, residuals: Array) -> tuple:
+            factors = self.cholesky(plus_diagonal(layout.unpack(stored), diagonal))
+            return stored, diagonals(factors), self.solve(factors, residuals)
+
+        _, pivots, whitened = _in_parts(whiten, layout, weights, stored, residuals)
+        return log_density_from_factors(weights, pivots, whitened)
+
+    def _gradient_parts(
+        self, layout: Layout, weights: Array, stored: Array, diagonal: Array, residuals: Array
+    ) -> GradientParts:
+        def general(layout: Layout, weights: Array, stored: Array, residuals: Array) -> tuple:
+            return Backend._gradient_parts(self, layout, weights, stored, diagonal, residuals)
+
+        return GradientParts(*_in_parts(general, layout, weights, stored, residuals))
+
+
+def _in_parts(
+    fn: Callable[..., tuple], layout: Layout, weights: Array, stored: Array, residuals: Array
+) -> tuple:
+    """`fn` on a few blocks at a time. Its first result overwrites `stored`."""
+    count, size = residuals.shape[:2]
+    parts, step = split_evenly(count, max(-(-count // _PARTS), _LEAST_ENTRIES // size**2))
+    if parts == 1 or not isinstance(layout, Folded):
+        return fn(layout, weights, stored, residuals)
+    part_layout = folded((len(stored), step, *stored.shape[2:]))
+
+    def at(start: Any, stored: Array) -> tuple:
+        given = zip((weights, stored, residuals), (0, 1, 0), strict=True)
+        return fn(part_layout, *(jax.lax.dynamic_slice_in_dim(x, start, step, k) for x, k in given))
+
+    def advance(part: Array, results: tuple) -> tuple:
+        start = jnp.minimum(part * step, count - step)
+        fresh = start + jnp.arange(step) >= part * step  # the last part may overlap the one before
+
+        def write(whole: Array, new: Array, axis: int) -> Array:
+            old = jax.lax.dynamic_slice_in_dim(whole, start, step, axis)
+            new = jnp.where(fresh.reshape(-1, *[1] * (new.ndim - axis - 1)), new, old)
+            return jax.lax.dynamic_update_slice_in_dim(whole, new, start, axis)
+
+        return tuple(map(write, results, at(start, results[0]), (1, 0, 0, 0, 0)))
+
+    others = jax.eval_shape(at, 0, stored)[1:]
+    empty = (jnp.zeros((count, *x.shape[1:]), x.dtype) for x in others)
+    return jax.lax.fori_loop(0, parts, advance, (stored, *empty))

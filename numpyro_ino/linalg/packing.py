@@ -131,23 +131,20 @@ class Folded:
         return self.fold(matrices) * self._weights[:, None]
 
     @cached_property
-    def _gather(self) -> np.ndarray:
-        """Where in the flat store the first matrix's parts are, `(n, n, parts)`."""
-        tile, row, column = (
-            at[..., None] for at in np.unravel_index(self._places, self._entries.shape)
-        )
-        return np.ravel_multi_index((tile, 0, np.arange(self.shape[2]), row, column), self.shape)
-
-    @cached_property
     def _scatter(self) -> np.ndarray:
         parts = self.shape[2]
         return self._entries[:, None] * parts + np.arange(parts)[:, None, None]
 
     def unpack_lower(self, stored: np.ndarray, chunk: slice) -> np.ndarray:
-        blocks, flat = range(self.shape[1])[chunk], stored.reshape(-1)
-        matrices = np.empty((len(blocks), *self._gather.shape), stored.dtype)
-        for block, matrix in zip(blocks, matrices, strict=True):
-            flat[block * stored[0, 0].size :].take(self._gather, out=matrix, mode="clip")
+        """Above the diagonal, the results hold values of no meaning."""
+        _, _, parts, rows, _ = self.shape
+        tiles = -(-self.size // (2 * rows))  # any others are padding
+        rectangles = stored[:tiles, chunk].transpose(2, 1, 0, 3, 4)
+        matrices = np.empty((rectangles.shape[1], self.size, self.size, parts), stored.dtype)
+        for part, values in enumerate(rectangles):
+            top, bottom = matrices[:, :, :, part], matrices[:, ::-1, :, part]
+            for half, source in ((top, values[..., :-1]), (bottom, values[..., :0:-1])):
+                half[:, : tiles * rows].reshape(source.shape)[...] = source
         return matrices.view(np.result_type(stored, 1j if self.shape[2] == 2 else 1))[..., 0]
 
     def pack_lower(

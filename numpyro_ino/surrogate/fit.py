@@ -6,6 +6,7 @@ from types import EllipsisType
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import check_count
+from numpyro_ino.compiling import seldom_collecting
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.inference.averaging import Partner
@@ -30,6 +31,7 @@ from numpyro_ino.surrogate.symmetries import find_symmetries, impose_symmetries
 
 
 @in_float64
+@seldom_collecting()
 def fit(
     inputs: ArrayLike | None,
     outputs: ArrayLike,

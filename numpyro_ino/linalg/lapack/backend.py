@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 
-from numpyro_ino.linalg.backend import Backend, DensityAndGradients
+from numpyro_ino.linalg.backend import Backend, GradientParts
 from numpyro_ino.linalg.lapack import routines
 from numpyro_ino.linalg.lapack.interrupts import stop_if_interrupted, watch_for_interrupts
 from numpyro_ino.linalg.lapack.threads import in_chunks
@@ -48,17 +48,14 @@ class LapackBackend(Backend):
         _, pivots, whitened = on_host(work, results, stored, diagonal, residuals, reuse=True)
         return log_density_from_factors(weights, pivots, whitened)
 
-    def _density_and_gradients(
+    def _gradient_parts(
         self, layout: Layout, weights: Array, stored: Array, diagonal: Array, residuals: Array
-    ) -> DensityAndGradients:
+    ) -> GradientParts:
         vectors = residuals[..., 0].real
         results = [stored, vectors, residuals, residuals, vectors]
         work = partial(_host_gradients, layout)
-        gradient, pivots, whitened, alpha, trace = on_host(
-            work, results, stored, diagonal, residuals, weights, reuse=True
-        )
-        gradients = (gradient, trace.sum(0), -weights[:, None, None] * alpha)
-        return log_density_from_factors(weights, pivots, whitened), gradients
+        parts = on_host(work, results, stored, diagonal, residuals, weights, reuse=True)
+        return GradientParts(*parts)
 
 
 def on_host(work: Callable[..., None], results: Any, *arrays: Array, reuse: bool = False) -> Any:

@@ -14,6 +14,8 @@ import scipy
 from scipy.linalg import cython_blas, cython_lapack
 
 _PREFIX = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+# A call of fewer multiplications keeps the GIL, as getting that back would take longer.
+_BRIEF = 50_000
 
 
 def build_config() -> dict[str, Any]:
@@ -28,13 +30,18 @@ def _integer_type() -> type[ctypes.c_int] | type[ctypes.c_int64]:
 
 
 @cache
-def _routine(name: str, dtype: np.dtype, arguments: int) -> Callable[..., None]:
+def _routine(name: str, dtype: np.dtype, arguments: int, brief: bool) -> Callable[..., None]:
     name = _PREFIX[dtype.name] + name
     capsule = (cython_lapack.__pyx_capi__ | cython_blas.__pyx_capi__)[name]
     api, text, pointer = ctypes.pythonapi, ctypes.c_char_p, ctypes.c_void_p
     label = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
     locate = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, text)(("PyCapsule_GetPointer", api))
-    return ctypes.CFUNCTYPE(None, *[pointer] * arguments)(locate(capsule, label))
+    kind = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
+    return kind(None, *[pointer] * arguments)(locate(capsule, label))
+
+
+def _is_brief(matrices: np.ndarray, columns: np.ndarray) -> bool:
+    return matrices[0].size * columns.shape[2] < _BRIEF
 
 
 def _integer(value: int) -> object:
@@ -43,11 +50,15 @@ def _integer(value: int) -> object:
 
 def _addresses(stack: np.ndarray) -> range:
     assert stack.flags.c_contiguous
-    return range(stack.ctypes.data, stack.ctypes.data + stack.nbytes, stack[0].nbytes)
+    first = stack.ctypes.data
+    return range(first, first + stack.nbytes, stack.nbytes // len(stack))
 
 
 def _run_on_triangles(name: str, stack: np.ndarray) -> None:
-    routine, size = _routine(name, stack.dtype, 5), _integer(stack.shape[1])
+    routine, size = (
+        _routine(name, stack.dtype, 5, _is_brief(stack, stack)),
+        _integer(stack.shape[1]),
+    )
     status = _integer_type()()
     for index, address in enumerate(_addresses(stack)):
         routine(b"U", size, address, size, ctypes.byref(status))
@@ -68,13 +79,17 @@ def invert(factors: np.ndarray) -> None:
 def solve(factors: np.ndarray, columns: np.ndarray, operation: bytes = b"N") -> None:
     """Overwrite `columns` `(count, n, c)` with L⁻¹ times them, or with `b"T"`, L⁻ᵀ."""
     size, width = map(_integer, columns.shape[1:])
+    brief = _is_brief(factors, columns)
     pairs = zip(_addresses(factors), _addresses(columns), strict=True)
     if columns.shape[2] == 1:
-        routine, flipped = _routine("trsv", factors.dtype, 8), b"T" if operation == b"N" else b"N"
+        routine, flipped = (
+            _routine("trsv", factors.dtype, 8, brief),
+            b"T" if operation == b"N" else b"N",
+        )
         for factor, column in pairs:
             routine(b"U", flipped, b"N", size, factor, size, column, width)
         return
-    routine, one = _routine("trsm", factors.dtype, 11), np.ones(1, factors.dtype)
+    routine, one = _routine("trsm", factors.dtype, 11, brief), np.ones(1, factors.dtype)
     scale = one.ctypes.data
     for factor, block in pairs:
         routine(b"R", b"U", operation, b"N", width, size, scale, factor, size, block, width)
@@ -83,7 +98,7 @@ def solve(factors: np.ndarray, columns: np.ndarray, operation: bytes = b"N") -> 
 def subtract_outer(matrices: np.ndarray, scale: float, columns: np.ndarray) -> None:
     """Overwrite each lower triangle A with that of scale·A − columns columnsᴴ."""
     real = matrices.dtype.kind == "f"
-    routine = _routine("syrk" if real else "herk", matrices.dtype, 10)
+    routine = _routine("syrk" if real else "herk", matrices.dtype, 10, _is_brief(matrices, columns))
     size, width = map(_integer, columns.shape[1:])
     scales = np.array([-1, scale], matrices.real.dtype)
     minus, times = scales.ctypes.data, scales.ctypes.data + scales.itemsize

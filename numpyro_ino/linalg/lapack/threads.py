@@ -15,7 +15,7 @@ from numpyro_ino.linalg.lapack.interrupts import stop_if_interrupted
 from numpyro_ino.linalg.lapack.routines import build_config
 
 # The matrices that one thread takes at a time should stay in its cache.
-_CHUNK_BYTES = 2**19
+_CHUNK_BYTES = 2**20
 # Below this many multiplications, waking a second thread costs more than it saves.
 _LEAST_SHARED_WORK = 10**6
 _THREAD_CONTROLS = (

@@ -15,8 +15,8 @@ from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.spectral.modes import FourierModes, fourier_modes
+from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.block_factors import BlockFactors
-from numpyro_ino.linalg.jax_backend import JaxBackend
 from numpyro_ino.linalg.matrices import log_density_from_factors, plus_diagonal
 from numpyro_ino.memory import kept_bytes, require_memory
 from numpyro_ino.solvers.base import ENTRY_WORK, Cost, Solver
@@ -102,7 +102,7 @@ class Spectral(Solver):
         work = ENTRY_WORK * (count**2 * covariance.pair_size + missing**2) + missing**3 / 3
         work += blocks * count**3 * (3 if missing else 1)
         # The gradient for missing values takes whole blocks, by automatic differentiation.
-        peak = 4 * count**2 * blocks * (JaxBackend if missing else self.backend).gradient_memory
+        peak = 4 * count**2 * blocks * (Backend if missing else self.backend).gradient_memory
         if noise_structure.channel_sets > 1:  # each works on a copy of the blocks that they share
             peak *= 1 + noise_structure.channel_sets
         if self.mesh is not None:  # CPU devices share one memory
