@@ -6,6 +6,10 @@ from typing import Any
 
 import jax
 
+# How many times faster than two cores an accelerator is taken to be. It suits a consumer's card in
+# float64, and is a cautious figure for any other.
+_ACCELERATOR_SPEED = 20
+
 
 def default_device() -> Any:
     """That of `jax.default_device` or `jax_default_device`, or else JAX's first."""
@@ -18,6 +22,11 @@ def default_device() -> Any:
 def on_cpu() -> bool:
     """Whether the default device is a CPU."""
     return default_device().platform == "cpu"
+
+
+def relative_speed() -> int:
+    """The default device's, over that of two cores. All CPUs count alike, and so agree."""
+    return 1 if on_cpu() else _ACCELERATOR_SPEED
 
 
 def devices_for_chains(count: int) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from numpyro_ino.device import relative_speed
 from numpyro_ino.distributions.ensemble import Ensemble
 
 # For predictions: the work to spend on factorisations, the draws wanted even if they cost more, and
@@ -19,7 +20,7 @@ def evenly(total: int, count: int) -> np.ndarray:
 
 def affordable(ensemble: Ensemble) -> int:
     """The number of draws that predictions mix over."""
-    work, (budget, wanted, limit) = ensemble.abstract_process.cost.work, _BUDGET
+    work, (budget, wanted, limit) = ensemble.abstract_process.cost.work / relative_speed(), _BUDGET
     return int(max(budget / work, min(wanted, limit / work), 1))
 
 

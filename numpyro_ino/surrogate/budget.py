@@ -1,7 +1,8 @@
 """Every constant that decides how much work `fit` does, with its reason.
 
-Work is a count of floating-point operations, of which two cores do about 2e10 a second. Sizes
-follow from such counts, never from the clock, so that a seed fixes the result.
+Work is a count of floating-point operations, of which two cores do about 2e10 a second. On an
+accelerator it is divided by `device.relative_speed`. Sizes follow from such counts, never from the
+clock, so that a seed fixes the result.
 
 How many draws predict is a matter for every `Posterior`, and is in `inference/thinning.py`.
 """

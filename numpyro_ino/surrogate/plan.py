@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.device import relative_speed
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.kernels import GraphConv, Kernel, LocalConv
 from numpyro_ino.preprocessing.screening import bandwidth
@@ -42,10 +43,10 @@ class Job:
     requested: str | Solver
     seed: int
 
-    def work(self, solver: Solver, functions: int) -> float:
-        """That of one log density of so many complete functions."""
+    def work(self, solver: Solver, functions: int, noise: NoiseStructure | None = None) -> float:
+        """That of one log density of so many functions, as the budget counts it on this device."""
         covariance = self.covariance.with_inputs(self.covariance.inputs[:functions])
-        return solver.cost(covariance, NoiseStructure()).work
+        return solver.cost(covariance, noise or NoiseStructure()).work / relative_speed()
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,11 @@ class MarginalLikelihood:
 
     def work(self, job: Job) -> float:
         """That of one gradient."""
-        covariance, noise = job.covariance, job.noise_structure
         # The inducing solver's density reads only its subset, as a dense one would.
         if isinstance(self.solver, Inducing):
-            values, (images, width) = self.solver.subset, covariance.entry_size
+            values, (images, width) = self.solver.subset, job.covariance.entry_size
             return values**2 * (values + images * (ENTRY_WORK + width))
-        covariance = covariance.with_inputs(covariance.inputs[: self.functions])
-        return self.solver.cost(covariance, NoiseStructure() if self.imputed else noise).work
+        return job.work(self.solver, self.functions, None if self.imputed else job.noise_structure)
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def make_plan(job: Job, preferred: Solver | None = None) -> Plan:
         _cheaper_spectral(job, solver) if isinstance(solver, Spectral) else (solver, False)
     )
     if isinstance(solver, Kronecker) and (gaps := job.noise_structure.scattered):
-        work = solver.cost(job.covariance, job.noise_structure).work - job.work(solver, count)
+        work = job.work(solver, count, job.noise_structure) - job.work(solver, count)
         imputed = gaps > budget.MOST_EXACT_GAPS or 4 * work > budget.SAMPLING_WORK
     dense = isinstance(solver, Dense)
     fewest = min(count, budget.FEWEST_FUNCTIONS_IF_DENSE if dense else budget.FEWEST_FUNCTIONS)
@@ -155,7 +154,7 @@ def _cheaper_spectral(job: Job, solver: Spectral) -> tuple[Solver, bool]:
     grid, missing = job.covariance.grid, job.noise_structure.missing or 0
     band = bandwidth(job.outputs, grid, budget.NEGLIGIBLE_ENERGY, 10 * noise_floor(grid))
     banded = solver if solver is job.requested else replace(solver, band=band or solver.band)
-    work = solver.cost(job.covariance, job.noise_structure._replace(channel_sets=1)).work
+    work = job.work(solver, job.covariance.count, job.noise_structure._replace(channel_sets=1))
     few_gaps = missing <= budget.MOST_EXACT_GAPS and 4 * work < budget.SAMPLING_WORK
     return banded, missing > 0 and not (few_gaps and banded.band is None)
 

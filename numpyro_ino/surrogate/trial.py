@@ -99,7 +99,7 @@ class Trial:
     @property
     def work(self) -> float:
         """That of conditioning on all the data."""
-        return self.plan.solver.cost(self.job.covariance, self.job.noise_structure).work
+        return self.job.work(self.plan.solver, self.job.covariance.count, self.job.noise_structure)
 
     def at(self, positions: np.ndarray, latents: Latents) -> tuple[dict[str, np.ndarray], Ensemble]:
         """As `Model.at`, with the symmetries. A last layer restores the variance that they take."""
