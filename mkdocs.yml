@@ -58,6 +58,7 @@ nav:
       - tutorials/11_meshes.md
       - tutorials/12_gradient_descent.md
   - Guide:
+      - choosing.md
       - surrogates.md
       - symmetry.md
       - measured.md
