@@ -9,7 +9,7 @@ from problems import close, smooth_pairs
 from scipy import stats
 
 import numpyro_ino as ino
-from numpyro_ino.surrogate import candidates
+from numpyro_ino.surrogate import candidates, catalogue
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.search import search_for_mode
@@ -37,8 +37,8 @@ def error(posterior, truth):
 
 @pytest.fixture(autouse=True)
 def one_candidate(monkeypatch):
-    monkeypatch.setattr(candidates, "_FOR_SIMULATIONS", (candidates.Stationary(),))
-    monkeypatch.setattr(candidates, "_FOR_MEASUREMENTS", ())
+    monkeypatch.setattr(catalogue, "_FOR_SIMULATIONS", (candidates.Stationary(),))
+    monkeypatch.setattr(catalogue, "_FOR_MEASUREMENTS", ())
 
 
 def test_a_real_symmetry_is_found_obeyed_and_saved(tmp_path):

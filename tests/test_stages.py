@@ -7,7 +7,7 @@ from problems import close
 
 import numpyro_ino as ino
 from numpyro_ino.preprocessing.networks import MultiscaleFilter, gaussian_filters
-from numpyro_ino.surrogate import budget, candidates
+from numpyro_ino.surrogate import budget, candidates, catalogue
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.networks import train_networks
 from numpyro_ino.surrogate.progress import Progress
@@ -32,8 +32,8 @@ def small_budget():
     sizes = {"NETWORKS": 2, "NETWORK_WIDTH": 8, "NETWORK_DEPTH": 1, "NETWORK_EPOCHS": 300}
     sizes |= {"MOST_STAGES": 2}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(candidates, "_FOR_SIMULATIONS", (candidates.Stationary(),))
-        patch.setattr(candidates, "_FOR_MEASUREMENTS", ())
+        patch.setattr(catalogue, "_FOR_SIMULATIONS", (candidates.Stationary(),))
+        patch.setattr(catalogue, "_FOR_MEASUREMENTS", ())
         for name, value in sizes.items():
             patch.setattr(budget, name, value)
         yield

@@ -137,9 +137,9 @@ class Folded:
 
     def unpack_lower(self, stored: np.ndarray, chunk: slice) -> np.ndarray:
         """Above the diagonal, the results hold values of no meaning."""
-        _, _, parts, rows, _ = self.shape
-        tiles = -(-self.size // (2 * rows))  # any others are padding
-        rectangles = stored[:tiles, chunk].transpose(2, 1, 0, 3, 4)
+        parts, rows = self.shape[2], min(self.shape[3], self.size)
+        tiles = -(-self.size // (2 * rows))  # any further rows and tiles are padding
+        rectangles = stored[:tiles, chunk, :, :rows].transpose(2, 1, 0, 3, 4)
         matrices = np.empty((rectangles.shape[1], self.size, self.size, parts), stored.dtype)
         for part, values in enumerate(rectangles):
             top, bottom = matrices[:, :, :, part], matrices[:, ::-1, :, part]

@@ -20,7 +20,8 @@ def with_spare_room(ensemble: Ensemble) -> Ensemble:
     digits = 2 if ensemble.abstract_process.cost.work < _CHEAP else 4
     step = 2 ** max(count.bit_length() - digits, 0)
     capacity = max(_LEAST_CAPACITY, -(-count // step) * step)
-    rows, present = np.arange(capacity) % count, np.arange(capacity) < count
+    rows = np.arange(capacity) % count
+    present: Any = np.arange(capacity) < count
 
     def padded(values: Any) -> Any:
         return values[:, rows] if values.shape[1] == count else values

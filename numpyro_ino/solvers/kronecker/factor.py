@@ -166,7 +166,7 @@ class KroneckerFactor(Factor):
 
     def _held_out_with_gaps(self, view: Array | None) -> HeldOut:
         """Each function's block of K⁻¹ is that for complete data, less a term from the gaps."""
-        basis, (nodes, gaps, real) = self.eigenbasis, self.eigenbasis.pattern
+        basis, (nodes, gaps, real, _) = self.eigenbasis, self.eigenbasis.pattern
         alpha = jnp.moveaxis(basis.whiten_adjoint(self.whitened), 0, -1)
         kept = nodes & (jnp.zeros(basis.variances.shape).at[gaps].add(real) == 0)
 
