@@ -73,9 +73,9 @@ POSTERIOR = Row(
         "notes": "notes",
         "partners": "_partners",
         "prior_draws": "_prior_draws",
+        "growing": "_growing",
     },
-    defaults={"partners": (), "prior_draws": None},
-    unsaved=("_growing",),
+    defaults={"partners": (), "prior_draws": None, "growing": False},
 )
 
 # The root's "draws". It has no tag either: its samples and statistics are ArviZ's groups.

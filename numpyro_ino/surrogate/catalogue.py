@@ -26,7 +26,7 @@ from numpyro_ino.surrogate.dataset import Dataset
 
 _FOR_SIMULATIONS = Stationary(), Position(), Local()
 _FOR_MEASUREMENTS = WithResidual(), LinearFilter(), PlainlyLinear(), Pooled()
-_ON_REQUEST = Layered(), Deep(), Integral(), Interpolating()
+_ON_GRIDS = *_FOR_SIMULATIONS, *_FOR_MEASUREMENTS, Layered(), Deep(), Integral(), Interpolating()
 _GLOBAL_ON_MESHES = Interpolating(), PlainlyLinear(), Pooled()
 
 
@@ -67,7 +67,7 @@ def corrector_for(data: Dataset) -> Candidate:
 
 def _available(data: Dataset) -> list[Candidate]:
     if not isinstance(data.read_on, Mesh):
-        return [*_FOR_SIMULATIONS, *_FOR_MEASUREMENTS, *_ON_REQUEST]
+        return list(_ON_GRIDS)
     return [*_GLOBAL_ON_MESHES, Graph(), *[MeshLocal()] * (not data.read_on.is_graph)]
 
 
