@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.process import Process
 
-_LEAST_CAPACITY = 32
-# Below this work of one factorisation, the room may be half of the functions; above it, an eighth.
-_CHEAP = 2e9
+# The number of functions is rounded up: to so many binary digits, and to at least so many, if one
+# factorisation then takes less than this work. The cheaper the job, the coarser the rounding.
+_ROUNDINGS = (1, 64, 5e8), (2, 8, 2e10), (4, 1, np.inf)
 
 
 def with_spare_room(ensemble: Ensemble) -> Ensemble:
@@ -17,9 +19,7 @@ def with_spare_room(ensemble: Ensemble) -> Ensemble:
     old, count = ensemble.processes, ensemble.outputs.shape[1]
     if not old.solver.takes_padding:
         return ensemble
-    digits = 2 if ensemble.abstract_process.cost.work < _CHEAP else 4
-    step = 2 ** max(count.bit_length() - digits, 0)
-    capacity = max(_LEAST_CAPACITY, -(-count // step) * step)
+    capacity = _capacity(ensemble.abstract_process)
     rows = np.arange(capacity) % count
     present: Any = np.arange(capacity) < count
 
@@ -39,3 +39,14 @@ def with_spare_room(ensemble: Ensemble) -> Ensemble:
     observed = ensemble.observed[rows]
     observed[count:] = observed.any(0)  # which adds no gap of its own
     return Ensemble(processes, padded(ensemble.outputs)).observing(observed)
+
+
+def _capacity(process: Process) -> int:
+    count, *shape = process.inputs.shape
+    for digits, least, most_work in _ROUNDINGS:
+        step = 2 ** max(count.bit_length() - digits, 0)
+        capacity = max(least, -(-count // step) * step)
+        inputs: Any = jax.ShapeDtypeStruct((capacity, *shape), process.inputs.dtype)
+        if replace(process, inputs=inputs).cost.work < most_work:
+            break
+    return capacity
