@@ -82,6 +82,7 @@ def gradient_flow(
         An object that can `predict`, and be moved to another time by `at`.
 
     Examples:
+        >>> import numpy as np
         >>> from numpyro_ino import Erf, Grid, Linear, MaternConv
         >>> f, u = np.random.default_rng(0).normal(size=(2, 5, 16))
         >>> flow = gradient_flow(MaternConv(0.5, 1.5) >> Erf() >> Linear(), f, u, Grid(16))
