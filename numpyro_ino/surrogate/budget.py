@@ -197,3 +197,5 @@ LIMITS = {
 }
 # It sees directions, and has been three times as accurate as the graph prior, which does not.
 LOCAL_ON_MESH = Limits(most_work=2e13, needless_below=3e-4, stand_in="graph", hopeless=5)
+# It is the only prior on a mesh for linear simulators, so a small error does not rule it out.
+LINEAR_ON_MESH = replace(LIMITS["linear"], needless_below=1e-3)

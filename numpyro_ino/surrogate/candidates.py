@@ -281,6 +281,20 @@ class PlainlyLinear(Candidate):
         return make_plan(job, Kronecker())
 
 
+class MeshLinear(PlainlyLinear):
+    """The linear prior on a mesh. It must also suit a linear simulator, with no residual."""
+
+    def kernel(self, setting: Setting) -> Kernel:
+        return pooled_inputs(setting, 1e5) + Bias() >> last_integral(setting, setting.outputs)
+
+    def extras(self, setting: Setting) -> dict[str, Any]:
+        return residual_term(setting, 1e-9) | slope_term(setting)
+
+    @property
+    def limits(self) -> budget.Limits:
+        return budget.LINEAR_ON_MESH
+
+
 class Pooled(PlainlyLinear):
     """The linear prior, plus a nonlinear function of the whole input."""
 

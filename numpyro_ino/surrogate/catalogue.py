@@ -15,6 +15,7 @@ from numpyro_ino.surrogate.candidates import (
     Layered,
     LinearFilter,
     Local,
+    MeshLinear,
     MeshLocal,
     PlainlyLinear,
     Pooled,
@@ -27,7 +28,7 @@ from numpyro_ino.surrogate.dataset import Dataset
 _FOR_SIMULATIONS = Stationary(), Position(), Local()
 _FOR_MEASUREMENTS = WithResidual(), LinearFilter(), PlainlyLinear(), Pooled()
 _ON_GRIDS = *_FOR_SIMULATIONS, *_FOR_MEASUREMENTS, Layered(), Deep(), Integral(), Interpolating()
-_GLOBAL_ON_MESHES = Interpolating(), PlainlyLinear(), Pooled()
+_GLOBAL_ON_MESHES = Interpolating(), MeshLinear(), Pooled()
 
 
 def candidates_for(prior: Any, data: Dataset, seed: int, quick: bool = False) -> list[Candidate]:
