@@ -286,3 +286,15 @@ def test_band_gives_the_density_of_the_low_frequencies():
     expected = multivariate_normal(cov=rows @ covariance @ rows.T).logpdf(rows @ u.ravel())
     prior = ino.InfiniteNO(kernel, f[:4], grid, noise=0.1, solver=ino.Spectral(band=1))
     close(prior.log_prob(u[..., 0]), expected)
+
+
+@pytest.mark.parametrize("boundary", ["periodic", "dirichlet"])
+@pytest.mark.parametrize("shape", [(40,), (210,), (20, 6)])
+def test_the_blocks_of_a_narrow_band_are_some_of_the_whole(shape, boundary):
+    grid = ino.Grid(shape, boundary=boundary)
+    covariance = shallow(THETA).operator(np.random.default_rng(0).normal(size=(2, *shape, 1)), grid)
+    every, low = ino.Spectral().modes(grid), ino.Spectral(band=2).modes(grid)
+    whole, part = jax.jit(lambda x: [x.blocks(modes).unpack() for modes in (every, low)])(
+        covariance
+    )
+    close(part, whole[every.within((2,) * len(shape))])

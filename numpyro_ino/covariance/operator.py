@@ -385,6 +385,7 @@ class CovarianceOperator(Pytree):
         for k, factor in enumerate(self.refinement or ()):
             lags = factor * np.arange(torus.lag_shape[k])
             values = jnp.take(values, form.torus.harmonics[k].lag_index[lags], k)
+        torus = replace(torus, highest=tuple(np.abs(modes.frequency).max(0).tolist()))
         return modes.blocks(torus.analyse(values), torus)
 
 

@@ -17,6 +17,7 @@ from numpyro_ino.domains.products import is_small
 from numpyro_ino.precision import cache_per_precision
 
 LONGEST_SINGLE_STAGE = 96
+_MOST_LOW_WAVES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +139,22 @@ def harmonics(size: int, even: bool) -> Harmonics:
     sine = np.tile(np.arange(parts) == 1, len(frequency))
     return Harmonics(
         size, lag_index, np.repeat(frequency, parts), sine, weight, tuple(stages), tuple(backward)
+    )
+
+
+@cache_per_precision
+def low_harmonics(size: int, even: bool, highest: int) -> Harmonics:
+    """A transform that can only `analyse`, up to a frequency; or the whole, if that is as fast."""
+    whole, parts = harmonics(size, even), 1 if even else 2
+    rows = parts * (highest + 1)
+    if rows > min(_MOST_LOW_WAVES, len(whole.frequency) / 2) or not is_small(rows * size):
+        return whole
+    frequency = np.arange(highest + 1)
+    waves = _waves(np.outer(frequency, np.arange(size)), size)[:, :parts].reshape(rows, size)
+    matrix = np.stack([np.bincount(whole.lag_index, wave) for wave in waves])
+    sine, weight = np.arange(rows) % parts == 1, np.zeros(rows)
+    return Harmonics(
+        size, whole.lag_index, frequency.repeat(parts), sine, weight, (matrix[None],), ()
     )
 
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from numpyro_ino.domains.axis import outer_product
 from numpyro_ino.domains.space import Space
-from numpyro_ino.domains.spectral.harmonics import Harmonics, harmonics
+from numpyro_ino.domains.spectral.harmonics import Harmonics, harmonics, low_harmonics
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Torus(Space):
         shift: The distance from the domain's edge to the first point, in cells.
         even: Whether covariances are known to be even in the lag, as they are between walls.
         dirichlet: Whether the outputs are fixed at the walls.
+        highest: If given, the frequencies above these need not be analysed.
     """
 
     period: tuple[float, ...]
@@ -29,6 +30,7 @@ class Torus(Space):
     shift: tuple[float, ...]
     even: tuple[bool, ...]
     dirichlet: tuple[bool, ...]
+    highest: tuple[int, ...] | None = None
 
     @property
     def volume(self) -> float:
@@ -51,6 +53,8 @@ class Torus(Space):
 
     @property
     def harmonics(self) -> tuple[Harmonics, ...]:
+        if self.highest is not None:
+            return tuple(map(low_harmonics, self.shape, self.even, self.highest))
         return tuple(map(harmonics, self.shape, self.even))
 
     @property
