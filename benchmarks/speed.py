@@ -119,6 +119,7 @@ def ours(n, shape, lapack=True, rounds=5, **options):
         "compile_seconds": compiling,
         "peak_gb": peak,
         "buffers_gb": memory.temp_size_in_bytes / 1e9,
+        "times_packed": memory.temp_size_in_bytes / (4 * n**2 * grid.size),
         "answer": [value, *gradient],
     }
 
@@ -259,6 +260,7 @@ def main():
                 measure(f"paper {activation}, {layers} layers", **PAPER, **options, layers=layers)
         if "portable" in arguments.cases:
             measure(f"paper {activation}, portable", **PAPER, **options, lapack=False)
+            measure(f"2d {activation}, portable", **SIZES["2d"], **options, lapack=False)
         if "peers" in arguments.cases:
             job = PAPER | options
             measure(f"NumPyro {activation}", "numpyro", base, **job)
