@@ -282,13 +282,7 @@ class PlainlyLinear(Candidate):
 
 
 class MeshLinear(PlainlyLinear):
-    """The linear prior on a mesh. It must also suit a linear simulator, with no residual."""
-
-    def kernel(self, setting: Setting) -> Kernel:
-        return pooled_inputs(setting, 1e5) + Bias() >> last_integral(setting, setting.outputs)
-
-    def extras(self, setting: Setting) -> dict[str, Any]:
-        return residual_term(setting, 1e-9) | slope_term(setting)
+    """The linear prior on a mesh, where it also serves linear simulators."""
 
     @property
     def limits(self) -> budget.Limits:

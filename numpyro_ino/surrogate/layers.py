@@ -172,11 +172,11 @@ def last_integral(setting: Setting, reads: Domain, variance: Array | float = 1.0
     return MaternIntegral(lengthscale, nu, variance / volume(reads) ** 2, *_flat(reads))
 
 
-def residual_term(setting: Setting, least: float = 1e-4) -> dict[str, Any]:
+def residual_term(setting: Setting) -> dict[str, Any]:
     """The field `residual` of a process. For scalars it would be the noise over again."""
     if not setting.outputs.ndim:
         return {}
-    variance = bounded("residual_variance", least, 10)
+    variance = bounded("residual_variance", 1e-4, 10)
     return {
         "residual": Residual(*_smoothness_along(setting, setting.outputs, "residual_"), variance)
     }
