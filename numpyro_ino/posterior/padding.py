@@ -24,21 +24,18 @@ def with_spare_room(ensemble: Ensemble) -> Ensemble:
     present: Any = np.arange(capacity) < count
 
     def padded(values: Any) -> Any:
-        return values[:, rows] if values.shape[1] == count else values
-
-    def shared_or_padded(values: Any) -> Any:
-        return values if values.shape[1] == 1 else padded(values)
+        return values if values.shape[1] == 1 else values[:, rows]
 
     processes = replace(
         old,
-        inputs=padded(old.inputs),
-        loc=shared_or_padded(old.loc),
-        noise=shared_or_padded(old.noise),
+        inputs=old.inputs[:, rows],
+        loc=padded(old.loc),
+        noise=padded(old.noise),
         present=present[None],
     )
     observed = ensemble.observed[rows]
     observed[count:] = observed.any(0)  # which adds no gap of its own
-    return Ensemble(processes, padded(ensemble.outputs)).observing(observed)
+    return Ensemble(processes, ensemble.outputs[:, rows]).observing(observed)
 
 
 def _capacity(process: Process) -> int:

@@ -55,10 +55,8 @@ def _addresses(stack: np.ndarray) -> range:
 
 
 def _run_on_triangles(name: str, stack: np.ndarray) -> None:
-    routine, size = (
-        _routine(name, stack.dtype, 5, _is_brief(stack, stack)),
-        _integer(stack.shape[1]),
-    )
+    routine = _routine(name, stack.dtype, 5, _is_brief(stack, stack))
+    size = _integer(stack.shape[1])
     status = _integer_type()()
     for index, address in enumerate(_addresses(stack)):
         routine(b"U", size, address, size, ctypes.byref(status))
@@ -82,10 +80,8 @@ def solve(factors: np.ndarray, columns: np.ndarray, operation: bytes = b"N") -> 
     brief = _is_brief(factors, columns)
     pairs = zip(_addresses(factors), _addresses(columns), strict=True)
     if columns.shape[2] == 1:
-        routine, flipped = (
-            _routine("trsv", factors.dtype, 8, brief),
-            b"T" if operation == b"N" else b"N",
-        )
+        routine = _routine("trsv", factors.dtype, 8, brief)
+        flipped = b"T" if operation == b"N" else b"N"
         for factor, column in pairs:
             routine(b"U", flipped, b"N", size, factor, size, column, width)
         return
