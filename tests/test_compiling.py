@@ -101,3 +101,8 @@ def test_a_quick_fit_is_the_mode_of_two_priors_and_a_second_compiles_nothing(cap
         _, again, _ = job(23)
     assert not names
     np.testing.assert_array_equal(again, mean[:3])
+
+
+def test_a_kernels_covariance_can_be_an_argument_of_jit():
+    passed = jax.jit(lambda covariance: covariance(F[:2], F[:2], GRID))(STATIONARY.covariance)
+    np.testing.assert_allclose(passed, ino.Kernel.covariance(STATIONARY, F[:2], F[:2], GRID))

@@ -44,7 +44,7 @@ from numpyro_ino.kernels.parameters import check_axes, show_call
 from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
-from numpyro_ino.pytree import Pytree
+from numpyro_ino.pytree import Pytree, pytree_method
 
 
 class Kernel(Pytree):
@@ -193,6 +193,7 @@ class Kernel(Pytree):
         kind = MeshOperator if isinstance(domain, Mesh) else CovarianceOperator
         return kind(self, inputs, domain, *rest, **named)
 
+    @pytree_method
     def covariance(
         self, f1: ArrayLike, f2: ArrayLike, grid: Domain | None, *, input_grid: Domain | None = None
     ) -> Array:
