@@ -17,9 +17,9 @@ from numpyro.distributions import biject_to
 from scipy import special, stats
 
 import numpyro_ino as ino
-from numpyro_ino.inference.adaptation import tune
+from numpyro_ino.inference.adaptation import TARGET_ACCEPT_PROB, tune
 from numpyro_ino.inference.chains import DEEPEST_TREE, state_at, transition
-from numpyro_ino.inference.nuts import TARGET_ACCEPT_PROB, centre_of_mass
+from numpyro_ino.inference.nuts import centre_of_mass
 from numpyro_ino.inference.potential import Potential, Programs
 
 SETS, DRAWS, THINNING, BINS, LEVEL = 200, 49, 4, 10, 0.01

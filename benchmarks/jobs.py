@@ -22,10 +22,10 @@ CASES = ["gait", "burgers_smooth", "quickstart", "updates"]
 DATA = {"gait": (20, 26, 13), "burgers_smooth": (128, 100, 200)}
 
 
-def fit_and_predict(arguments, name, options, times):
-    """The first job's seconds count from the start of the process, and so include the imports."""
+def fit_and_predict(arguments, name, options, times, start):
+    """The first job's seconds count from `start`, before this process, and so include the imports."""
     (points, train, test), (x, y) = DATA[name], load(arguments.data, name)
-    train, start, seconds = 10 if arguments.quick else train, psutil.Process().create_time(), []
+    train, seconds = 10 if arguments.quick else train, []
     for _ in range(times):
         grid = ino.Grid(points, length=1.0)
         posterior = ino.fit(x[:train], y[:train], grid, progress=False, **options)
@@ -77,11 +77,14 @@ def main():
         report(arguments, "jobs", case, {"seconds": seconds} | beside | numbers)
 
     for name in (x for x in DATA if x in arguments.cases):
-        other = arguments.beside and in_child(arguments, [name, {}, 1], arguments.beside)
+        other = arguments.beside and in_child(
+            arguments, [name, {}, 1, time.time()], arguments.beside
+        )
         if other:
             report(arguments, "jobs", f"{name}, other", {"error": other["error"]})
         for effort in ("normal", "quick"):
-            own = in_child(arguments, [name, {"effort": effort}, 2 if name == "gait" else 1])
+            job = [name, {"effort": effort}, 2 if name == "gait" else 1, time.time()]
+            own = in_child(arguments, job)
             for seconds, label in zip(own["seconds"], ("", ", again"), strict=False):
                 case = f"{name}, {effort}{label}"
                 compare(case, seconds, other and other["seconds"][0], error=own["error"])

@@ -1,5 +1,7 @@
 """`warm_nuts` where the curvature at the mode is a poor guide."""
 
+import pickle
+
 import jax
 import numpy as np
 import numpyro
@@ -61,3 +63,34 @@ def test_a_skew_has_its_inverse_and_its_derivatives(y, width, strength):
     (x, slope, bend), above, below = (skew(np.float64(y + h)) for h in (0, 1e-5, -1e-5))
     assert np.isclose(skew.inverse(x)[0], y, atol=1e-9)
     assert np.allclose(np.subtract(above, below)[:2] / 2e-5, (slope, bend), atol=1e-5)
+
+
+def located(y):
+    mean = numpyro.sample("mean", dist.Normal(0, 10).expand([4]).to_event(1))
+    numpyro.sample("y", dist.Normal(mean).to_event(1), obs=y)
+
+
+def test_a_normal_posterior_takes_long_steps_in_the_data_of_each_run():
+    sampler = ino.warm_nuts(located, np.zeros(4), starts=1)
+    assert sampler.tuning.target_accept_prob == 0.8
+    mcmc = numpyro.infer.MCMC(sampler, num_warmup=10, num_samples=1000, progress_bar=False)
+    for y in (0.0, 3.0):
+        mcmc.run(jax.random.key(0), np.full(4, y))
+        draws, fields = mcmc.get_samples()["mean"], mcmc.get_extra_fields()
+        assert np.allclose([draws.mean(), draws.std()], [y, 1], atol=0.08)
+        assert fields["num_steps"].mean() < 4
+        assert fields["accept_prob"].mean() > 0.78
+    copy = pickle.loads(pickle.dumps(mcmc))
+    assert np.array_equal(copy.get_samples()["mean"], draws)
+
+    start = copy.sampler.init(jax.random.key(1), 10, {"mean": np.ones(4)}, (np.zeros(4),), {})
+    assert np.isclose(start.potential_energy, -4 * stats.norm.logpdf(1, 0, [1, 10]).sum())
+    assert np.allclose(start.z_grad["mean"], 1.01)
+    with pytest.raises(RuntimeError, match="not finite at a chain's start"):
+        mcmc.run(jax.random.key(0), np.zeros(4), init_params={"mean": np.full(4, 1e200)})
+
+
+def test_a_target_that_is_given_is_kept():
+    tuning = ino.warm_nuts(located, np.zeros(4), starts=1, target_accept_prob=0.98).tuning
+    assert tuning.target_accept_prob == 0.98
+    assert tuning.step_size < 0.7

@@ -33,7 +33,7 @@ def model(f, u=None):
 print("Finding the mode, and then sampling ...")
 mcmc = numpyro.infer.MCMC(
     ino.warm_nuts(model, f, u),
-    num_warmup=50,
+    num_warmup=10,  # warm_nuts has already tuned the sampler
     num_samples=20 if QUICK else 200,
     num_chains=2,
     chain_method="sequential",

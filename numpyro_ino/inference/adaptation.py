@@ -18,12 +18,17 @@ from numpyro_ino.inference.potential import Potential
 from numpyro_ino.inference.skew import Skew, State
 from numpyro_ino.linalg.lapack.threads import single_threaded_blas
 
+# A parameter that rests on a bound meets a steep wall, where longer steps diverge. So NumPyro's own
+# target, which takes a third fewer gradients, is kept for a posterior that is all but normal.
+TARGET_ACCEPT_PROB, _TARGET_IF_NORMAL = 0.9, 0.8
 # The draws of each window, and the depth of its trees: a poor first metric must not cost much.
 _WINDOWS = ((40, 5), (60, 6), (100, 7), (200, 8), (400, DEEPEST_TREE), (100, DEEPEST_TREE))
 # The first draws of a window, while its step size settles, say little about that step size.
 _SETTLING = 10
 # Below this divergence for each coordinate, a metric is as good as any.
 _NEAR_NORMAL = 0.25
+# Below this in all, it is all but normal. One scale that may be zero gives 0.6 or more.
+_ALL_BUT_NORMAL = 0.25
 # Above this, the posterior is so far from a normal that only a long pilot has seen enough of it.
 _FAR_FROM_NORMAL = 1.0
 # A change of coordinates must bring the divergence down to this share: a new skew, or a new metric.
@@ -40,27 +45,41 @@ class Tuning(NamedTuple):
     """What the pilot chain found.
 
     Attributes:
+        target_accept_prob: That which the step size suits.
         positions: Its last window's, `(draws, size)`.
         gradients: How many it took in all.
     """
 
     metric: Metric
     step_size: float
+    target_accept_prob: float
     positions: np.ndarray
     gradients: int
 
 
+def compile_pilot(potential: Potential) -> None:
+    """Take one step of a chain and discard it, so that the pilot finds its program compiled."""
+    zeros = np.zeros(potential.size)
+    state = State(np.median(potential.prior_draws, axis=0), np.zeros(()), zeros)
+    metric = Metric.of(np.eye(potential.size), Skew.none(potential.size))
+    potential.run(transition, state, zeros, 0.0, np.int64(0), metric, 1)
+
+
 @single_threaded_blas()
 def tune(
-    potential: Potential, mode: Mode, rng: np.random.Generator, target_accept_prob: float
+    potential: Potential, mode: Mode, rng: np.random.Generator, target_accept_prob: float | None
 ) -> Tuning:
-    """Run NUTS from `mode` in growing windows, until a new metric would gain little."""
+    """Run NUTS from `mode` in growing windows, until a new metric would gain little.
+
+    If `target_accept_prob` is None, it is chosen to suit the posterior.
+    """
+    target = target_accept_prob or TARGET_ACCEPT_PROB
     offset = safe_spread(potential, mode, rng) * rng.normal(size=potential.size)
     state = state_at(potential, mode.position + mode.root @ offset)
     metric, gradients = Metric.of(mode.root, Skew.none(potential.size)), 0
     earlier: list[Any] = []
     for number, (length, depth) in enumerate(_WINDOWS):
-        adaptation, states = DualAveraging(target_accept_prob), []
+        adaptation, states = DualAveraging(target), []
         for _ in range(length):
             random = rng.normal(size=potential.size), adaptation.current, rng.integers(2**31)
             state, statistics = potential.run(transition, state, *random, metric, depth)
@@ -69,7 +88,7 @@ def tune(
             states.append(state)
         states = states[_SETTLING:]
         draws = jax.tree.map(lambda *x: np.stack(x).astype(float), *states)
-        tuning = Tuning(metric, adaptation.average, draws.position, gradients)
+        tuning = Tuning(metric, adaptation.average, target, draws.position, gradients)
         divergence = _divergence(*_whitened(draws, metric))
         if divergence < _NEAR_NORMAL * potential.size or number == len(_WINDOWS) - 1:
             break
@@ -80,7 +99,18 @@ def tune(
         settled = _divergence(*_whitened(draws, metric)) > _METRIC_GAIN * divergence
         if number >= 2 and settled and divergence < _FAR_FROM_NORMAL * potential.size:
             break
+    if target_accept_prob is None and divergence < _ALL_BUT_NORMAL:
+        step_size = _normal_step_size(potential.size)
+        return tuning._replace(step_size=step_size, target_accept_prob=_TARGET_IF_NORMAL)
     return tuning
+
+
+def _normal_step_size(size: int) -> float:
+    """The step that a standard normal accepts at least four times in five.
+
+    The energy's error grows as size · step⁴. A short pilot's own estimate is noisy, and too small.
+    """
+    return min(1.5 * size**-0.25, 1.0)
 
 
 def _whitened(draws: State, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
