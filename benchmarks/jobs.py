@@ -23,7 +23,7 @@ DATA = {"gait": (20, 26, 13), "burgers_smooth": (128, 100, 200)}
 
 
 def fit_and_predict(arguments, name, options, times, start):
-    """The first job's seconds count from `start`, before this process, and so include the imports."""
+    """The first job's seconds count from `start`, when this process was launched."""
     (points, train, test), (x, y) = DATA[name], load(arguments.data, name)
     train, seconds = 10 if arguments.quick else train, []
     for _ in range(times):

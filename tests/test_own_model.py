@@ -244,3 +244,13 @@ def test_fit_trains_many_parameters_with_adam(monkeypatch):
     weights = np.abs(posterior.samples["weights"][0])
     assert weights[0] > 3 * np.sort(weights)[-2]
     assert posterior.scores["custom"] < 0.4
+
+
+def test_a_large_step_leaves_every_positive_hyperparameter_positive():
+    layers = [ino.GraphConv([0.1, 0.2]), ino.LocalConv(0.1, 0.1, 1.5), ino.Residual(0.1, 1.5)]
+    layers += [ino.MaternIntegral(0.1, 1.5, 1.0, 0.2, 2.5)]
+    optimiser = ino.keep_positive(optax.sgd(5.0))
+    updates, _ = optimiser.update(
+        jax.tree.map(np.ones_like, layers), optimiser.init(layers), layers
+    )
+    assert all(np.all(x > 0) for x in jax.tree.leaves(optax.apply_updates(layers, updates)))

@@ -11,7 +11,7 @@ from numpyro_ino.compiling import Program
 from numpyro_ino.distributions.arguments import as_observed
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.stacks import (
-    concatenate,
+    join,
     length,
     map_channel_sets,
     pick,
@@ -86,9 +86,9 @@ class Ensemble(Pytree):
             return replace(self, factors=factorise(self))
         if len(self) * process.cost.factor_bytes > kept_bytes():
             return self
-        # One program serves every draw, and so every number of draws.
+        # One program serves every draw.
         each = (factorise(self.select(slice(draw, draw + 1))) for draw in range(len(self)))
-        return replace(self, factors=jax.device_put(concatenate(each)))
+        return replace(self, factors=join(each, len(self)))
 
     def refined(self, refinement: tuple[int, ...]) -> "Ensemble":
         """The same draws with the layers evaluated on a finer grid, which changes the factors."""

@@ -1,14 +1,15 @@
 """Pytrees whose leaves have a first axis of draws, or of channel sets."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from numpyro_ino.linalg.packing import PackedMatrices, is_packed
+from numpyro_ino.compiling import jit
+from numpyro_ino.linalg.packing import is_packed
 from numpyro_ino.precision import to_numpy
 
 
@@ -33,15 +34,23 @@ def select(stacked: Any, index: Any) -> Any:
     return _map(lambda x: to_numpy(x)[index] if len(x) > 1 else x, stacked)
 
 
-def concatenate(stacks: Iterable[Any]) -> Any:
-    """Join concrete stacks on the host."""
+def join(items: Iterable[Any], count: int) -> Any:
+    """Join `count` concrete stacks of one. Each is written into place on the device as it comes."""
+    stacked = None
+    for index, item in enumerate(items):
+        stacked = _repeat(item, count) if stacked is None else _store(stacked, item, index)
+    return stacked
 
-    def join(*leaves: Any) -> Any:
-        if is_packed(leaves[0]):
-            return PackedMatrices(np.stack([x.array for x in leaves]))  # type: ignore[arg-type]
-        return np.concatenate(leaves)
 
-    return jax.tree.map(join, *stacks, is_leaf=is_packed)
+@jit(static_argnums=1)
+def _repeat(item: Any, count: int) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), pick(item, 0))
+
+
+@jit(donate_argnums=0)
+def _store(stacked: Any, item: Any, index: Array) -> Any:
+    write = partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+    return jax.tree.map(write, stacked, pick(item, 0))
 
 
 def map_channel_sets(fn: Callable[[Any], Any], stacked: Any) -> Any:

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-POSITIVE = ("variance", "lengthscale", "nu", "radius", "input_lengthscale", "input_nu", "noise")
+POSITIVE = (
+    "variance",
+    "lengthscale",
+    "nu",
+    "radius",
+    "radii",
+    "input_lengthscale",
+    "input_nu",
+    "noise",
+)
 
 
 def keep_positive(
@@ -15,7 +24,7 @@ def keep_positive(
 ) -> optax.GradientTransformationExtraArgs:
     """An Optax optimiser that moves positive hyperparameters by their logarithms.
 
-    They are the leaves whose field or key is `variance`, `lengthscale`, `nu`, `radius`,
+    They are the leaves whose field or key is `variance`, `lengthscale`, `nu`, `radius`, `radii`,
     `input_lengthscale`, `input_nu` or `noise`. One that is 0 or infinite stays so. All other
     leaves move as usual. Its `update` needs the parameters.
 

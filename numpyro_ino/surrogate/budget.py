@@ -67,6 +67,8 @@ TUNING_STEPS, TUNING_SEEN, TUNING_HIDDEN = 50, 1000, 600
 FEWEST_FOR_TUNING = 50
 # It must cut the error to this share, as a layer that is held has no posterior.
 TUNING_MARGIN = 0.98
+# It has cut the error by about a tenth, so a prior that is this many times behind is not tuned.
+TUNING_GAIN = 1.25
 # This many functions give the inputs' spectrum, which only sets a hyperparameter's unit.
 FUNCTIONS_FOR_POWER = 200
 

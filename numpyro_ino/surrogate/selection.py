@@ -65,8 +65,7 @@ def _compare(
         if lookahead.start(trial) and following:
             lookahead.start(worth_trying(following, best.trial, scores))
         search = lookahead.search(trial)
-        within_reach = score(search.quick_errors(), data) < budget.SCREENING_GAIN * to_beat
-        if candidate.tunable and within_reach:
+        if candidate.tunable and _tuning_could_win(search, to_beat):
             search = tuned(search, progress)
         searches[candidate.name] = search
         errors[candidate.name] = _screened_errors(search, to_beat)
@@ -162,6 +161,13 @@ def _first_trial(
         return trial
     base = search_for_mode(Trial.of(candidate.builds_on, data, "auto", seed), progress)
     return trial.holding(hidden_layer(base.sites))
+
+
+def _tuning_could_win(search: Search, to_beat: float) -> bool:
+    data, reach = search.trial.data, budget.TUNING_GAIN * to_beat
+    if score(search.quick_errors(), data) < reach:
+        return True
+    return score(_screened_errors(search, to_beat), data) < reach
 
 
 def _screened_errors(search: Search, to_beat: float) -> np.ndarray:
