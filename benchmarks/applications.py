@@ -139,7 +139,7 @@ def active(arguments):
             first, pool, test = np.split(np.random.default_rng(seed).permutation(520), [20, 320])
             posterior = ino.fit(f[first], u[first], grid, seed=seed, **QUICKLY)
             for rule, rows in (
-                ("chosen", widest(posterior, f[first], u[first], f[pool], added)),
+                ("chosen", widest(posterior, f[pool], u[pool], added)),
                 ("random", np.arange(added)),
             ):
                 mean = posterior.update(f[pool[rows]], u[pool[rows]]).predict(f[test]).mean
@@ -153,29 +153,16 @@ def active(arguments):
     return numbers
 
 
-def widest(posterior, known, outputs, pool, count):
-    """The pool's inputs that a loop of `predict` and `update` would choose, with one compilation.
-
-    A variance does not depend on the outputs, and a run with a huge noise is a run not yet made.
-    """
-    standard = (np.concatenate([known, pool]) - known.mean()) / known.std()
-    noise = posterior.samples["noise"][0] / outputs.std()
-    rows, made = np.zeros(len(known) + count, int), np.arange(len(known) + count) < len(known)
-    rows[made] = np.arange(len(known))
-    for slot in range(len(known), len(rows)):
-        noises = np.where(made, noise, 1e3)[:, None]
-        widths = np.array(
-            variances(posterior.kernel(), standard[rows], noises, standard, posterior.grid)
-        )
-        widths[rows[made]] = 0
-        rows[slot], made[slot] = widths.argmax(), True
-    return rows[len(known) :] - len(known)
-
-
-@jax.jit(static_argnums=4)
-def variances(kernel, inputs, noises, candidates, grid):
-    conditioned = ino.InfiniteNO(kernel, inputs, grid, noise=noises).condition(0 * inputs)
-    return conditioned.predict(candidates, include_noise=False).variance.mean(1)
+def widest(posterior, pool, outputs, count):
+    """The rows of the `pool` that a loop of `predict` and `update` chooses."""
+    rows = []
+    for _ in range(count):
+        prediction = posterior.predict(pool, include_noise=False, calibrate=False)
+        widths = np.array(prediction.variance).mean(1)
+        widths[rows] = 0
+        rows.append(widths.argmax())
+        posterior = posterior.update(pool[rows[-1]], outputs[rows[-1]])
+    return np.array(rows)
 
 
 def counts(arguments):

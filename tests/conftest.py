@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -27,6 +28,20 @@ settings.register_profile(
 settings.load_profile("quick")
 
 DATA = Path(os.environ.get("INO_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without --slow, skip each slow test; or under `slow(after=k)`, all but its first k cases."""
+    cases = Counter()
+    for item in () if config.getoption("--slow") else items:
+        if marker := item.get_closest_marker("slow"):
+            cases[item.function] += 1
+            if cases[item.function] > marker.kwargs.get("after", 0):
+                item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
 
 
 @pytest.fixture

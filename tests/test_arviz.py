@@ -69,6 +69,7 @@ def test_the_pit_is_that_of_the_draws_weighted_without_each_function():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("solver", ["auto", "inducing"])
+@pytest.mark.slow(after=1)
 def test_arvizs_own_checks_run_with_a_gap_and_agree(solver):
     u = np.where(np.arange(48).reshape(6, 8) == 3, np.nan, U)
     posterior = at(np.linspace(0.9, 1.0, 300), u, model_kwargs={"solver": solver})

@@ -143,6 +143,7 @@ def test_gram_matrices_are_positive_semidefinite(name):
 
 
 @pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.slow(after=3)
 def test_derivatives_match_finite_differences(name):
     points = np.array([[0.7, 1.9, 0.0], [0.3, 0.1, -0.15], [4.0, 2.5, 3.0], [1.0, 1.0, 0.5]])
     _, gradient, forward, reverse = derivatives(name)(points)

@@ -111,6 +111,7 @@ def assert_twins_match(kernel, grid, *, outputs, width=1, batch=1, each=True):
     ],
     ids=str,
 )
+@pytest.mark.slow(after=3)
 def test_each_layer(kernel, grid, outputs):
     assert_twins_match(kernel, grid, outputs=outputs)
 
@@ -130,6 +131,7 @@ def test_each_layer(kernel, grid, outputs):
     ],
     ids=str,
 )
+@pytest.mark.slow(after=2)
 def test_each_activation(activation):
     # With one hidden layer the covariance is exact at every width, and narrow twins cost least.
     kernel = Linear(1.3) >> activation >> Linear(0.8)
@@ -143,6 +145,7 @@ def test_deep_composition():
     assert_twins_match(kernel, Grid(4), width=96, outputs=96, each=False)
 
 
+@pytest.mark.slow
 def test_two_dimensional_composition_between_walls():
     grid = Grid((3, 2), (1.0, 2.0), boundary=("neumann", "dirichlet"), points=("both", "center"))
     first = MaternConv([0.3, 0.9], [0.5, np.inf], 0.2)

@@ -119,6 +119,7 @@ def test_progress_is_shown_only_if_asked(capsys):
     assert all(text in shown for text in ("starts", "gradients", "Conditioning", *notes))
 
 
+@pytest.mark.slow
 def test_a_poor_run_is_warned_of(rng):
     with pytest.warns(UserWarning, match=".") as caught:
         fit(
@@ -207,6 +208,7 @@ def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
     assert np.abs(posterior.rollout(f[16], 2, key=KEY, count=2)[..., [0, -1]]).max() < 1e-12
 
 
+@pytest.mark.slow
 def test_the_layered_prior_learns_a_filtered_nonlinearity_and_is_saved(tmp_path, rng):
     f = rng.normal(size=(30, 12))
     u = np.roll(np.sin(2 * f), 1, 1) - np.roll(np.abs(f), -1, 1) + f**2 / 2

@@ -69,6 +69,7 @@ def test_a_contradicted_symmetry_is_kept_with_a_warning():
         assert fit(ONE_SIDED, symmetries=[MIRROR]).symmetries == [MIRROR]
 
 
+@pytest.mark.slow
 def test_a_wall_on_the_first_point_and_parameters_keep_the_symmetry(rng):
     grid, scalars = ino.Grid(12, boundary="dirichlet"), rng.uniform(1, 2, (60, 1))
     f = rng.normal(size=(60, 12))
@@ -103,6 +104,7 @@ def test_the_logarithm_is_kept_where_it_pays_and_predictions_are_log_normal(tmp_
 
 
 @pytest.mark.parametrize("points", ["left", "center", "both"])
+@pytest.mark.slow
 def test_the_logarithm_holds_near_the_walls_of_a_finer_grid(points, rng):
     """Each run is a multiple of one arch, however near to a wall."""
     sizes = rng.normal(size=(30, 1))
@@ -143,6 +145,7 @@ def test_bad_options_are_named(options, message):
         fit(BURGERS, **options)
 
 
+@pytest.mark.slow
 def test_a_mirror_is_found_although_its_images_lack_a_wall():
     grid, f = ino.Grid(8, boundary="dirichlet"), np.random.default_rng(0).normal(size=(40, 9))
     u = (np.roll(f, 1, 1) + np.roll(f, -1, 1))[:, :8] * grid.free

@@ -52,6 +52,7 @@ def test_a_padded_axis_is_a_longer_periodic_one_with_zeros(rng):
 
 
 @pytest.mark.parametrize("name", ["walls", "padded"])
+@pytest.mark.slow(after=1)
 def test_with_every_point_it_equals_the_dense_solver(name, rng):
     grid = GRIDS[name]
     f, u = rng.normal(size=(2, 5, *grid.shape))
@@ -88,6 +89,7 @@ def test_a_padded_operator_predicts_on_a_grid_with_walls(rng):
         close((walled.mean, walled.std), (own.mean * walls.free, own.std * walls.free))
 
 
+@pytest.mark.slow
 def test_it_converges_on_the_dense_solver_as_points_are_added(rng):
     grid = ino.Grid(16)
     f = np.cumsum(rng.normal(size=(25, 16)), 1) / 4

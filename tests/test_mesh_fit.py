@@ -76,6 +76,7 @@ def test_renumbering_changes_no_inputs_distance():
     assert_allclose(*distances)
 
 
+@pytest.mark.slow
 def test_two_stages_on_a_graph_roll_out_and_are_saved(tmp_path):
     graph = ino.Mesh.from_graph(np.eye(8, k=1) + np.eye(8, k=-1))
     f = xarray.DataArray(F[:12, :8], {"town": list("abcdefgh")}, ("run", "town"))
@@ -90,6 +91,7 @@ def test_two_stages_on_a_graph_roll_out_and_are_saved(tmp_path):
     assert_allclose(paths[:, 0].mean(0), mean[0], atol=0.1)
 
 
+@pytest.mark.slow
 def test_scalars_to_a_cloud_and_an_inverse_problem():
     cloud, speeds = ino.Mesh(MESH.points), np.linspace(1, 2, 12)
     u = np.sin(np.outer(speeds, 1 + MESH.points.sum(1)))

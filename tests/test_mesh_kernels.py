@@ -213,6 +213,7 @@ def test_derivatives_against_differences(mesh):
     assert_allclose(both(x)[1], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_wide_twins_agree_with_the_limit():
     def sample(key):
         return ino.FiniteNO(DEEP, MESH, 8, in_channels=2, out_channels=40, key=key)(F)

@@ -286,6 +286,7 @@ def test_coarsening_a_graph_keeps_its_parts_apart():
         coarsen(ino.Mesh.from_graph(adjacency), 1)
 
 
+@pytest.mark.slow
 def test_the_coarse_level_conditions_on_its_nodes_and_interpolates():
     solver, kernel, level = ino.Inducing(coarse_nodes=12), LOCAL, Level(FIXED, 12)
     mesh, nodes = level.coarsening[:2]

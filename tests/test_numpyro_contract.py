@@ -34,6 +34,7 @@ def density(fn):
 
 
 @pytest.mark.parametrize("kind", ["prior", "stack", "replicates", "prediction", "predictions"])
+@pytest.mark.slow(after=2)
 def test_a_batch_is_scored_member_by_member(kind, posterior):
     variances, inputs = np.array([0.5, 2.0]), np.stack([NEW, -NEW])
     distribution, members = {

@@ -38,6 +38,7 @@ def test_total_variation_of_known_samples(script):
     assert total_variation(np.full(10, 50.0)) == pytest.approx(29 / 30)
 
 
+@pytest.mark.slow
 def test_finite_operators_converge_to_the_limit(run):
     numbers = run("convergence")
     distance = numbers["distance"]
@@ -54,6 +55,7 @@ def test_monte_carlo_variance_converges_to_the_formula(run):
     assert numbers["relative_error"]["1000"] < numbers["relative_error"]["10"] / 5
 
 
+@pytest.mark.slow
 def test_the_infinite_operator_learns_both_problems(run):
     numbers = run("regression", "--quick")
     for name, most in (("synthetic", 0.3), ("burgers", 0.9)):

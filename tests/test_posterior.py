@@ -45,6 +45,7 @@ def test_warm_nuts_samples_a_badly_scaled_gaussian_at_once():
     assert mcmc.get_extra_fields()["num_steps"].mean() < 8
 
 
+@pytest.mark.slow
 def test_a_short_warm_up_gives_every_chain_about_the_same_step_size():
     sampler = ino.warm_nuts(lambda: numpyro.sample("x", dist.Gamma(3.0).expand([5])))
     options = {"num_chains": 20, "chain_method": "vectorized", "progress_bar": False}
@@ -158,6 +159,7 @@ def test_update_equals_conditioning_on_everything(posterior):
 
 
 @pytest.mark.parametrize("solver", ["spectral", "dense", "inducing"])
+@pytest.mark.slow(after=1)
 def test_each_step_of_a_path_is_drawn_given_the_earlier_ones(solver):
     def fixed(f, u):
         numpyro.sample("u", ino.InfiniteNO(kernel(), f, GRID, noise=0.1, solver=solver), obs=u)

@@ -1,6 +1,7 @@
 """Comparing held-out errors, and tuning the local prior by them."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,6 +37,7 @@ def test_luck_is_seldom_taken_for_a_gain(rng):
     assert np.mean([clearly_better(*pair, data) for pair in pairs]) < 0.05
 
 
+@pytest.mark.slow
 def test_tuning_mends_a_poor_hidden_layer_but_needs_enough_functions():
     def error(search):
         return np.std(search.as_stage()(F[60:, :, None], None)[..., 0] - U[60:])

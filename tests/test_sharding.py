@@ -23,6 +23,7 @@ def run_together(*argument_lists):
     return [json.loads(out[0].splitlines()[-1]) for out in outputs]
 
 
+@pytest.mark.slow
 def test_three_devices_agree_with_one():
     (result,) = run_together([])
     assert result["devices"] == 3
@@ -30,6 +31,7 @@ def test_three_devices_agree_with_one():
     assert result["share"] < 1.25 / 3
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -107,6 +107,7 @@ def test_both_solvers_match_numpy(name):
         ("odd", "dense", 4),
     ],
 )
+@pytest.mark.slow(after=2)
 def test_missing_values_match_the_gaussian_on_the_rest(name, solver, gaps, rng):
     grid = GRIDS[name]
     f, u = problem(grid)
@@ -126,6 +127,7 @@ def test_missing_values_match_the_gaussian_on_the_rest(name, solver, gaps, rng):
         ("odd", "spectral", True),
     ],
 )
+@pytest.mark.slow(after=2)
 def test_gradient_and_hessian_match_autodiff_of_multivariate_normal(name, solver, gaps, rng):
     grid = GRIDS[name]
     f, u = problem(grid, n=3, channels=1)
@@ -194,6 +196,7 @@ def test_gradient_matches_finite_differences_in_every_argument(rng):
         (GRIDS["open"], ino.Grid((5, 2), 3.0, boundary=("open", "periodic"), points="both"), False),
     ],
 )
+@pytest.mark.slow(after=2)
 def test_spectral_equals_dense_on_another_grid(grid, other, gaps, rng):
     f, u = problem(grid, channels=1)
     new, observed = rng.normal(size=(2, *other.shape)), rng.random(u.shape[:-1]) > 0.2 * gaps
@@ -233,6 +236,7 @@ def test_results_do_not_depend_on_tiles_or_threads(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["odd", "walls-1"])
+@pytest.mark.slow(after=1)
 def test_results_do_not_depend_on_the_memory_that_is_there(name, monkeypatch):
     grid = GRIDS[name]
     f, u = problem(grid, n=5)

@@ -51,6 +51,7 @@ def staged(request):
     return fit(prior="local", symmetries=[ODD], effort="thorough")
 
 
+@pytest.mark.slow(after=1)
 def test_a_stage_predicts_better_with_honest_bands(staged, single):
     assert "Predictions have 2 stages" in repr(staged)
     assert error(staged) < 0.7 * error(single)
@@ -60,6 +61,7 @@ def test_a_stage_predicts_better_with_honest_bands(staged, single):
         close(staged.predict(-F[N:]).mean, -staged.predict(F[N:]).mean, 1e-9)
 
 
+@pytest.mark.slow(after=1)
 def test_gradients_pass_through_every_stage(staged, rng):
     direction, step = rng.normal(size=8), 1e-4
 
@@ -71,6 +73,7 @@ def test_gradients_pass_through_every_stage(staged, rng):
     close(jax.grad(upper)(F[N]) @ direction, difference, 1e-4)
 
 
+@pytest.mark.slow(after=1)
 def test_stages_are_rolled_out_updated_and_saved(staged, tmp_path):
     prediction = staged.predict(F[N:])
     first = staged.rollout(F[N], 2, key=KEY, count=500)[:, 0]

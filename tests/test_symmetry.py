@@ -116,6 +116,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow(after=1)
 def test_solvers_equal_the_double_mean(case, rng):
     kernel, symmetries, grid, fast = CASES[case]
     f, u = rng.normal(size=(2, 4, *grid.shape))
@@ -159,6 +160,7 @@ def test_solvers_equal_the_double_mean(case, rng):
         ([ODD], ino.Grid(4, 2.0, boundary="dirichlet"), ino.Grid(8, 2.0, boundary="dirichlet")),
     ],
 )
+@pytest.mark.slow(after=1)
 def test_other_grids_need_not_have_the_symmetry(symmetries, grid, other, rng):
     f, u = rng.normal(size=(2, 3, *grid.shape))
     new, truth = rng.normal(size=(2, 2, *other.shape))
@@ -197,6 +199,7 @@ def test_each_channel_has_its_own_signs(rng):
     close((new.mean[1], new.std[1]), (signs * new.mean[0, mirror], new.std[0, mirror]))
 
 
+@pytest.mark.slow
 def test_the_gradient_and_the_band(rng):
     grid, (f, u) = ino.Grid((4, 4), 2.0), rng.normal(size=(2, 3, 4, 4))
     symmetries = [Symmetry(flip=0), Symmetry(swap=(0, 1))]

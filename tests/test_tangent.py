@@ -176,6 +176,7 @@ def assert_wide_twins_match(kernel, grid, width=4096, count=16):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+@pytest.mark.slow(after=2)
 def test_wide_twins_of_each_activation(activation):
     assert_wide_twins_match(Linear(2.0) >> activation >> Linear(), ino.Grid(2), count=32)
 
@@ -199,6 +200,7 @@ POSITION = (ino.Scale([0.5, -1.5]) >> Linear()) + (ino.Coordinates() >> Linear(2
     ],
     ids=str,
 )
+@pytest.mark.slow(after=2)
 def test_wide_twins_of_each_layer(first, last, grid):
     assert_wide_twins_match(first >> Erf() >> last, grid, 256, 64)
 
