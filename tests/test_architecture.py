@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 from problems import smooth_pairs
 
 import numpyro_ino as ino
@@ -61,7 +62,7 @@ def test_a_fit_compiles_few_programs_and_none_for_more_data_of_its_shapes():
         counts = []
         for rows in (slice(11), slice(11, None)):
             posterior = ino.fit(f[rows], u[rows], grid, prior="stationary", progress=False)
-            assert posterior.predict(f[rows][:2]).std.min() > 0
+            assert np.asarray(posterior.predict(f[rows][:2]).std).min() > 0
             counts.append(len(compiled))
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
