@@ -261,3 +261,15 @@ def test_rollouts_take_the_factor_from_held_out_trajectories(monkeypatch):
     monkeypatch.setattr("numpyro_ino.posterior.trajectories._factor", lambda scores: 3.0)
     first_steps = posterior.rollout(states[0, 0], 2, key=jax.random.key(0), count=32)[:, 0]
     assert 2 < np.mean(first_steps.std(0) / posterior.predict(states[0, 0]).std) < 4
+
+
+def test_widening_paths_scales_their_spread_and_does_not_make_them_unstable(monkeypatch):
+    states = smooth_pairs(12)[0][:, None] * 0.9 ** np.arange(3)[:, None]
+    posterior = fit(*(x.reshape(-1, 12) for x in (states[:, :-1], states[:, 1:])))
+
+    def spread(factor):
+        monkeypatch.setattr(ino.Posterior, "_path_scale", lambda *_: np.array([factor]))
+        paths = posterior.rollout(states[0, 0], 12, key=jax.random.key(0), count=32)
+        return np.asarray(paths).std(0).mean(1)
+
+    np.testing.assert_allclose(spread(1000.0) / spread(2.0), 500, rtol=0.05)

@@ -81,9 +81,8 @@ def roll_out(
     index = (np.arange(tiles * tile) % len(states)).reshape(tiles, tile)
     starts = jax.tree.map(lambda x: x[index], (states, parameters))
     to_user = ToUser(units.outputs, calibration)
-    paths = to_numpy(
-        _paths(ensemble, units, to_user, starts, key, scale, draws, steps, include_noise)
-    )
+    options = draws, steps, include_noise, bool((scale > 1).any())
+    paths = to_numpy(_paths(ensemble, units, to_user, starts, key, scale, *options))
     paths = paths.reshape(draws, -1, *paths.shape[3:])[:, :each]
     paths = paths.reshape(draws, -1, len(states), *paths.shape[2:]).swapaxes(0, 1)
     paths = paths.reshape(-1, *paths.shape[2:])[:count]
@@ -103,7 +102,7 @@ def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
     return process.map_sets(partial(Path.empty, steps=steps), factors)
 
 
-@partial(jax.jit, static_argnums=(6, 7, 8))
+@partial(jax.jit, static_argnums=(6, 7, 8, 9))
 def _paths(
     ensemble: Ensemble,
     units: Units,
@@ -114,8 +113,13 @@ def _paths(
     draws: int,
     steps: int,
     include_noise: bool,
+    widened: bool,
 ) -> Array:
-    """`(draws, tiles, tile, steps, *domain.shape, channels)`, from tiles of `starts`."""
+    """`(draws, tiles, tile, steps, *domain.shape, channels)`, from tiles of `starts`.
+
+    A `scale` above 1 would also steepen the random part of the operator, and can make it unstable.
+    So a `widened` path takes its random steps from a guide, which is the same path unscaled.
+    """
     domain = units.domain
 
     def one_draw(draw: Array, keys: Array) -> Array:
@@ -125,9 +129,19 @@ def _paths(
         noise = process.noise[:1] ** 2 * (1 if include_noise else _TRACE_OF_NOISE)
         noise_by_set = jnp.moveaxis(jnp.broadcast_to(noise, (*noise.shape[:-1], sets)), -1, 0)
 
-        def one_step(parameters: Any, carry: tuple, step: tuple) -> tuple:
-            (paths, states), (number, key) = carry, step
+        moving = ~domain.fixed[..., None]
+
+        def with_prior_mean(by_set: Array, inputs: Array) -> Array:
+            return merge_channel_sets(by_set) * moving + process.mean(inputs, process.loc)
+
+        def mean_step(states: Array, parameters: Any) -> Array:
             inputs, _ = units.standard_inputs(states, parameters, domain)
+            by_set = process.map_sets(lambda c, x: x.posterior_update(c, inputs).mean, factors)
+            return units.outputs.restore(with_prior_mean(by_set, inputs))
+
+        def one_step(parameters: Any, carry: tuple, step: tuple) -> tuple:
+            (paths, guides, states), (number, key) = carry, step
+            inputs, _ = units.standard_inputs(guides, parameters, domain)
             normals = jax.random.normal(key, (sets, *states.shape[:-1], states.shape[-1] // sets))
 
             def one_set(covariance: CovarianceOperator, item: tuple) -> tuple:
@@ -137,13 +151,13 @@ def _paths(
             paths, (mean, variance, deviation) = process.map_sets(
                 one_set, (paths, factors, noise_by_set, normals)
             )
-            moving = ~domain.fixed[..., None]
-            mean = merge_channel_sets(mean) * moving + process.mean(inputs, process.loc)
-            variance = jnp.moveaxis(variance, 0, -1)
+            mean, variance = with_prior_mean(mean, inputs), jnp.moveaxis(variance, 0, -1)
             gaussian = to_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
             deviation = gaussian.output_scale * merge_channel_sets(deviation) * moving
-            states = units.transform(gaussian.mean + scale * deviation)
-            return (paths, states), states
+            centre = mean_step(states, parameters) if widened else gaussian.mean
+            states = units.transform(centre + scale * deviation)
+            guides = units.transform(gaussian.mean + deviation) if widened else states
+            return (paths, guides, states), states
 
         def one_tile(tile: tuple) -> Array:
             (states, parameters), key = tile
@@ -151,7 +165,7 @@ def _paths(
             paths = jax.tree.map(lambda x: jnp.repeat(x[:, None], len(states), 1), empty)
             schedule = jnp.arange(steps), jax.random.split(key, steps)
             step = partial(one_step, parameters)
-            visited: Array = jax.lax.scan(step, (paths, states), schedule)[1]
+            visited: Array = jax.lax.scan(step, (paths, states, states), schedule)[1]
             return visited.swapaxes(0, 1)
 
         return jax.lax.map(one_tile, (starts, keys))
