@@ -325,3 +325,22 @@ def test_real_burgers_data(real_data):
     posterior = fit(x[:100], y[:100, -1], ino.Grid(16, length=1.0), prior="stationary")
     errors = np.linalg.norm(posterior.predict(x[100:200]).mean - y[100:200, -1], axis=1)
     assert np.mean(errors / np.linalg.norm(y[100:200, -1], axis=1)) < 0.001
+
+
+@pytest.mark.parametrize(("site", "mirror", "warns"), [(0, np.pi, False), (1, 0, True)])
+def test_a_mirrored_angle_is_no_rival_optimum_but_a_second_well_is(
+    site, mirror, warns, monkeypatch, rng
+):
+    def two_wells():
+        variance = numpyro.sample("root", dist.Normal(0, 0.3)) ** 2
+        return ino.FourierConv(2, variance) + ino.Bias(0.5) >> ino.Erf() >> ino.Linear(10.0)
+
+    def either_side(potential, _):
+        start = np.array([0.7, 0.3])  # the noise's angle, and the root
+        return [start, np.where(np.arange(2) == site, mirror - start, start)]
+
+    monkeypatch.setattr("numpyro_ino.surrogate.search.starting_points", either_side)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(u=U[:N] + 0.3 * rng.normal(size=U[:N].shape), prior=two_wells)
+    assert any("rival optimum" in str(each.message) for each in caught) == warns

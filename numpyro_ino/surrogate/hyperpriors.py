@@ -50,6 +50,21 @@ def hidden_layer(sites: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: value for name, value in sites.items() if name not in others}
 
 
+def nearest_mirror_image(
+    sites: dict[str, np.ndarray], target: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """`sites`, with each angle replaced by the one of the same sine that is nearest `target`."""
+
+    def nearest(angle: np.ndarray, goal: np.ndarray) -> np.ndarray:
+        images = np.array([angle, np.pi - angle, -np.pi - angle])
+        return np.choose(np.abs(images - goal).argmin(0), images)
+
+    return {
+        name: nearest(value, target[name]) if name.endswith(ANGLE_SUFFIX) else value
+        for name, value in sites.items()
+    }
+
+
 def _angles(name: str, shape: tuple[int, ...], tied: bool) -> Array:
     own = () if tied else shape
     normal = dist.Normal(0, ANGLE_SCALE).expand(own).to_event(len(own))

@@ -29,6 +29,7 @@ from numpyro_ino.preprocessing.units import Stage
 from numpyro_ino.solvers import Inducing, Solver
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.dataset import Dataset
+from numpyro_ino.surrogate.hyperpriors import nearest_mirror_image
 from numpyro_ino.surrogate.plan import MarginalLikelihood
 from numpyro_ino.surrogate.progress import Progress
 from numpyro_ino.surrogate.trial import Trial, fitted_to
@@ -151,6 +152,8 @@ def converge(search: Search, method: str, progress: Progress) -> Optimum:
     with progress.status("Converging on the mode: {n} gradients in {elapsed}") as status:
         potential = replace(search.potential, on_gradient=status.update)
         mode, rival = best_mode(potential, search.ends)
+        if rival is not None and _is_mirror_image(rival, mode, potential.latents):
+            rival = None
         if method != "nuts" and trial.plan.final != likelihood:
             likelihood = trial.plan.final
             potential = trial.potential(likelihood, search.outputs)
@@ -162,6 +165,12 @@ def converge(search: Search, method: str, progress: Progress) -> Optimum:
             potential = trial.potential(likelihood, search.outputs)
             mode = find_mode(potential, rest)
     return Optimum(trial, likelihood, replace(potential, on_gradient=lambda: None), mode, rival)
+
+
+def _is_mirror_image(other: Mode, mode: Mode, latents: Latents) -> bool:
+    """Whether two modes have the same hyperparameters, from different angles of a bounded prior."""
+    image = nearest_mirror_image(*(latents.unravel(x.position) for x in (other, mode)))
+    return mode.distance(_as_position(image, latents)) < 4
 
 
 def _as_position(sites: dict[str, np.ndarray], latents: Latents) -> np.ndarray:
