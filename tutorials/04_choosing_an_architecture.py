@@ -7,6 +7,7 @@
 
 # %%
 import os
+import warnings
 
 import arviz as az
 import matplotlib.pyplot as plt
@@ -16,6 +17,8 @@ import numpyro.distributions as dist
 
 import numpyro_ino as ino
 
+# ArviZ warns of high Pareto k̂, which the last section explains.
+warnings.filterwarnings("ignore", "Estimated shape parameter")
 QUICK = os.environ.get("INO_QUICK") == "1"
 inputs, clean, grid = ino.datasets.burgers(140, points=12 if QUICK else 32)
 outputs = clean + 0.01 * clean.std() * np.random.default_rng(0).normal(size=clean.shape)
@@ -69,7 +72,7 @@ plt.show()
 #
 # Leaving a function out is exact for each draw. What ArviZ approximates, by importance sampling, is
 # how the *hyperparameters* would move without that function. One function is dozens of values, and
-# an unusual one can move them far, so some k̂ above 0.7 are to be expected. They mark the functions
+# an unusual one can move them far, so a few high k̂ are to be expected. They mark the functions
 # that taught the model most. They make the expected log density a little optimistic, which matters
 # only where two models are within a few standard errors.
 
