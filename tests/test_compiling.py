@@ -10,6 +10,7 @@ import pytest
 
 import numpyro_ino as ino
 from numpyro_ino import compiling
+from numpyro_ino.distributions.query import _fixed_tile
 
 RNG = np.random.default_rng(0)
 GRID, WALLS = ino.Grid(6), ino.Grid(6, boundary="dirichlet")
@@ -107,3 +108,11 @@ def test_a_quick_fit_is_the_mode_of_two_priors_and_a_second_compiles_nothing(cap
 def test_a_kernels_covariance_can_be_an_argument_of_jit():
     passed = jax.jit(lambda covariance: covariance(F[:2], F[:2], GRID))(STATIONARY.covariance)
     np.testing.assert_allclose(passed, ino.Kernel.covariance(STATIONARY, F[:2], F[:2], GRID))
+
+
+def test_large_factors_are_read_in_fewer_tiles():
+    def tile(count, entries):
+        return _fixed_tile(count, most=16, work=4e8, factors=[np.broadcast_to(0.0, entries)])
+
+    assert tile(1, 10**3) == tile(32, 10**3) < 16
+    assert tile(1, 10**9) == tile(32, 10**9) == 16

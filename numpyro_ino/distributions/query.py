@@ -158,7 +158,7 @@ class Query(Pytree):
         _, chunk = split_evenly(count, room // ((held or len(draws)) * width * size))
         work, kept_factors = len(draws) * entries * ENTRY_WORK, self.ensemble.factors is not None
         if kept_factors and not is_tracing():  # then one program serves any number of functions
-            tiles, tile = 1, _fixed_tile(chunk, most, work)
+            tiles, tile = 1, _fixed_tile(chunk, most, work, self.ensemble.factors)
         else:
             tiles, tile = split_evenly(chunk, most)
         sweep = _SWEEP.for_work(count * work + (0 if kept_factors else self.ensemble.work))
@@ -233,12 +233,14 @@ def read_new_inputs(
     return given.interpolate(functions, domain), domain, single
 
 
-def _fixed_tile(count: int, most: int, work: float) -> int:
+def _fixed_tile(count: int, most: int, work: float, factors: Any) -> int:
     """How many functions to predict at a time, given the `work` of each: a power of two.
 
-    Only where padding would be costly does it depend on their `count`.
+    Only where padding would be costly does it depend on their `count`. Each tile reads all
+    the `factors`, so where those are large, more padding is cheaper than more tiles.
     """
-    cheap = min(_PADDING_WORK / work, _MOST_PADDING)
+    reading = sum(x.nbytes for x in jax.tree.leaves(factors))
+    cheap = min(max(_PADDING_WORK, reading) / work, _MOST_PADDING)
     wanted = count if cheap < 1 or count > 8 * cheap else cheap
     return min(2 ** math.ceil(math.log2(max(wanted, 1))), 2 ** int(math.log2(max(most, 1))))
 
