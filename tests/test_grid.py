@@ -89,7 +89,7 @@ def test_prints_as_written(text):
         ("Grid.from_coordinates([0, np.nan, 2])", ValueError, "finite"),
         ("Grid.from_coordinates(*np.indices((3, 3)))", ValueError, "meshgrid"),
         ("Grid.from_coordinates([2, 1, 0])", ValueError, "must increase"),
-        ("Grid.from_coordinates([0, 1, 2.01, 3])", ValueError, "not evenly spaced.*Mesh"),
+        ("Grid.from_coordinates([0, 1, 2.15, 3])", ValueError, "not evenly spaced.*Mesh"),
         ("Grid.from_coordinates(np.geomspace(1, 1.1, 500))", ValueError, "not evenly spaced"),
         ("Grid.from_coordinates(1e6 + np.array([0, 1, 2.3, 3]))", ValueError, "not evenly spaced"),
     ],

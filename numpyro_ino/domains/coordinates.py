@@ -5,6 +5,9 @@ from numpy.typing import ArrayLike
 
 from numpyro_ino.domains.axis import Axis
 
+# A point may lie this share of a step from its place, as months and Gaussian latitudes do.
+POSITION_TOLERANCE = 0.1
+
 
 def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | None) -> Axis:
     x = np.asarray(coordinates, dtype=float)
@@ -17,17 +20,16 @@ def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | N
     if (steps <= 0).any():
         raise ValueError("Coordinates must increase. Sort them, and the functions' values alike.")
     step = (x[-1] - x[0]) / (x.size - 1)
-    # Files hold coordinates in float32 or to a few decimals, whatever type they arrive in.
-    rounding = 4 * float(np.finfo(np.float32).eps) * np.abs(x).max()
-    tolerance = min(max(rounding, 1e-3 * step), 0.1 * step)
     unevenness = np.abs(x - x[0] - step * np.arange(x.size)).max()
-    if unevenness > tolerance:
+    if unevenness > POSITION_TOLERANCE * step:
         raise ValueError(
             f"The coordinates are not evenly spaced: their steps run from {steps.min():.6g} to "
             f"{steps.max():.6g}. For an uneven axis, use Mesh(x) in place of the grid."
         )
+    # Files hold coordinates in float32 or to a few decimals, whatever type they arrive in.
+    rounding = 4 * float(np.finfo(np.float32).eps) * np.abs(x).max()
     if points is None:
-        centred = abs(x[0] - step / 2) <= tolerance
+        centred = abs(x[0] - step / 2) <= np.clip(rounding, 1e-3 * step, POSITION_TOLERANCE * step)
         points = "center" if centred else "left" if boundary == "periodic" else "both"
     length = step * (x.size - (points == "both"))
     origin = x[0] - step / 2 * (points == "center")

@@ -1,0 +1,9 @@
+"""The labels that xarray and pandas give to data.
+
+One rule holds throughout: where both sides have labels, they are aligned by them, or refused.
+"""
+
+from numpyro_ino.labels.axes import axis_positions
+from numpyro_ino.labels.dimensions import Labels, align_parameters, parameter_names
+
+__all__ = ["Labels", "align_parameters", "axis_positions", "parameter_names"]
