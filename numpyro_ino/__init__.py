@@ -1,7 +1,6 @@
 """Infinitely wide neural operators as NumPyro distributions."""
 
 from numpyro_ino import datasets, plot
-from numpyro_ino.datasets import read
 from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sample_operator
 from numpyro_ino.distributions.flow import GradientFlow, gradient_flow
 from numpyro_ino.domains import Grid, Mesh
@@ -9,6 +8,7 @@ from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.finite import FiniteNO
 from numpyro_ino.inference.nuts import warm_nuts
 from numpyro_ino.inference.positive import keep_positive
+from numpyro_ino.io.readers.reader import read
 from numpyro_ino.kernels import (
     ELU,
     GELU,

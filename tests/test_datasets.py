@@ -8,7 +8,7 @@ from scipy.stats import ks_2samp
 from numpyro_ino import datasets
 from numpyro_ino.datasets import periodic
 
-NAMES = [name for name in datasets.__all__ if name != "read"]
+NAMES = datasets.__all__
 WALLED = {"darcy": "dirichlet", "poisson": "dirichlet", "heat": "open"}
 
 

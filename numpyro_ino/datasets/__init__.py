@@ -1,4 +1,4 @@
-"""Example data: seeded simulators, and a reader of benchmark files.
+"""Example data: seeded simulators.
 
 Each returns `(inputs, outputs, grid)`, with float64 NumPy arrays of shape `(n, *grid.shape)`.
 Those whose names start with `mesh_` return a `Mesh` as the grid.
@@ -9,7 +9,6 @@ from numpyro_ino.datasets.meshes import mesh_poisson, mesh_reaction_diffusion
 from numpyro_ino.datasets.periodic import burgers, kdv, kuramoto_sivashinsky, reaction_diffusion
 from numpyro_ino.datasets.shocks import burgers_shocks
 from numpyro_ino.datasets.walled import darcy, heat, poisson
-from numpyro_ino.io.readers import read
 
 __all__ = [
     "burgers",
@@ -23,5 +22,4 @@ __all__ = [
     "navier_stokes",
     "poisson",
     "reaction_diffusion",
-    "read",
 ]

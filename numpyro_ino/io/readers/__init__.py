@@ -1,9 +1,5 @@
 """Readers of training data.
 
-`formats` lists the arrays of a file, `layouts` says what their axes mean, `grids` places the
-points, and `reader` takes the selection.
+`formats` opens a file, and `missing` finds the entries that hold no data. `layouts` and `netcdf`
+say what each axis counts, as `fields`. `grids` places the points, and `reader` takes the selection.
 """
-
-from numpyro_ino.io.readers.reader import read
-
-__all__ = ["read"]

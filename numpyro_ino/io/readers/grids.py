@@ -1,115 +1,109 @@
-"""The grid of a file's points, and of those that a stride keeps."""
+"""The axes of a file's grid, and of the points that a stride keeps."""
 
-import warnings
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
+import cftime
 import numpy as np
+import xarray
 
-from numpyro_ino.checks import check_count
 from numpyro_ino.domains import Grid
 from numpyro_ino.domains.axis import Axis
+from numpyro_ino.domains.coordinates import POSITION_TOLERANCE
 from numpyro_ino.io.readers.fields import StoredAxis
+from numpyro_ino.io.readers.formats import DataFile, StoredArray
+from numpyro_ino.labels.axes import axis_positions, is_longitude
 
 
-def whole_grid(
-    stored: Sequence[StoredAxis], count: int, length: Any, boundary: Any, points: Any
-) -> tuple[Grid, list[range]]:
-    """Return the grid of all the points, and the order in which each stored axis runs along it.
-
-    `length`, `boundary` and `points` are those of `read`, and `count` the functions to be read.
-    """
-    given = {"length": length, "boundary": boundary, "points": points}
-    options = [_per_axis(name, value, len(stored)) for name, value in given.items()]
-    axes, orders = [], []
-    for axis, length, boundary, points in zip(stored, *options, strict=True):
-        boundary = boundary or axis.boundary
-        # An open axis merely ends at its last points, which says nothing of a period or of walls.
-        if (axis.boundary, axis.points) != ("open", "both") or boundary == "open":
-            points = points or axis.points
-        x = _coordinates(axis, count, required=length is None)
-        direction = -1 if x is not None and (np.diff(x) < 0).all() else 1
-        if x is None or length is not None:
-            length = 1.0 if length is None else length
-            grid = Grid(axis.size, length, boundary=boundary, points=points or "left")
-        else:
-            try:
-                grid = Grid.from_coordinates(x[::direction], boundary=boundary, points=points)
-            except ValueError as error:
+def whole_axis(
+    file: DataFile,
+    stored: StoredAxis,
+    size: int,
+    runs: int,
+    length: float | None,
+    boundary: str | None,
+    points: str | None,
+) -> tuple[Axis, np.ndarray]:
+    """Return the axis of all `size` points, and the index that puts them in order along it."""
+    order, x, points = np.arange(size), None, points or stored.points
+    if stored.coordinates:
+        try:
+            order, x, circle = _positions(file, stored.coordinates, stored.name, size, runs)
+            Grid.from_coordinates(x)
+        except ValueError as error:
+            if length is None:
                 raise ValueError(
-                    f"{axis.name!r} makes no grid. {error} Or give `length`, to take the points "
+                    f"{stored.name!r} makes no grid. {error} Or give `length`, to take the points "
                     "as evenly spaced."
                 ) from error
-        axes.append(grid.axes[0])
-        orders.append(range(axis.size)[::direction])
-    return Grid.from_axes(axes), orders
+        else:
+            boundary, points = boundary or (circle and "periodic"), points or circle
+    if not (boundary := boundary or stored.boundary):
+        raise ValueError(
+            f"{file.path} does not say what holds at the ends of its grid. Give `boundary=`: "
+            '"periodic", "dirichlet", "neumann", or "open" if you know of no condition.'
+        )
+    points = points or ("both" if boundary == "open" and stored.coordinates else None)
+    if x is not None and length is None:
+        return Grid.from_coordinates(x, boundary=boundary, points=points).axes[0], order
+    grid = Grid(size, 1 if length is None else length, boundary=boundary, points=points or "left")
+    return grid.axes[0], order
 
 
-def strided_grid(grid: Grid, stride: Any, keep_walls: bool) -> tuple[Grid, list[slice]]:
-    """Return the grid of the points that a stride keeps, and the slices that pick them."""
-    axes, slices = [], []
-    for position, step in enumerate(_per_axis("stride", stride, grid.ndim, "integer")):
-        step = check_count("stride", step, 1)
-        axis, start = _strided_axis(grid.axes[position], position, step)
-        if axis.boundary != grid.boundary[position]:
-            problem = f"A stride of {step} leaves cell centres unevenly placed between the walls"
-            remedy = 'Use an odd stride, or pass boundary="open".'
-            if keep_walls:
-                raise ValueError(f"{problem}. {remedy}")
-            warnings.warn(f'{problem}, so the grid is "open". {remedy}', stacklevel=3)
-        axes.append(axis)
-        slices.append(slice(start, None, step))
-    return Grid.from_axes(axes), slices
+def _positions(
+    file: DataFile, array: StoredArray, name: str, size: int, runs: int
+) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """Place the coordinates on a line, in the file's own units.
+
+    Returns:
+        The index that sorts them, their positions, and their kind of `points` if they are
+        longitudes that go round the globe.
+    """
+    if array.shape[-1:] != (size,) or len(array.shape) > 2 or size < 2:
+        raise ValueError(f"It has shape {array.shape}, for {size} points.")
+    selection = [*(range(min(runs, n)) for n in array.shape[:-1]), range(size)]
+    rows = np.atleast_2d(file.fetch(array, selection))
+    if not np.allclose(rows, rows[0], rtol=1e-6, atol=0, equal_nan=True):
+        raise ValueError("It differs from one run to the next.")
+    units, calendar = (str(array.attributes.get(key, "standard")) for key in ("units", "calendar"))
+    labels = xarray.DataArray(rows[0], attrs={"units": units})
+    order, x = axis_positions(labels, name)
+    with suppress(ValueError, OverflowError):  # Only dates tell that uneven steps are months.
+        days = axis_positions(cftime.num2date(x, units, calendar), name)[1]
+        x = np.interp(days, days[[0, -1]], x[[0, -1]])
+    step = np.ptp(x) / (size - 1)
+    for points, span in (("left", np.ptp(x) + step), ("both", np.ptp(x))):
+        if is_longitude(labels, name) and abs(span - 360) < POSITION_TOLERANCE * step:
+            return order, x, points
+    return order, x, None
 
 
-def _per_axis(name: str, value: Any, ndim: int, kind: str = "value") -> list[Any]:
-    values = list(value) if np.ndim(value) else [value] * ndim
-    if len(values) != ndim:
-        raise ValueError(f"`{name}` must be one {kind} or {ndim}, one per axis, not {value!r}.")
-    return values
-
-
-def _coordinates(axis: StoredAxis, count: int, required: bool) -> np.ndarray | None:
-    """Return the axis's coordinates, `(size,)`. Faulty ones raise if they are `required`."""
-    array = axis.coordinates
-    if array is None:
-        return None
-    if not array.real or array.shape[-1:] != (axis.size,) or len(array.shape) > 2:
-        fault = f"should hold {axis.size} numbers, one for each point, but has shape {array.shape}"
-    else:
-        rows = np.atleast_2d(array.take((slice(count),) * (len(array.shape) - 1)))
-        if np.allclose(rows, rows[0], rtol=1e-6, atol=0, equal_nan=True):
-            return rows[0]
-        fault = "differs from one function to the next, so they share no grid"
-    if required:
-        raise ValueError(f"{axis.name!r} {fault}. Give `length` to do without it.")
-    return None
-
-
-def _strided_axis(axis: Axis, position: int, step: int) -> tuple[Axis, int]:
-    """Return the axis of every `step`-th point, and the first point that it keeps."""
+def strided_axis(axis: Axis, step: int, keep_walls: bool) -> tuple[Axis, slice]:
+    """Return the axis of every `step`-th point, and the slice that picks them."""
+    every = slice(0, None, step)
     if step == 1:
-        return axis, 0
-    cells = axis.size - (axis.points == "both")
-    half_cell = axis.spacing / 2
+        return axis, every
+    cells, half_cell = axis.size - (axis.points == "both"), axis.spacing / 2
     if cells % step and axis.boundary == "open" and step < axis.size:
         # No wall or period holds the far end in place, so the axis ends at the last point kept.
-        steps = (axis.size - 1) // step
-        first = axis.origin + half_cell * (axis.points == "center")
-        return Axis(steps + 1, steps * step * axis.spacing, first, "open", "both"), 0
+        steps, first = (axis.size - 1) // step, float(axis.coordinates[0])
+        return Axis(steps + 1, steps * step * axis.spacing, first, "open", "both"), every
     if cells % step or step == cells:
         fitting = [s for s in range(1, min(cells, 10_000)) if cells % s == 0]
         raise ValueError(
-            f"A stride of {step} does not fit axis {position}, whose {axis.size} points make "
-            f"{cells} cells. The strides that fit are {fitting}."
+            f"A stride of {step} does not fit an axis whose {axis.size} points make {cells} "
+            f"cells. The strides that fit are {fitting}."
         )
     axis = replace(axis, size=axis.size - cells + cells // step)
     if axis.points != "center":
-        return axis, 0
+        return axis, every
     if axis.boundary == "periodic":
-        return replace(axis, origin=axis.origin + half_cell, points="left"), 0
-    # An odd stride keeps the middle of each group of cells; an even one has no middle.
-    if step % 2 == 0:
+        return replace(axis, origin=axis.origin + half_cell, points="left"), every
+    if step % 2 == 0:  # No point lies in the middle of an even number of cells.
+        if keep_walls and axis.boundary != "open":
+            raise ValueError(
+                f"A stride of {step} leaves cell centres unevenly placed between the walls. "
+                'Use an odd stride, or pass boundary="open".'
+            )
         axis = replace(axis, origin=axis.origin - half_cell, boundary="open")
-    return axis, (step - 1) // 2
+    return axis, slice((step - 1) // 2, None, step)

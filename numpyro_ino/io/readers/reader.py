@@ -1,28 +1,19 @@
 """From a file to inputs, outputs and a grid."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.domains import Grid
-from numpyro_ino.io.readers.blanks import check_blanks
-from numpyro_ino.io.readers.fields import (
-    CHANNEL,
-    FUNCTION,
-    TIME,
-    Field,
-    Request,
-    extent,
-    has_time,
-    take,
-)
-from numpyro_ino.io.readers.formats import open_file
-from numpyro_ino.io.readers.grids import strided_grid, whole_grid
-from numpyro_ino.io.readers.layouts import find_contents
+from numpyro_ino.io.readers.fields import RUN, TIME, Field, Request, Wanted, grid_roles, sizes
+from numpyro_ino.io.readers.formats import DataFile, open_file
+from numpyro_ino.io.readers.grids import strided_axis, whole_axis
+from numpyro_ino.io.readers.layouts import unnamed_contents
+from numpyro_ino.io.readers.netcdf import named_contents
 
 
 def read(
@@ -33,6 +24,7 @@ def read(
     times: Sequence[int] | None = None,
     inputs: str | Sequence[str] | None = None,
     outputs: str | Sequence[str] | None = None,
+    axes: str | Sequence[str] | None = None,
     ndim: int | None = None,
     time_axis: int | str | None = None,
     function_axis: str | None = None,
@@ -42,117 +34,136 @@ def read(
 ) -> tuple[np.ndarray, np.ndarray, Grid]:
     """Read `(inputs, outputs, grid)` from an HDF5, MATLAB, netCDF, PyTorch or `.npz` file.
 
-    The layouts of PDEBench, The Well, neuraloperator and the FNO paper are recognised, and so are
-    arrays named `x` and `y`, or `inputs` and `outputs`. A file that could mean two things raises
-    a `ValueError` that names the option which decides.
+    The layouts of PDEBench, The Well, neuraloperator and the FNO paper are known, and so are arrays
+    `(runs, *points)` named `x` and `y`, or `inputs` and `outputs`. For any other, name the `axes`.
 
     Args:
-        path: The file.
-        count: Read only the first `count` functions.
+        path: The file. Its suffix gives its format.
+        count: Read only the first `count` runs.
         stride: Keep every `stride`-th point; one value, or one per axis.
         times: Indices into the axis of times; by default the first and the last. The first is the
             input, unless `inputs` names an array without times. The others are the outputs, which
             have the channels of each time in turn.
-        inputs, outputs: The arrays' names. `outputs` alone may name `(n, times, *shape)`. In
-            netCDF, The Well and PDEBench's compressible flows, a list of names gives channels.
-        ndim: The number of axes of the grid, if the arrays' shapes leave that in doubt.
+        inputs, outputs: The arrays' names; several give channels. `outputs` alone may name
+            `(runs, times, *points)`.
+        axes: The arrays' axes in order, from `run`, `time`, `x`, `y`, `z` and `channel`. One string
+            serves all arrays, and a pair the inputs and the outputs.
+        ndim: The number of axes of the grid, if an axis may hold channels or points.
         time_axis: The outputs' axis of times, as in `-1`, or its name in netCDF.
-        function_axis: The netCDF dimension that counts the functions, if its name does not say so.
-        length, boundary, points: As in `Grid`, for the file's points before any stride. Unless
-            they or the layout differ, the grid is periodic, of length 1, with `"left"` points.
+        function_axis: The netCDF dimension that counts the runs, if its name does not say so.
+        length, boundary, points: As in `Grid`, for the file's points before any stride. `boundary`
+            is required unless the file or its source gives it. Without coordinates, the length is
+            1 and the points are `"left"`.
 
     Returns:
         The inputs and the outputs in float64, each of shape `(n, *grid.shape)` or with a last axis
-        of channels, and their grid. Values that the file marks as missing are NaN.
+        of channels, and their grid. Values that the file marks as missing or invalid are NaN.
 
     Examples:
         `read("1D_Burgers_Sols_Nu0.001.hdf5", count=100, stride=8, times=[0, 100, 200])` gives
         inputs `(100, 128)` and outputs `(100, 128, 2)`.
+
+        `read("wave.mat", outputs="p", axes="x time run", boundary="neumann")` maps each run's first
+        state to its last.
     """
     path = Path(path).expanduser()
-    ndim = None if ndim is None else check_count("ndim", ndim, 1)
-    request = Request(
-        _names(inputs), _names(outputs), ndim, function_axis, time_axis, times is not None
-    )
+    ndim = None if ndim is None else check_count("ndim", ndim)
+    if axes is not None and (time_axis, function_axis) != (None, None):
+        raise ValueError("`axes` names every axis. Leave out `time_axis` and `function_axis`.")
+    names = _names(inputs), _names(outputs)
+    request = Request(*names, axes, ndim, function_axis, time_axis, times is not None)
     with open_file(path) as file:
-        contents = find_contents(file, request)
-        sources, targets = contents.inputs, contents.outputs
-        held = extent(sources + targets, FUNCTION)
-        if count is not None and check_count("count", count, 1) > held:
+        contents = named_contents if file.format == "netcdf" else unnamed_contents
+        sources, targets, stored = contents(file, request)
+        size = sizes(sources + targets)
+        if ndim not in (None, len(stored)):
+            raise file.refusal(f"Its grid has {len(stored)} axes. Drop `ndim`, or give `axes`.")
+        held = size.get(RUN, 1)
+        if (count := held if count is None else check_count("count", count)) > held:
             raise ValueError(f"`count` is {count}, but {path} holds {held} functions.")
-        functions = range(count or held)
-
-        if contents.caveat and boundary is None:
-            warnings.warn(contents.caveat, stacklevel=2)
-        grid, orders = whole_grid(contents.axes, len(functions), length, boundary, points)
-        grid, slices = strided_grid(grid, stride, keep_walls=boundary is not None)
-        kept = [order[part] for order, part in zip(orders, slices, strict=True)]
-
         # A layout's own array of inputs gives way when `times` alone asks for another.
-        if has_time(targets) and request.times_given and not (request.inputs or has_time(sources)):
-            sources = ()
+        if times is not None and TIME in size and TIME not in sizes(sources) and not inputs:
+            sources = []
         before, after = _split_times(times, sources, targets)
-        if sources:
-            first = take(sources, functions, before, kept)
-            last = take(targets, functions, after, kept)
-        else:  # One pass over the file gives both.
-            first, last = np.split(take(targets, functions, before + after, kept), [1], axis=1)
-        check_blanks("outputs", targets, last[:, np.argmax(after)], max(after), kept)
-        if sources and not has_time(sources):
-            check_blanks("inputs", sources, first[:, 0], 0, kept)
-    return (
-        _as_channels(first, sources or targets, contents.keep_channel),
-        _as_channels(last, targets, contents.keep_channel),
-        grid,
-    )
+
+        given = {"stride": stride, "length": length, "boundary": boundary, "points": points}
+        options = [_per_axis(name, value, len(stored)) for name, value in given.items()]
+        grid, wanted = [], Wanted({RUN: np.arange(count), TIME: before})
+        for role, known, step, *chosen in zip(grid_roles(size), stored, *options, strict=True):
+            axis, order = whole_axis(file, known, size[role], count, *chosen)
+            axis, part = strided_axis(axis, check_count("stride", step), keep_walls=bool(chosen[1]))
+            grid.append(axis)
+            wanted[role] = order[part]
+        last = _functions(file, targets, wanted | {TIME: after}, may_be_blank=False)
+        at_rest = TIME in sizes(sources or targets)  # as a first state often is
+        return _functions(file, sources or targets, wanted, at_rest), last, Grid.from_axes(grid)
 
 
 def _names(names: str | Sequence[str] | None) -> tuple[str, ...]:
     return () if names is None else (names,) if isinstance(names, str) else tuple(names)
 
 
+def _per_axis(name: str, value: Any, ndim: int) -> list[Any]:
+    values = list(value) if np.ndim(value) else [value] * ndim
+    if len(values) != ndim:
+        raise ValueError(f"`{name}` must be one value, or one for each of {ndim} axes: {value!r}.")
+    return values
+
+
 def _split_times(
     times: Sequence[int] | None, sources: Sequence[Field], targets: Sequence[Field]
-) -> tuple[list[int], list[int]]:
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the times of the inputs and of the outputs; `[0]` for those that have none."""
-    available = extent([*sources, *targets], TIME)
-    if not has_time(targets):
-        if has_time(sources) and times is None:
-            raise ValueError(
-                f"The inputs have {available} times, and the outputs none. Choose the inputs' "
-                "with `times`, as in times=[0]."
-            )
-        if times is not None and not has_time(sources):
-            raise ValueError(
-                f"Outputs of shape {targets[0].array.shape} have no axis of times. "
-                "Leave `times` out."
-            )
-        return ([0] if times is None else _indices(times, available)), [0]
-    if sources and not has_time(sources):
-        return [0], _indices([-1] if times is None else times, available)
-    chosen = [0, -1] if times is None else times
-    if min(np.size(chosen), available) < 2:
-        raise ValueError(
-            f"An input and an output need two times, but {np.size(chosen)} of the file's "
-            f"{available} were chosen. Give more `times`, or name an array of `inputs`."
-        )
-    first, *rest = _indices(chosen, available)
-    return [first], rest
-
-
-def _indices(times: Sequence[int], available: int) -> list[int]:
-    chosen = np.atleast_1d(times)
+    first, last = (TIME in sizes(side) for side in (sources or targets, targets))
+    available, none = sizes([*sources, *targets]).get(TIME, 0), np.array([0])
+    if not available and (times is not None or not sources):
+        raise ValueError("The arrays have no axis of times. Name `inputs=`, and leave `times` out.")
+    if not available:
+        return none, none
+    if not last and times is None:
+        raise ValueError(f"Only the inputs have times, {available} of them. Choose with `times`.")
+    chosen = np.atleast_1d(([0, -1] if first else [-1]) if times is None else times)
     integers = chosen.ndim == 1 and chosen.size > 0 and chosen.dtype.kind in "iu"
     if not integers or not all(-available <= time < available for time in chosen.tolist()):
         raise ValueError(
             f"`times` must be integer indices into the file's {available} times, not {times!r}."
         )
-    return [time % available for time in chosen.tolist()]
+    chosen = chosen.astype(int) % available
+    if not (first and last):
+        return (chosen, none) if first else (none, chosen)
+    if min(len(chosen), available) < 2:
+        raise ValueError(
+            f"An input and an output need two times, but {len(chosen)} of the file's {available} "
+            "were chosen. Give more `times`, or name an array of `inputs`."
+        )
+    return chosen[:1], chosen[1:]
 
 
-def _as_channels(values: np.ndarray, fields: Sequence[Field], keep_channel: bool) -> np.ndarray:
-    """Turn `(n, times, *shape, channels)` into `(n, *shape[, times × channels])`."""
-    values = np.array(np.moveaxis(values, 1, -2), order="C")
-    values = values.reshape(*values.shape[:-2], -1)
-    keep = values.shape[-1] > 1 or (keep_channel and fields[0].roles[-1] == CHANNEL)
-    return values if keep else values[..., 0]
+def _functions(
+    file: DataFile, fields: Sequence[Field], wanted: Wanted, may_be_blank: bool
+) -> np.ndarray:
+    """Read fields as `(runs, *points)`, with a last axis if times and channels make several."""
+    values = np.concatenate([field.take(file, wanted) for field in fields], axis=-1, dtype=float)
+    if not may_be_blank and _ends_blank(file, fields, wanted, values):
+        raise ValueError(
+            f"{file.path} looks incomplete: it ends in runs that are {fields[0].array.blank:g} "
+            "everywhere, as HDF5 gives for rows that were never written. Lower `count`, choose "
+            "earlier `times`, or if the values are real, save them with numpy.savez."
+        )
+    values = np.moveaxis(values, 1, -2).reshape(len(values), *values.shape[2:-1], -1)
+    return np.ascontiguousarray(values if values.shape[-1] > 1 else values[..., 0])
+
+
+def _ends_blank(
+    file: DataFile, fields: Sequence[Field], wanted: Wanted, values: np.ndarray
+) -> bool:
+    """Whether the last run read and the file's last both hold nothing but HDF5's fill value."""
+    array, size, latest = fields[0].array, sizes(fields), wanted[TIME].argmax()
+    chunks = dict(zip(fields[0].roles, array.chunks, strict=False))
+    if chunks.get(RUN, 1) == chunks.get(TIME, 1) == 1 or (values[-1, latest] != array.blank).any():
+        return False
+    # Space is set aside at the first write, so an array that is blank throughout was written so.
+    if TIME not in size and (values == array.blank).all():
+        return False
+    last = wanted | {RUN: np.array([size.get(RUN, 1) - 1]), TIME: wanted[TIME][[latest]]}
+    return all((field.take(file, last) == array.blank).all() for field in fields)
