@@ -196,17 +196,55 @@ def test_each_format_keeps_the_cells_and_the_values(tmp_path, name, kind, ending
     close([found.point_data[f"mean_field_{x}"] for x in ("wall_shear", "p")], U[0].T)
     close(found.points[:, : mesh.points.shape[1]], mesh.points)
     cells = np.arange(NODES)[:, None] if mesh.cells is None else mesh.cells
-    np.testing.assert_array_equal(found.cells_dict[kind], cells)
+    np.testing.assert_array_equal(np.sort(found.cells_dict[kind]), np.sort(cells))
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["plane", "solid"])
+def test_simplices_are_written_with_positive_volumes(tmp_path, name):
+    mesh = MESHES[name]
+    mixed = np.where(
+        np.arange(len(mesh.cells))[:, None] % 2,
+        mesh.cells,
+        mesh.cells[:, [1, 0, 2, 3][: mesh.dimension + 1]],
+    )
+    corners = mesh.points[
+        written(tmp_path / "a.vtu", ino.Mesh(mesh.points, mixed), F[0]).cells[0].data
+    ]
+    assert np.linalg.det(corners[:, 1:] - corners[:, :1]).min() > 0
+
+
+def test_another_files_h5_is_left_alone(tmp_path):
+    (data := tmp_path / "runs.h5").write_bytes(b"training data")
+    close(written(tmp_path / "runs.xdmf", MESHES["plane"], F[0]).point_data["mean"], F[0])
+    assert data.read_bytes() == b"training data"
+
+
+@pytest.mark.parametrize("ending", ["vtu", "vtk", "xdmf", "msh", "med", "avs", "tec", "ply"])
+def test_a_write_that_runs_out_of_space_leaves_the_old_file(tmp_path, ending):
+    resource = pytest.importorskip("resource")
+    path, limits = tmp_path / f"a.{ending}", resource.getrlimit(resource.RLIMIT_FSIZE)
+    written(path, MESHES["plane"], F[0])
+    old, data = path.read_bytes(), xarray.Dataset({"mean": ("node", F[1])})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(old) - 50, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large|written"):
+            write_fields(path, MESHES["plane"], data, 0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 @pytest.mark.parametrize(
     ("shape", "kind", "count"),
     [((4,), "line", 3), ((4, 3), "quad", 6), ((4, 3, 2), "hexahedron", 6), ((4, 1, 3), "quad", 6)],
 )
-def test_a_grid_is_written_as_boxes_at_its_labels(tmp_path, shape, kind, count):
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_grid_is_written_as_upright_boxes_at_its_labels(tmp_path, shape, kind, count, step):
     grid = ino.Grid(shape)
     labels = {f"axis{k}": 10.0 + np.arange(size) for k, size in enumerate(shape)}
-    found = written(tmp_path / "grid.vtu", grid, np.indices(shape)[0], **labels)
+    labels["axis0"] = labels["axis0"][::step]
+    found = written(tmp_path / "grid.vtu", grid, np.indices(shape)[0][::step], **labels)
     close(found.point_data["mean"], found.points[:, 0] - 10)
     corners = found.points[found.cells_dict[kind]][..., np.flatnonzero(np.array(shape) > 1)]
     square = [(0, 0), (1, 0), (1, 1), (0, 1)]

@@ -3,6 +3,9 @@
 import itertools
 import os
 import re
+import shutil
+import tempfile
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +31,22 @@ _SIMPLICES = ("vertex", "line", "triangle", "tetra")
 _BOXES = ("vertex", "line", "quad", "hexahedron")
 # A hexahedron's corners in VTK's order. The first four make a quadrilateral, and two a segment.
 _CORNERS = np.array([(x, y, z) for z in (0, 1) for x, y in ((0, 0), (1, 0), (1, 1), (0, 1))])
+# For each kind of cell, the corners that its axes lead to from the first, and its mirror image.
+_ORIENTATIONS = {
+    "vertex": ([], [0]),
+    "line": ([1], [1, 0]),
+    "triangle": ([1, 2], [0, 2, 1]),
+    "quad": ([1, 3], [1, 0, 3, 2]),
+    "tetra": ([1, 2, 3], [0, 2, 1, 3]),
+    "hexahedron": ([1, 3, 4], [1, 0, 3, 2, 5, 4, 7, 6]),
+}
 
 
 def write_fields(path: str | os.PathLike, domain: Domain, data: xarray.Dataset, batch: int) -> None:
     """Write each function and channel of each variable in `data` as one array of point data.
 
     The variables have `batch` leading dimensions, then those of `domain`, then any of channels.
+    Only `path` is written, and if that fails it is as it was.
     """
     import meshio
 
@@ -49,9 +62,33 @@ def write_fields(path: str | os.PathLike, domain: Domain, data: xarray.Dataset, 
         point_data |= {f"{name}{ending}": row for ending, row in zip(endings, rows, strict=True)}
     points = domain.nodes if isinstance(domain, Mesh) else _grid_points(domain, data, space)
     points = np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
-    meshio.write(
-        path, meshio.Mesh(points, [(kind, cells.astype(np.int32))], point_data), file_format
+    mesh = meshio.Mesh(
+        points, [(kind, _oriented(kind, cells, points).astype(np.int32))], point_data
     )
+    if not (path := path.resolve()).parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to write in. Create it first.")
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        if file_format == "xdmf":  # whose arrays would otherwise replace any .h5 of the same name
+            meshio.xdmf.write(draft, mesh, data_format="XML")
+        elif file_format == "med":  # HDF5 may hide a failed write, so it writes to memory.
+            meshio.med.write(buffer := BytesIO(), mesh)
+            draft.write_bytes(buffer.getvalue())
+        else:
+            meshio.write(draft, mesh, file_format)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+
+
+def _oriented(kind: str, cells: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """`cells` with positive volumes. Those of a curved surface keep the side that they face."""
+    axes, mirrored = _ORIENTATIONS[kind]
+    points = points[:, np.ptp(points, axis=0) > 0]
+    if points.shape[1] != len(axes):
+        return cells
+    inverted = np.linalg.det(points[cells[:, axes]] - points[cells[:, :1]]) < 0
+    return np.where(inverted[:, None], cells[:, mirrored], cells)
 
 
 def _format(path: Path, kind: str) -> str:
