@@ -72,3 +72,33 @@ def local_filter(mesh, radius, lengthscale, nu, nodes=slice(None)):
 def erf(c):
     scale = np.sqrt(1 + 2 * np.einsum("ixix->ix", c))
     return 2 / np.pi * np.arcsin(2 * c / np.multiply.outer(scale, scale))
+
+
+def lattice(*axes):
+    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes)).astype(float)
+
+
+def boxes(*axes):
+    """A lattice, and its segments, quadrilaterals or hexahedra with corners in VTK's order."""
+    corners = np.array([(x, y, z) for z in (0, 1) for x, y in ((0, 0), (1, 0), (1, 1), (0, 1))])
+    shape, count = tuple(map(len, axes)), len(axes)
+    firsts = lattice(*(np.arange(size - 1) for size in shape)).astype(int)
+    indices = firsts[:, None] + corners[: 2**count, :count]
+    return lattice(*axes), np.ravel_multi_index(np.moveaxis(indices, -1, 0), shape)
+
+
+def simplices(*axes):
+    """A lattice, with each box split round its diagonal."""
+    points, cells = boxes(*axes)
+    parts = {
+        1: [(0, 1)],
+        2: [(0, 1, 2), (0, 2, 3)],
+        3: [(0, 6, *x) for x in ((1, 2), (2, 3), (3, 7), (7, 4), (4, 5), (5, 1))],
+    }
+    return points, cells[:, parts[len(axes)]].reshape(-1, len(axes) + 1)
+
+
+def on_walls(points):
+    """True on the sides of the bounding box."""
+    lower, upper, spanned = points.min(0), points.max(0), np.ptp(points, axis=0) > 0
+    return (spanned & (np.isclose(points, lower) | np.isclose(points, upper))).any(1)

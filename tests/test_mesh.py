@@ -115,9 +115,6 @@ def test_a_file_with_mixed_cells_and_an_unused_node(tmp_path):
     assert (len(mesh.cells), round(mesh.volume, 9)) == (3, 1.5)
     with pytest.raises(ValueError, match="file_nodes"):
         ino.InfiniteNO(KERNEL, np.ones((2, 6)), mesh)
-    meshio.write_points_cells(path, points, [("triangle6", [range(6)])])
-    with pytest.raises(ValueError, match="triangle6"):
-        ino.Mesh.from_file(path)
     path.write_text("no mesh")
     with pytest.raises(ValueError, match="cannot read"):
         ino.Mesh.from_file(path)

@@ -17,8 +17,9 @@ from numpyro_ino.io.schema import SCHEMA, Row
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.residual import Residual
 
-# The tag of a mesh, which is no dataclass. Its stored names are the arguments of `_mesh`.
-_MESH = "Mesh"
+# The tags of a mesh, which is no dataclass. Its stored names are the arguments of `_mesh`. The tag
+# says by which rules its Laplacian and its eigenpairs follow from them: see `Geometry.first_rules`.
+_FIRST_MESH, _MESH = "Mesh", "Mesh2"
 
 
 class UnknownNameError(Exception):
@@ -38,7 +39,8 @@ def encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         # Its arrays are named by their content, so that a file holds them once.
         own = encode(_mesh_fields(value), f"mesh.{value.geometry.digest[:16]}", arrays)
         fixed = encode(np.flatnonzero(value.fixed) if value.fixed.any() else None, name, arrays)
-        return {"class": _MESH, "items": own["items"] | {"fixed": fixed}}
+        tag = _FIRST_MESH if value.geometry.first_rules else _MESH
+        return {"class": tag, "items": own["items"] | {"fixed": fixed}}
     if isinstance(value, tuple | list):
         return [encode(entry, f"{name}.{k}", arrays) for k, entry in enumerate(value)]
     if isinstance(value, dict):
@@ -68,8 +70,8 @@ def decode(description: Any, arrays: dict[str, np.ndarray]) -> Any:
     items = {key: decode(entry, arrays) for key, entry in description["items"].items()}
     if "class" not in description:
         return items
-    if description["class"] == _MESH:
-        return _mesh(**items)
+    if description["class"] in (_FIRST_MESH, _MESH):
+        return _mesh(description["class"] == _FIRST_MESH, **items)
     if description["class"] not in SCHEMA:
         raise UnknownNameError(description["class"])
     return build(SCHEMA[description["class"]], items)
@@ -120,14 +122,19 @@ def _mesh_fields(mesh: Mesh) -> dict[str, Any]:
 
 
 def _mesh(
-    fixed: Any, eigenpairs: int, points: Any = None, cells: Any = None, stiffness: Any = None
+    first_rules: bool,
+    fixed: Any,
+    eigenpairs: int,
+    points: Any = None,
+    cells: Any = None,
+    stiffness: Any = None,
 ) -> Mesh:
     if stiffness is None:
-        geometry = Geometry.of(points, cells)
+        geometry = Geometry.of(points, cells, None, first_rules)
     else:
         matrix = sparse.csr_array((stiffness[0], stiffness[1:]))
         matrix.eliminate_zeros()
-        geometry = Geometry.of_graph(matrix)
+        geometry = Geometry.of_graph(matrix, first_rules)
     mask = None if fixed is None else np.isin(np.arange(len(geometry.points)), fixed)
     return Mesh.from_geometry(geometry, mask, eigenpairs)
 

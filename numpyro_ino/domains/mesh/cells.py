@@ -1,81 +1,65 @@
-"""Checks on the points and cells that users give, and the cells' elementary geometry."""
+"""The elementary geometry of points and simplices."""
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
+from scipy import sparse
+from scipy.spatial import KDTree
 
-CELL_NAMES = {1: "segment", 2: "triangle", 3: "tetrahedron"}
-# A cell is flat if its volume is below this share of the cube on its longest edge.
-_FLAT_CELL = 1e-12
 # Points lie in a plane if they leave it by less than this share of their extent, as float32 does.
 _FLAT_POINTS = 1e-6
+# Single precision, or six digits of text, move a coordinate by less than this share of its size.
+_ROUNDING = 2.0**-20
 
 
-def checked_points(points: Any) -> np.ndarray:
-    """Finite, distinct points, `(m, d)`."""
-    try:
-        array: np.ndarray = np.ma.filled(np.ma.asarray(points, float), np.nan).copy()
-    except (TypeError, ValueError):
-        raise TypeError("points must be a rectangular array of numbers, (m, d).") from None
-    array = array[:, None] if array.ndim == 1 else array
-    if array.ndim != 2 or not array.size or array.shape[1] > 3:
-        transposed = array.ndim == 2 and 0 < len(array) <= 3 < array.shape[1]
-        remedy = "Pass points.T." if transposed else "For nodes in no space, use Mesh.from_graph."
-        raise ValueError(
-            f"points has shape {array.shape}, but must be (m, d) with d from 1 to 3, or (m,). "
-            + remedy
-        )
-    if not (finite := np.isfinite(array).all(1)).all():
-        raise ValueError(
-            f"{np.sum(~finite)} points have NaN or infinite coordinates, the first at node "
-            f"{finite.argmin()}. Repair them, or remove those nodes with their cells and values."
-        )
-    array += 0.0  # which turns -0.0 into 0.0
-    _, first, inverse = np.unique(array, axis=0, return_index=True, return_inverse=True)
-    if len(first) < len(array):
-        later = np.argmax(first[inverse] != np.arange(len(array)))
-        raise ValueError(
-            f"{len(array) - len(first)} nodes repeat another's coordinates: node {later} is at "
-            f"node {first[inverse[later]]}. Merge them with `points, kept, new = np.unique(points, "
-            "axis=0, return_index=True, return_inverse=True)`, and pass new[cells] and "
-            "values[:, kept]. If they are the two sides of a crack, move them slightly apart."
-        )
-    return array
+class Simplices:
+    """Cells, with what it takes to find points in them.
+
+    Attributes:
+        corners: `(cells, corners, d)`.
+        slopes: The gradient of each barycentric coordinate, `(cells, corners, d)`.
+        heights: Of each corner over the opposite facet, `(cells, corners)`.
+        centres, radii: Balls that hold the cells.
+    """
+
+    def __init__(self, points: np.ndarray, cells: np.ndarray) -> None:
+        self.corners = points[cells]
+        slopes = np.linalg.pinv(self.corners[:, 1:] - self.corners[:, :1]).mT
+        self.slopes = np.concatenate([-slopes.sum(1, keepdims=True), slopes], axis=1)
+        self.heights = 1 / np.linalg.norm(self.slopes, axis=-1)
+        self.centres = self.corners.mean(1)
+        self.radii = np.linalg.norm(self.corners - self.centres[:, None], axis=-1).max(1)
+
+    def near(
+        self, targets: np.ndarray, margin: np.ndarray | float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The pairs of a cell and a target that is within the `margin` of the cell's ball."""
+        return pairs(KDTree(targets).query_ball_point(self.centres, self.radii + margin))
+
+    def locate(self, cells: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each target's barycentric coordinates in its cell, and how far off its plane it is."""
+        shares = np.vecdot(self.slopes[cells], (targets - self.corners[cells, 0])[:, None])
+        shares[:, 0] += 1
+        return shares, self.distances(cells, shares, targets)
+
+    def distances(self, cells: np.ndarray, shares: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """From each target to the point of its cell with these barycentric coordinates."""
+        offsets = self.corners[cells] - targets[:, None]
+        return np.linalg.norm(np.einsum("tk,tkd->td", shares, offsets), axis=-1)
 
 
-def checked_cells(cells: Any, points: np.ndarray) -> np.ndarray:
-    """Distinct simplices `(cells, corners)`, which have some volume and use every point."""
-    cells, size = _as_indices(cells), len(points)
-    if cells.min() == 1 and cells.max() == size:
-        raise ValueError(
-            f"cells counts the nodes from 1 to {size}, as MATLAB and Fortran do. Pass cells - 1."
-        )
-    if cells.min() < 0 or cells.max() >= size:
-        wrong = cells.min() if cells.min() < 0 else cells.max()
-        raise ValueError(
-            f"cells has the index {wrong}, which is out of range for {size} points. Give indices "
-            "into points, counted from 0. If it pads rows of mixed cell types, split those cells "
-            "into triangles or tetrahedra."
-        )
-    if unused := sorted(set(range(size)) - set(np.unique(cells).tolist())):
-        raise ValueError(
-            f"{len(unused)} nodes are unused by any cell, the first being node {unused[0]}. Drop "
-            "them with `kept, new = np.unique(cells, return_inverse=True)`, and pass points[kept], "
-            "new.reshape(cells.shape) and values[:, kept]. Mesh.from_file has drop_unused=True."
-        )
-    first = np.sort(np.unique(np.sort(cells), axis=0, return_index=True)[1])
-    _check_kind(cells[first], flattened(points).shape[1])
-    dimension, corners = cells.shape[1] - 1, points[cells]
-    flat = volumes(corners) <= _FLAT_CELL * longest_edges(corners) ** dimension
-    if flat.any():
-        measure = {1: "length", 2: "area", 3: "volume"}[dimension]
-        raise ValueError(
-            f"{flat.sum()} cells have no {measure}, the first being the {CELL_NAMES[dimension]} "
-            f"{flat.argmax()}, with the nodes {cells[flat.argmax()].tolist()}. Remove those cells."
-        )
-    return cells[first]
+def pairs(lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry of some `lists` of indices, its list's number and itself."""
+    entries = np.fromiter(itertools.chain.from_iterable(lists), int)
+    return np.arange(len(lists)).repeat(np.fromiter(map(len, lists), int)), entries
+
+
+def rounding(points: np.ndarray) -> float:
+    """How far apart rounding may have put two copies of a point."""
+    size, single = np.abs(points).max(), (points == points.astype(np.float32)).all()
+    # Coordinates that are far from the origin are stored with the digits that they need.
+    return _ROUNDING * float(size if single else min(size, 10 * np.ptp(points, axis=0).max()))
 
 
 def flattened(points: np.ndarray) -> np.ndarray:
@@ -106,45 +90,25 @@ def longest_edges(corners: np.ndarray) -> np.ndarray:
     return np.max([np.linalg.norm(a - b, axis=1) for a, b in pairs], axis=0)
 
 
+def facets_of(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The facet opposite each corner `(cells, corners, corners - 1)`, and a number for each.
+
+    Equal facets have equal numbers.
+    """
+    facets = np.sort([np.delete(cells, k, axis=1) for k in range(cells.shape[1])]).swapaxes(0, 1)
+    numbers = np.zeros(cells.size, np.int64)
+    for column in facets.reshape(cells.size, -1).T:
+        numbers = np.unique(numbers * (cells.max() + 1) + column, return_inverse=True)[1]
+    return facets, numbers.reshape(cells.shape)
+
+
 def outer_facets(cells: np.ndarray) -> np.ndarray:
     """The ends, edges or faces that belong to one cell only, `(facets, corners - 1)`."""
-    facets = np.concatenate([np.delete(cells, k, axis=1) for k in range(cells.shape[1])])
-    distinct, counts = np.unique(np.sort(facets), axis=0, return_counts=True)
-    return distinct[counts == 1]
+    facets, numbers = facets_of(cells)
+    return facets[np.bincount(numbers.ravel())[numbers] == 1]
 
 
-def _as_indices(cells: Any) -> np.ndarray:
-    try:
-        array = np.asarray(cells, float)
-    except (TypeError, ValueError):
-        raise ValueError(
-            "cells must be one array, with cells of one type: its rows differ in length, or are "
-            "no numbers. Of mixed cell types, keep those of the highest dimension and split "
-            "quadrilaterals into triangles, as Mesh.from_file does."
-        ) from None
-    if array.ndim != 2 or not array.size or array.shape[1] - 1 not in CELL_NAMES:
-        transposed = array.ndim == 2 and len(array) - 1 in CELL_NAMES
-        raise ValueError(
-            f"cells has shape {array.shape}, but must be (cells, 2), (cells, 3) or (cells, 4), for "
-            "segments, triangles or tetrahedra. "
-            + ("Pass cells.T." if transposed else "Split other cells, or leave cells out.")
-        )
-    if not (np.isfinite(array) & (array == np.round(array))).all():
-        raise ValueError("cells must hold whole numbers: each corner's index into points.")
-    return array.astype(np.int64)
-
-
-def _check_kind(cells: np.ndarray, dimensions: int) -> None:
-    count, corners = cells.shape
-    share_no_face = corners == 4 and count > 2 and len(outer_facets(cells)) == 4 * count
-    if corners == 4 and (dimensions == 2 or share_no_face):
-        raise ValueError(
-            "cells of four nodes are tetrahedra, but these have no volume or share no face, and so "
-            "seem to be quadrilaterals. Split each into two triangles: "
-            "np.r_[cells[:, :3], cells[:, [0, 2, 3]]]."
-        )
-    if corners - 1 > dimensions:
-        raise ValueError(
-            f"The points lie on a line, so cells of {corners} nodes have no area. Give segments, "
-            "or leave cells out."
-        )
+def for_csgraph(matrix: sparse.csr_array) -> sparse.csr_array:
+    """`matrix` with 32-bit indices, the only ones that `csgraph` takes before SciPy 1.17."""
+    indices = (x.astype(np.int32) for x in (matrix.indices, matrix.indptr))
+    return sparse.csr_array((matrix.data, *indices), matrix.shape)

@@ -1,78 +1,159 @@
-"""The Laplacian of a point cloud, which may sample a curve, a surface or a volume."""
+"""Cells for a point cloud, which may sample a curve, a surface or a volume.
+
+A saved cloud holds only its points. To change these cells, give it a new tag in `io/encoding.py`.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import minimum_spanning_tree
-from scipy.spatial import Delaunay, KDTree
+from scipy.spatial import ConvexHull, Delaunay, KDTree
 
-from numpyro_ino.domains.mesh import laplacian
-from numpyro_ino.domains.mesh.cells import longest_edges, volumes
-from numpyro_ino.domains.mesh.laplacian import Laplacian
+from numpyro_ino.domains.mesh.cells import for_csgraph, longest_edges, volumes
+from numpyro_ino.domains.mesh.dimension import NEIGHBOURS, dimension_of, even_frame
 
-# A point's neighbourhood, from which the dimension and the local spacing are read.
-_NEIGHBOURS = 10
-# A direction counts if typical neighbourhoods spread along it by this share of their widest spread.
-_SPREAD = 0.3
-# A cell may span this many times the radius of its corners' neighbourhoods.
-_LONGEST_CELL = 2
+# A shear this small decides the diagonals of a lattice's boxes, and all in the same way.
+_SHEAR = 1e-5
+# The cells on the far side of a point may be so many times smaller than one that is kept.
+_GROWTH = 2.5
+# A sliver has less than this share of the volume of the largest cell at each of its corners.
+_SLIVER = 1e-3
+# On a surface, a point's neighbours are sought among so many of the nearest, as few as will do.
+_SEARCHES = 32, 128, 512, 4096
+_PAIRS_AT_ONCE = 2**20
 
 
-def of_cloud(points: np.ndarray) -> Laplacian:
-    """That of the curve, the surface or the volume which the distinct `points` sample."""
-    if len(points) < 2:
-        return Laplacian(sparse.csr_array((1, 1)), np.ones(1), 0)
+class Cover(NamedTuple):
+    """Simplices `(cells, corners)` that cover a region once, if each counts with its share."""
+
+    cells: np.ndarray
+    shares: np.ndarray | float = 1.0
+
+
+def cover(points: np.ndarray) -> Cover:
+    """Cover the region that the distinct `points` sample. They span all their coordinates."""
+    size = len(points)
+    if size < 2:
+        return Cover(np.zeros((1, 1), int))
     # Ties among neighbours are broken by position, so that the nodes' order makes no difference.
     order = np.lexsort(points.T)
-    points, back = points[order], np.argsort(order)
-    distances, near = KDTree(points).query(points, min(_NEIGHBOURS, len(points)))
-    spreads = np.linalg.svd(points[near] - points[near].mean(1, keepdims=True), compute_uv=False)
-    dimension = np.sum(np.median(spreads / spreads[:, :1], axis=0) > _SPREAD)
     if points.shape[1] == 1:
-        own = laplacian.of_cells(points, np.c_[: len(points) - 1, 1 : len(points)])
-    elif dimension == 1 or len(points) < _NEIGHBOURS:
-        own = laplacian.of_cells(points, _curve(points))
-    elif dimension == 2:
-        own = _of_surface(points)
-    else:
-        own = laplacian.of_cells(points, _tetrahedra(points, distances[:, -1]))
-    return Laplacian(own.stiffness[back][:, back], own.weights[back], own.dimension)
+        return Cover(np.c_[order[:-1], order[1:]])
+    points = points[order] - points[order].mean(0)
+    even = even_frame(points)
+    if (dimension := dimension_of(even)) == 1:
+        return Cover(order[curve(points)])
+    cells, shares = _solid(even) if dimension == points.shape[1] else _surface(points)
+    if (alone := np.bincount(cells.ravel(), minlength=size) == 0).any():
+        raise ValueError(
+            f"{alone.sum()} points of the cloud cannot be joined to the others, the first being "
+            f"node {order[alone].min()}. Drop points that stray or nearly repeat, or give cells."
+        )
+    return Cover(order[cells], shares)
 
 
-def _curve(points: np.ndarray) -> np.ndarray:
+def curve(points: np.ndarray) -> np.ndarray:
     """The shortest segments that join the points, and one more between ends that nearly meet."""
     size = len(points)
-    distances, near = KDTree(points).query(points, min(3 * _NEIGHBOURS, size))
+    distances, near = KDTree(points).query(points, min(3 * NEIGHBOURS, size))
     lengths = sparse.csr_array(
         (distances.ravel(), (np.repeat(np.arange(size), near.shape[1]), near.ravel())), (size, size)
     )
-    tree = minimum_spanning_tree(lengths).tocoo()
+    tree = minimum_spanning_tree(for_csgraph(lengths)).tocoo()
     segments = np.c_[tree.row, tree.col]
     ends = np.flatnonzero(np.bincount(segments.ravel()) == 1)
-    if size < _NEIGHBOURS:
+    if size < NEIGHBOURS:
         return segments
     gaps, other = (x[:, 1] for x in KDTree(points[ends]).query(points[ends], 2))
-    closing = (other[other] == np.arange(len(ends))) & (gaps <= _LONGEST_CELL * tree.data.max())
+    closing = (other[other] == np.arange(len(ends))) & (gaps <= 2 * tree.data.max())
     segments = np.r_[segments, np.c_[ends, ends[other]][closing]]
     return np.unique(np.sort(segments), axis=0)
 
 
-def _of_surface(points: np.ndarray) -> Laplacian:
-    """Sharp and Crane's Laplacian, from a triangulation round each point."""
-    import robust_laplacian
-
-    in_space = np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
-    neighbours = min(3 * _NEIGHBOURS // 2, len(points) - 1)
-    stiffness, mass = robust_laplacian.point_cloud_laplacian(in_space, n_neighbors=neighbours)
-    return Laplacian(sparse.csr_array(stiffness), mass.diagonal(), 2)
+def _solid(points: np.ndarray) -> Cover:
+    """Delaunay's cells, for points that fill a part of their plane or space."""
+    hull = Delaunay(points - _SHEAR * points.sum(1, keepdims=True))
+    return Cover(hull.simplices[_inside(points, hull.simplices, hull)])
 
 
-def _tetrahedra(points: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """Delaunay's, without the slivers and those that bridge a hole; but each point keeps one."""
-    cells = Delaunay(points).simplices
-    longest = longest_edges(points[cells])
-    quality = volumes(points[cells]) / longest**3
-    good = (quality > 1e-4) & (longest <= _LONGEST_CELL * radii[cells].max(1))
-    best = np.zeros(len(points))
-    np.maximum.at(best, cells, quality[:, None])
-    alone = ~np.isin(cells, cells[good])
-    return cells[good | (alone & (quality[:, None] == best[cells])).any(1)]
+def _surface(points: np.ndarray) -> Cover:
+    """Each point's own fan of Delaunay triangles in its tangent plane.
+
+    Neighbouring fans may disagree, as on a rectangle's diagonal. A triangle counts by its angle at
+    the fan's centre, which covers the surface once whether they do or not.
+    """
+    tree, pending, fans = KDTree(points), np.arange(len(points)), []
+    for search in _SEARCHES:
+        count, unsettled = min(search, len(points) - 1), []
+        for rows in np.array_split(pending, 1 + len(pending) * count // _PAIRS_AT_ONCE):
+            distances, near = tree.query(points[rows], np.arange(2, count + 2))
+            offsets = points[near] - points[rows, None]
+            planes, gaps = _tangent_planes(offsets, distances)
+            settled = (distances[:, -1] > 3 * gaps) | (search == _SEARCHES[-1])
+            # Inversion turns a point's Delaunay neighbours into the corners of a convex hull.
+            inverted = offsets @ planes.mT * (distances[:, :1] / distances**2)[..., None]
+            for row, others, images in zip(
+                *(x[settled] for x in (rows, near, inverted)), strict=True
+            ):
+                sides = ConvexHull(np.r_[images, [(0, 0)]], qhull_options="QJ").simplices
+                sides = sides[(sides < count).all(1)]
+                # Along a curved rim, three neighbours make a lid that stands across the surface.
+                spans = np.abs(np.linalg.det(images[sides]))
+                sides = sides[spans > 0.05 * np.linalg.norm(images[sides], axis=-1).prod(1)]
+                fans.append(np.c_[np.full(len(sides), row), others[sides]])
+            unsettled.append(rows[~settled])
+        pending = np.concatenate(unsettled)
+    cells = np.concatenate(fans)
+    cells = cells[_inside(points, cells)]
+    first, second = (points[cells[:, k]] - points[cells[:, 0]] for k in (1, 2))
+    angles = np.arctan2(np.linalg.norm(np.cross(first, second), axis=1), np.vecdot(first, second))
+    return Cover(cells, angles / np.pi)
+
+
+def _tangent_planes(offsets: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal axes `(points, 2, 3)`, and how far the nearest point off the first axis is."""
+    directions, rows = offsets / distances[..., None], np.arange(len(offsets))
+    across = np.abs(np.vecdot(directions, directions[:, :1])) < 0.7
+    first = across.argmax(1)
+    # Where the nearest points are all in one row, their spread shows its bend, not the surface.
+    spanning = np.stack([directions[:, 0], directions[rows, first]], axis=1)
+    planes = np.where(
+        first[:, None, None] < NEIGHBOURS // 2,
+        np.linalg.svd(offsets[:, :NEIGHBOURS], full_matrices=False).Vh[:, :2],
+        np.linalg.svd(spanning, full_matrices=False).Vh,
+    )
+    return planes, np.where(across.any(1), distances[rows, first], np.inf)
+
+
+def _inside(points: np.ndarray, cells: np.ndarray, hull: Delaunay | None = None) -> np.ndarray:
+    """Mask the Delaunay `cells` that are no slivers and span no hole. Each point keeps one.
+
+    A cell spans a hole if its circumscribed ball, which is empty, is larger than its corners'
+    neighbourhoods, and none of them has like room on its far side, as it has in stretched cells.
+    A short cell whose ball lies beyond the `hull` of all the cells spans none.
+    """
+    tree, corners = KDTree(points), points[cells]
+    edges, sizes = corners[:, 1:] - corners[:, :1], volumes(corners)
+    to_centre = np.vecdot(np.linalg.pinv(edges), np.vecdot(edges, edges)[:, None] / 2)
+    radii = np.linalg.norm(to_centre, axis=1)
+    reach = tree.query(points, [min(NEIGHBOURS, len(points))])[0][:, 0]
+    kept = radii <= reach[cells].max(1)
+    large = np.flatnonzero(~kept)
+    behind = corners[large] - (corners[large, :1] + to_centre[large, None])
+    kept[large] = (tree.query(corners[large] + behind / _GROWTH)[1] == cells[large]).any(1)
+    if hull is not None:
+        short = np.flatnonzero(~kept & (longest_edges(corners) <= 2 * reach[cells].max(1)))
+        kept[short] = hull.find_simplex(corners[short, 0] + to_centre[short]) < 0
+
+    def best(scores: np.ndarray) -> np.ndarray:
+        """The highest score of any cell at each corner."""
+        highest = np.zeros(len(points))
+        np.maximum.at(highest, cells, scores[:, None])
+        return highest[cells]
+
+    kept &= sizes > _SLIVER * best(sizes * kept).min(1)
+    kept &= sizes > 1e-9 * best(sizes).min(1)
+    roundness = sizes / radii ** (cells.shape[1] - 1)
+    alone = best(kept * 1.0) == 0
+    return kept | (alone & (roundness[:, None] == best(roundness))).any(1)

@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 from scipy.special import softmax
 
-from numpyro_ino.domains.mesh.cells import outer_facets
+from numpyro_ino.domains.mesh.cells import for_csgraph, outer_facets
 from numpyro_ino.domains.mesh.geometry import Geometry
 from numpyro_ino.domains.mesh.laplacian import Laplacian
 from numpyro_ino.domains.mesh.mesh import Mesh
@@ -90,7 +90,7 @@ def _scaled_graph(edges: np.ndarray, lengths: np.ndarray, size: int) -> sparse.c
     ends, lengths = np.c_[edges, edges[::-1]], np.tile(lengths, 2)
     degrees = np.maximum(np.bincount(ends[0], minlength=size), 1)
     local = np.bincount(ends[0], lengths, size) / degrees
-    return sparse.csr_array((lengths / local[ends].mean(0), tuple(ends)), (size, size))
+    return for_csgraph(sparse.csr_array((lengths / local[ends].mean(0), tuple(ends)), (size, size)))
 
 
 def _priorities(mesh: Mesh) -> np.ndarray:

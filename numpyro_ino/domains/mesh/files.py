@@ -1,47 +1,183 @@
-"""The points and cells in a mesh file."""
+"""The nodes, the cells and the named groups in a mesh file."""
 
 import contextlib
 import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from unittest import mock
+from xml.etree import ElementTree
 
 import numpy as np
 
-# The corners of the simplices that make up each of meshio's linear cells.
-_SIMPLICES = {
-    "line": [[0, 1]],
-    "triangle": [[0, 1, 2]],
-    "quad": [[0, 1, 2], [0, 2, 3]],
-    "tetra": [[0, 1, 2, 3]],
-}
+from numpyro_ino.domains.mesh import elements
+from numpyro_ino.domains.mesh.checks import checked_points
+from numpyro_ino.domains.mesh.seams import first_copies, parts
+
+if TYPE_CHECKING:
+    import meshio
+
+# meshio 5.3 reads these cells, but lacks their dimensions.
+_DIMENSIONS = {"wedge15": 3, "pyramid13": 3, "tetra4": 3}
+# Abaqus's common elements that meshio 5.3 lacks: plane, axisymmetric and for heat transfer.
+_ABAQUS_TYPES = {
+    f"{family}{nodes}{variant}": kind
+    for families, kinds in (
+        (
+            ("CPS", "CPE", "CAX", "DC2D", "DCAX"),
+            {3: "triangle", 4: "quad", 6: "triangle6", 8: "quad8"},
+        ),
+        (("DC3D",), {4: "tetra", 6: "wedge", 8: "hexahedron", 10: "tetra10", 20: "hexahedron20"}),
+    )
+    for family in families
+    for nodes, kind in kinds.items()
+    for variant in ("", "R", "H", "RH", "I", "M")
+} | {"M3D9": "quad9", "C3D5": "pyramid", "C3D27": "hexahedron27"}
+
+
+class MeshFile(NamedTuple):
+    """What a file holds, with the cells of its highest dimension split into simplices.
+
+    Attributes:
+        points, cells: Of the nodes that are kept. A file of points alone has no cells.
+        kept: The index in the file of each of those nodes.
+        new: For each node of the file, the node that it became; or -1.
+        owners: The cell that each simplex is a part of, by the number of cells that are counted:
+            all in the file, or those of the highest dimension.
+        groups: The file's nodes in each group, by its name.
+    """
+
+    points: np.ndarray
+    cells: np.ndarray | None
+    kept: np.ndarray
+    new: np.ndarray
+    owners: dict[int, np.ndarray]
+    groups: dict[str, np.ndarray]
+
+    def mask(self, names: Sequence[str]) -> np.ndarray:
+        """True at the nodes of any of these groups."""
+        for name in names:
+            if name not in self.groups:
+                raise ValueError(
+                    f"The file has no group or set {name!r} that lists nodes or cells. It has "
+                    f"{sorted(self.groups) or 'none'}. Pass some of their names as fixed, or "
+                    '"boundary", or a mask.'
+                )
+        nodes = np.concatenate([self.groups[name] for name in names])
+        return np.isin(np.arange(len(self.points)), self.new[nodes])
 
 
 def read_mesh(
-    path: str | os.PathLike, file_format: str | None
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The file's points, and its cells of the highest dimension, as simplices; or None."""
-    import meshio
-
+    path: str | os.PathLike, file_format: str | None, drop_unused: bool, merge: bool
+) -> MeshFile:
+    """Read a file. The options are those of `Mesh.from_file`."""
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     # meshio prints each reader's complaint, and ends the process if none succeeds.
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()) as complaints:
         try:
-            mesh = meshio.read(path, file_format)
+            mesh = _read(path, file_format)
         except (Exception, SystemExit) as error:
+            cause = complaints.getvalue().strip() if isinstance(error, SystemExit) else repr(error)
             raise ValueError(
-                f"meshio cannot read {path}. If the file is whole, name its format with "
-                'file_format=, as in "gmsh" or "vtu".'
+                f"meshio cannot read {path}{f': {cause}' * bool(cause)}. Check that the file is "
+                'whole. If its ending does not tell its format, pass file_format=, as in "gmsh".'
             ) from error
-    if not (dimension := max((block.dim for block in mesh.cells if len(block)), default=0)):
-        return mesh.points, None
-    blocks = [block for block in mesh.cells if block.dim == dimension and len(block)]
-    if others := sorted({block.type for block in blocks} - set(_SIMPLICES)):
+    points, blocks = checked_points(mesh.points), [x for x in mesh.cells if len(x)]
+    if not (dimension := max((block.dim for block in blocks), default=0)):
+        nodes = np.arange(len(points))
+        return MeshFile(points, None, nodes, nodes, {}, _groups(mesh))
+    highest = [(x.type, x.data) for x in blocks if x.dim == dimension]
+    cells, owners = elements.split(points, highest)
+    first = _used_copies(points, cells)
+    if (first[cells] != cells).any():
+        # An STL file does not say which corners are one node, so it cannot mean a crack.
+        if not (merge or _format(path, file_format) == "stl"):
+            _check_no_crack(path, first, cells)
+        cells, owners = elements.split(points, [(kind, first[x]) for kind, x in highest])
+    counted = np.concatenate([np.full(len(x), x.dim == dimension) for x in blocks])
+    by_count = {int(counted.sum()): owners, len(counted): np.flatnonzero(counted)[owners]}
+    kept = np.unique(cells if drop_unused else first)
+    new = np.where(np.isin(first, kept), np.searchsorted(kept, first), -1)
+    return MeshFile(points[kept], new[cells], kept, new, by_count, _groups(mesh))
+
+
+def _format(path: Path, file_format: str | None) -> str:
+    return file_format or path.suffix[1:].lower()
+
+
+def _used_copies(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """For each node, its first copy that a cell uses: the others may hold no values."""
+    first, used, chosen = first_copies(points, cells), np.unique(cells), np.arange(len(points))
+    copies, where = np.unique(first[used], return_index=True)
+    chosen[copies] = used[where]
+    return chosen[first]
+
+
+def _read(path: Path, file_format: str | None) -> "meshio.Mesh":
+    """`meshio.read`, with mends for the ordinary files on which meshio 5.3 fails."""
+    import meshio
+    from meshio.abaqus import _abaqus
+
+    if _format(path, file_format) in ("xdmf", "xmf") and (
+        ElementTree.parse(path).find("Domain/Grid[@CollectionType='Temporal']") is not None
+    ):
+        with meshio.xdmf.TimeSeriesReader(path) as series:
+            return meshio.Mesh(*series.read_points_cells())
+
+    def without_tags(*arguments: Any, **fields: Any) -> "meshio.Mesh":
+        """Gmsh 4.1's tags are refused unless every entity has one. Its sets say the same."""
+        return meshio.Mesh(*arguments, **fields | {"cell_data": None})
+
+    with (
+        np.errstate(over="ignore"),  # in the test for a binary STL file
+        mock.patch.dict(meshio._mesh.topological_dimension, _DIMENSIONS),
+        mock.patch.dict(_abaqus.abaqus_to_meshio_type, _ABAQUS_TYPES),
+        mock.patch.object(meshio.gmsh._gmsh41, "Mesh", without_tags),
+        mock.patch.object(_abaqus, "_read_cells", wraps=_abaqus._read_cells) as read_cells,
+    ):
+        mesh = meshio.read(path, file_format)
+    # A set that is named on Abaqus's *ELEMENT line may be given to the wrong block.
+    names = [call.args[1].get("ELSET") for call in read_cells.call_args_list]
+    for name in set(names) - {None}:
+        mesh.cell_sets[name] = [
+            np.arange(len(x) * (own == name)) for x, own in zip(mesh.cells, names, strict=False)
+        ]
+    return mesh
+
+
+def _groups(mesh: "meshio.Mesh") -> dict[str, np.ndarray]:
+    sets = {name: x for name, x in mesh.cell_sets.items() if not name.startswith("gmsh:")}
+    if tags := mesh.cell_data.get("gmsh:physical"):  # Gmsh 2 has no sets.
+        blocks = list(zip(mesh.cells, tags, strict=True))
+        for name, tag in mesh.field_data.items():
+            sets[name] = [
+                np.flatnonzero((x == tag[0]) & (block.dim == tag[-1])) for block, x in blocks
+            ]
+    groups = {}
+    for name, rows in sets.items():
+        if rows and all(isinstance(x, np.ndarray) for x in rows):
+            members = zip(mesh.cells, rows, strict=False)
+            groups[name] = np.concatenate(
+                [block.data[x.astype(int)].ravel() for block, x in members]
+            )
+    groups |= {name: np.asarray(x) for name, x in mesh.point_sets.items()}
+    return {name: x.astype(int) for name, x in groups.items() if len(x)}
+
+
+def _check_no_crack(path: Path, first: np.ndarray, cells: np.ndarray) -> None:
+    """Copies of a node join separate blocks or cells. Within one block they may be meant."""
+    blocks = parts(len(first), cells[:, :-1], cells[:, 1:])
+    repeats = np.ones(len(first), bool)
+    repeats[np.unique(np.c_[first, blocks], axis=0, return_index=True)[1]] = False
+    # Two corners of one cell at one place only collapse it.
+    alike = first[cells][:, None] == first[cells][..., None]
+    repeats[cells[alike.sum(-1) > 1]] = False
+    if repeats.any():
         raise ValueError(
-            f"{path} has cells of the types {others}, and a Mesh takes {list(_SIMPLICES)}. Export "
-            "it with linear triangles or tetrahedra, or take its nodes as a point cloud: "
-            "Mesh(meshio.read(path).points)."
+            f"{repeats.sum()} nodes of {path} repeat another's coordinates within one connected "
+            f"part, the first being node {repeats.argmax()}. If that is a seam, pass merge=True. "
+            "If it is a crack, move its sides apart by a fiftieth of a cell."
         )
-    simplices = [x.data[:, _SIMPLICES[x.type]].reshape(-1, dimension + 1) for x in blocks]
-    return mesh.points, np.concatenate(simplices)

@@ -9,12 +9,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 from scipy import sparse
 
-from numpyro_ino.domains.mesh import clouds, interpolation, laplacian
-from numpyro_ino.domains.mesh.cells import flattened
+from numpyro_ino.domains.mesh import clouds, first_clouds, interpolation, laplacian
+from numpyro_ino.domains.mesh.cells import flattened, for_csgraph
 from numpyro_ino.domains.mesh.interpolation import Stencil
-from numpyro_ino.domains.mesh.laplacian import Eigenpairs, Laplacian
+from numpyro_ino.domains.mesh.laplacian import DENSE_NODES, Eigenpairs, Laplacian
 
-_KNOWN: "WeakValueDictionary[str, Geometry]" = WeakValueDictionary()
+_KNOWN: "WeakValueDictionary[tuple[str, bool], Geometry]" = WeakValueDictionary()
 
 
 class Geometry:
@@ -23,12 +23,20 @@ class Geometry:
     Attributes:
         given: The Laplacian, where it does not follow from the points and cells, as for a graph.
         digest: A hash of all three.
+        first_rules: Whether it is from a file with the tag "Mesh", and differs under that tag's
+            rules: `first_clouds.py`, and eigenpairs that are not verified.
     """
 
     def __init__(
-        self, points: np.ndarray, cells: np.ndarray | None, given: Laplacian | None, digest: str
+        self,
+        points: np.ndarray,
+        cells: np.ndarray | None,
+        given: Laplacian | None,
+        digest: str,
+        first_rules: bool,
     ) -> None:
         self.points, self.cells, self.given, self.digest = points, cells, given, digest
+        self.first_rules = first_rules
         self._eigenpairs: dict[tuple, Eigenpairs] = {}
         for array in (points, cells):
             if array is not None:
@@ -36,7 +44,11 @@ class Geometry:
 
     @classmethod
     def of(
-        cls, points: np.ndarray, cells: np.ndarray | None = None, given: Laplacian | None = None
+        cls,
+        points: np.ndarray,
+        cells: np.ndarray | None = None,
+        given: Laplacian | None = None,
+        first_rules: bool = False,
     ) -> "Geometry":
         arrays: list[Any] = [points, () if cells is None else cells]
         if given is not None:
@@ -47,35 +59,48 @@ class Geometry:
         for array in arrays:
             hashed.update(repr(np.shape(array)).encode() + np.asarray(array, "<f8").tobytes())
         digest = hashed.hexdigest()
-        return _KNOWN.setdefault(digest, cls(points, cells, given, digest))
+        if first_rules and len(points) <= DENSE_NODES:
+            first_rules = cells is None and given is None and flattened(points).shape[1] > 1
+        return _KNOWN.setdefault(
+            (digest, first_rules), cls(points, cells, given, digest, first_rules)
+        )
 
     @classmethod
-    def of_graph(cls, stiffness: sparse.csr_array) -> "Geometry":
+    def of_graph(cls, stiffness: sparse.csr_array, first_rules: bool = False) -> "Geometry":
         size = stiffness.shape[0]
-        return cls.of(np.zeros((size, 0)), None, Laplacian(stiffness, np.ones(size), 0))
+        return cls.of(
+            np.zeros((size, 0)), None, Laplacian(stiffness, np.ones(size), 0), first_rules
+        )
 
     def __reduce__(self) -> tuple:
-        return Geometry.of, (self.points, self.cells, self.given)
+        return Geometry.of, (self.points, self.cells, self.given, self.first_rules)
 
     @cached_property
     def coordinates(self) -> np.ndarray:
         return flattened(self.points)
 
     @cached_property
+    def cover(self) -> clouds.Cover:
+        """The cells, or those that are found for a cloud."""
+        return clouds.cover(self.coordinates) if self.cells is None else clouds.Cover(self.cells)
+
+    @cached_property
     def laplacian(self) -> Laplacian:
         if self.given is not None:
             return self.given
-        if self.cells is None:
-            return clouds.of_cloud(self.coordinates)
-        return laplacian.of_cells(self.coordinates, self.cells)
+        if len(self.points) == 1:
+            return Laplacian(sparse.csr_array((1, 1)), np.ones(1), 0)
+        if self.cells is None and self.first_rules:
+            return first_clouds.of_cloud(self.coordinates)
+        return laplacian.of_cells(self.coordinates, *self.cover)
 
     @cached_property
     def edges(self) -> np.ndarray:
         """The pairs of neighbours, each once, `(2, edges)`."""
-        if self.cells is None:
+        if self.given is not None or (self.cells is None and self.first_rules):
             return np.array(sparse.triu(self.laplacian.stiffness, 1).nonzero(), np.int64)
-        pairs = np.concatenate(list(itertools.combinations(np.sort(self.cells).T, 2)), axis=1)
-        return np.unique(pairs, axis=1)
+        pairs = itertools.combinations(np.sort(self.cover.cells).T, 2)
+        return np.unique(np.concatenate([np.zeros((2, 0), int), *pairs], axis=1), axis=1)
 
     @cached_property
     def edge_lengths(self) -> np.ndarray:
@@ -96,14 +121,16 @@ class Geometry:
         distances = np.where(start > 0, start, np.inf)
         for _ in range(2):
             node = np.argmax(np.where(np.isfinite(distances), distances, -1))
-            distances = sparse.csgraph.dijkstra(lengths, False, node)
+            distances = sparse.csgraph.dijkstra(for_csgraph(lengths), False, node)
         return float(distances[np.isfinite(distances)].max()) or 1.0
 
     def eigenpairs(self, free: np.ndarray, count: int) -> Eigenpairs:
         """The lowest `count` of the functions that vanish outside the mask `free`."""
         key = free.tobytes(), min(count, int(free.sum()))
         if key not in self._eigenpairs:
-            pairs = laplacian.lowest_eigenpairs(self.laplacian.among(free), count)
+            pairs = laplacian.lowest_eigenpairs(
+                self.laplacian.among(free), count, not self.first_rules
+            )
             vectors = np.zeros((len(free), len(pairs.values)))
             vectors[free] = pairs.vectors
             self._eigenpairs[key] = pairs._replace(vectors=vectors)
@@ -118,9 +145,11 @@ class Geometry:
             targets = targets[:, :shared]
         width = max(points.shape[1], targets.shape[1])
         points, targets = (np.pad(x, ((0, 0), (0, width - x.shape[1]))) for x in (points, targets))
-        if self.cells is not None:
-            return interpolation.in_cells(points, self.cells, targets)
-        if self.coordinates.shape[1] == 1 and len(points) > 1:
-            order = np.argsort(self.coordinates[:, 0])
-            return interpolation.in_cells(points, np.c_[order[:-1], order[1:]], targets)
-        return interpolation.in_cloud(points, self.laplacian.dimension, targets)
+        if len(points) == 1:
+            nodes = np.zeros((len(targets), 1), int)
+            return Stencil(nodes, nodes + 1.0, (targets != points).any(1))
+        cloud = self.cells is None and self.coordinates.shape[1] > 1
+        if cloud and self.first_rules:
+            return first_clouds.stencil(points, self.laplacian.dimension, targets)
+        cells = np.unique(np.sort(self.cover.cells), axis=0) if cloud else self.cover.cells
+        return interpolation.in_cells(points, cells, targets, cloud)

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 from scipy.sparse import csgraph
-from scipy.sparse.linalg import eigsh
+from scipy.sparse.linalg import LinearOperator, eigsh, splu
 
 from numpyro_ino.domains.mesh.cells import in_own_frames, volumes
 
@@ -58,8 +58,11 @@ class Eigenpairs(NamedTuple):
         return not len(self.omitted)
 
 
-def of_cells(points: np.ndarray, cells: np.ndarray) -> Laplacian:
-    """Linear finite elements, with each cell's volume shared equally among its corners."""
+def of_cells(points: np.ndarray, cells: np.ndarray, shares: np.ndarray | float = 1.0) -> Laplacian:
+    """Linear finite elements, with each cell's volume divided equally among its corners.
+
+    Cells that overlap count with their `shares`.
+    """
     import skfem
     from skfem.models.poisson import laplace
 
@@ -71,8 +74,9 @@ def of_cells(points: np.ndarray, cells: np.ndarray) -> Laplacian:
     mesh = kind(np.ascontiguousarray(apart.reshape(corners - 1, -1)), np.ascontiguousarray(own.T))
     stiffness = laplace.assemble(skfem.Basis(mesh, mesh.elem(), intorder=1))
     join = sparse.csr_array((np.ones(cells.size), (own.ravel(), cells.ravel())), (cells.size, size))
-    weights = join.T @ np.repeat(volumes(points[cells]) / corners, corners)
-    return Laplacian(sparse.csr_array(join.T @ stiffness @ join), weights, corners - 1)
+    weights = join.T @ np.repeat(shares * volumes(points[cells]) / corners, corners)
+    scales = sparse.diags_array(np.repeat(shares * np.ones(count), corners))
+    return Laplacian(sparse.csr_array(join.T @ scales @ stiffness @ join), weights, corners - 1)
 
 
 def graph_stiffness(adjacency: Any) -> sparse.csr_array:
@@ -104,28 +108,52 @@ def graph_stiffness(adjacency: Any) -> sparse.csr_array:
     return stiffness
 
 
-def lowest_eigenpairs(laplacian: Laplacian, count: int) -> Eigenpairs:
-    """About `count` of them: all copies of an eigenvalue are kept, or none."""
+def lowest_eigenpairs(laplacian: Laplacian, count: int, verify: bool = True) -> Eigenpairs:
+    """About `count` of them: all copies of an eigenvalue are kept, or none.
+
+    Unless it may `verify` the result, Lanczos's method misses some copies on a large mesh.
+    """
     matrix, size = laplacian.symmetric, len(laplacian.weights)
     if size <= max(DENSE_NODES, 2 * (count + _SPARE)):
         values, vectors = scipy.linalg.eigh(matrix.toarray(), driver="evd")
     else:
-        shift, start = np.median(matrix.diagonal()) / size, np.random.default_rng(0).random(size)
-        values, vectors = eigsh(matrix.tocsc(), count + _SPARE, sigma=-shift or -1, v0=start)
-        values, vectors = np.sort(values), vectors[:, np.argsort(values)]
+        values, vectors = _lanczos(matrix, count + _SPARE, verify)
     if count < size:
         found = values[: count + _SPARE]
         ends = 1 + np.flatnonzero(np.diff(found) > _EQUAL * np.abs(found).max() + _rounding(matrix))
         if not ends.size:
-            return lowest_eigenpairs(laplacian, 2 * count)
+            return lowest_eigenpairs(laplacian, 2 * count, verify)
         count = ends[np.abs(ends - count).argmin()]
     values = np.where(values > _rounding(matrix), values, 0)
     vectors = np.ascontiguousarray(vectors[:, :count] / np.sqrt(laplacian.weights)[:, None])
     return Eigenpairs(values[:count], vectors, *_omitted(laplacian, values[: count + 1], count))
 
 
+def _lanczos(matrix: sparse.csr_array, count: int, verify: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest eigenpairs. The rest of the space is searched until it holds no lower one."""
+    size, rng = matrix.shape[0], np.random.default_rng(0)
+    shift = -np.median(matrix.diagonal()) / size or -1
+    factor = splu((matrix - shift * sparse.eye_array(size)).tocsc())
+    values, vectors = np.zeros(0), np.zeros((size, 0))
+
+    def solve_in_the_rest(x: np.ndarray) -> np.ndarray:
+        x = factor.solve(x - vectors @ (x @ vectors))
+        return x - vectors @ (x @ vectors)
+
+    inverse, wanted = LinearOperator(matrix.shape, solve_in_the_rest, dtype=float), count
+    while True:
+        new, basis = eigsh(matrix, wanted, sigma=shift, OPinv=inverse, v0=rng.random(size))
+        if values.size and new.min() >= (1 - _EQUAL / 2) * values[-1] - _rounding(matrix):
+            return values, vectors
+        order = np.argsort(np.r_[values, new])[:count]
+        wanted = _SPARE if values.size else 1
+        values, vectors = np.r_[values, new][order], np.c_[vectors, basis][:, order]
+        if not verify:
+            return values, vectors
+
+
 def _rounding(matrix: sparse.csr_array) -> float:
-    return 8 * np.finfo(float).eps * matrix.diagonal().max()
+    return 8 * np.finfo(float).eps * (matrix.diagonal().max() or 1)
 
 
 def _omitted(laplacian: Laplacian, values: np.ndarray, kept: int) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,11 +13,13 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.mesh.cells import checked_cells, checked_points, outer_facets, volumes
+from numpyro_ino.domains.mesh.cells import volumes
+from numpyro_ino.domains.mesh.checks import check_distinct, checked_cells, checked_points
 from numpyro_ino.domains.mesh.files import read_mesh
 from numpyro_ino.domains.mesh.geometry import Geometry
 from numpyro_ino.domains.mesh.interpolation import Stencil
 from numpyro_ino.domains.mesh.laplacian import DENSE_NODES, Eigenpairs, graph_stiffness
+from numpyro_ino.domains.mesh.seams import boundary_facets, split_at_hanging_nodes
 
 # So many eigenpairs of a large mesh are kept by default: 50,000 nodes take about 20 s.
 FEW_EIGENPAIRS = 200
@@ -31,8 +34,9 @@ class Mesh(Domain):
     Args:
         points: `(m, d)` with d up to 3; or `(m,)` for an uneven axis, in any order.
         cells: Indices into `points`, counted from 0: `(cells, 2)` for segments, `(cells, 3)` for
-            triangles in the plane or on a surface, or `(cells, 4)` for tetrahedra. Without them the
-            points are a cloud, whose `dimension` is estimated from their neighbourhoods.
+            triangles in the plane or on a surface, or `(cells, 4)` for tetrahedra. A cell with a
+            hanging node on its side is split there. Without cells the points are a cloud, whose
+            `dimension` is estimated from how they lie.
         fixed: A mask `(m,)`, or `"boundary"`: the nodes where every output equals its prior mean.
         eigenpairs: How many of the Laplacian's to keep for Matérn layers. By default it is all of
             them on up to 2,500 nodes, and otherwise 200.
@@ -50,6 +54,8 @@ class Mesh(Domain):
     """
 
     file_nodes: np.ndarray | None = None
+    # By the number of cells as the user counts them, the one that each of `cells` is a part of.
+    _owners: dict[int, np.ndarray]
 
     def __init__(
         self,
@@ -60,37 +66,57 @@ class Mesh(Domain):
         eigenpairs: int | None = None,
     ) -> None:
         points = checked_points(points)
-        geometry = Geometry.of(points, None if cells is None else checked_cells(cells, points))
-        self._set(geometry, fixed, eigenpairs)
+        if cells is None:
+            check_distinct(points, None)
+            self._set(Geometry.of(points), fixed, eigenpairs)
+            return
+        given, distinct = checked_cells(cells, points)
+        cells, owners = split_at_hanging_nodes(points, given[distinct])
+        self._set(Geometry.of(points, cells), fixed, eigenpairs)
+        self._owners = {len(given): distinct[owners]}
 
     @classmethod
     def from_file(
         cls,
         path: str | os.PathLike,
         *,
-        fixed: ArrayLike | str | None = None,
+        fixed: ArrayLike | str | Sequence[str] | None = None,
         eigenpairs: int | None = None,
         file_format: str | None = None,
         drop_unused: bool = False,
+        merge: bool = False,
     ) -> "Mesh":
         """Read whatever meshio reads, such as Gmsh, VTK, XDMF, Abaqus, STL, OBJ and PLY files.
 
-        It keeps the cells of the highest dimension, and splits quadrilaterals into triangles.
+        It keeps the cells of the highest dimension, of the first or second order, and splits them
+        into simplices on their own nodes. Nodes that separate cells or blocks repeat are merged.
+        `values[:, mesh.file_nodes]` turns values at the file's nodes into values on the mesh.
 
         Args:
+            fixed: Also the name of a Gmsh physical group or an Abaqus set, or a list of names.
             file_format: meshio's name for the format, if the file's ending does not tell.
             drop_unused: Whether to drop the nodes that no cell uses, such as the centre of an arc.
-                Then `values[:, mesh.file_nodes]` drops their values, and `fixed` is for the rest.
+            merge: Whether nodes that repeat within one connected part are a seam, and no crack.
 
         Examples:
-            >>> mesh = Mesh.from_file("plate.msh", fixed="boundary")  # doctest: +SKIP
+            >>> mesh = Mesh.from_file("plate.msh", fixed=["inlet", "wall"])  # doctest: +SKIP
         """
-        points, cells = read_mesh(path, file_format)
-        kept = np.arange(len(points))
-        if drop_unused and cells is not None:
-            kept, cells = np.unique(cells, return_inverse=True)
-        mesh = cls(points[kept], cells, fixed=fixed, eigenpairs=eigenpairs)
-        mesh.file_nodes = kept
+        file = read_mesh(path, file_format, drop_unused, merge)
+        mesh = cls(file.points, file.cells, eigenpairs=eigenpairs)
+        if fixed is not None and np.asarray(fixed).dtype.kind == "U":
+            if not (isinstance(fixed, str) and fixed == "boundary"):
+                fixed = file.mask(np.ravel(fixed).tolist())
+            elif (
+                fixed in file.groups
+                and (file.mask([fixed]) != _as_mask(fixed, mesh.geometry)).any()
+            ):
+                raise ValueError(
+                    'The file has a group "boundary" that is not the whole boundary. Pass '
+                    'fixed=["boundary"] for the group; or for the whole, read it without fixed and '
+                    'use Mesh(mesh.points, mesh.cells, fixed="boundary").'
+                )
+        mesh._free, mesh.file_nodes = ~_as_mask(fixed, mesh.geometry), file.kept
+        mesh._owners = {n: x[own] for own in mesh._owners.values() for n, x in file.owners.items()}
         return mesh
 
     @classmethod
@@ -122,7 +148,7 @@ class Mesh(Domain):
         self.geometry, size = geometry, len(geometry.points)
         default = size if size <= DENSE_NODES else FEW_EIGENPAIRS
         self.eigenpair_count = min(int(eigenpairs or default), size)
-        self._free = ~_as_mask(fixed, geometry)
+        self._free, self._owners = ~_as_mask(fixed, geometry), {}
 
     @property
     def points(self) -> np.ndarray:
@@ -138,7 +164,7 @@ class Mesh(Domain):
 
     @property
     def cells(self) -> np.ndarray | None:
-        """The distinct cells; None for a cloud or a graph."""
+        """The distinct simplices, as they were given or split; None for a cloud or a graph."""
         return self.geometry.cells
 
     @property
@@ -200,38 +226,51 @@ class Mesh(Domain):
     def cells_to_nodes(self, values: ArrayLike) -> np.ndarray:
         """Average `(n, cells[, channels])` over the cells round each node, by their volumes.
 
+        The cells are those that were given, or `cells`. A file's are in its own order, with or
+        without those of lower dimensions.
+
         Examples:
             >>> Mesh([0.0, 1.0, 4.0], [(0, 1), (1, 2)]).cells_to_nodes([[4.0, 8.0]])
             array([[4., 7., 8.]])
         """
         array, cells = np.asarray(values, float), self.cells
-        if cells is None or array.shape[1:2] != (len(cells),):
+        owners = self._cell_owners
+        if cells is None or array.ndim < 2 or array.shape[1] not in owners:
+            counts = " or ".join(map(str, sorted(owners))) or "no"
             raise ValueError(
-                f"values has shape {array.shape}, but must be (n, cells) or (n, cells, channels) "
-                f"for {self}."
+                f"values has shape {array.shape}, but must be (n, cells) or (n, cells, channels), "
+                f"and {self} has {counts} cells."
             )
         shares = volumes(self.points[cells])[:, None] / cells.shape[1] / self.weights[cells]
-        owners = np.repeat(np.arange(len(cells)), cells.shape[1])
-        matrix = sparse.csr_array((shares.ravel(), (cells.ravel(), owners)))
+        entries = cells.ravel(), owners[array.shape[1]].repeat(cells.shape[1])
+        matrix = sparse.csr_array((shares.ravel(), entries), (self.size, array.shape[1]))
         return np.apply_along_axis(matrix.dot, 1, array)
 
+    @property
+    def _cell_owners(self) -> dict[int, np.ndarray]:
+        own = {} if self.cells is None else {len(self.cells): np.arange(len(self.cells))}
+        return own | self._owners
+
     def shape_hint(self, name: str, shape: tuple[int, ...]) -> str:
-        if self.cells is not None and len(self.cells) in shape[1:]:
-            return (
-                "It seems to hold a value for each cell, and not for each node. Pass "
+        if shape[:1] == self.shape:
+            return f"Functions go along the first axis: pass {name}[None] for one, or {name}.T."
+        remedies = []
+        if self.file_nodes is not None and shape[1:2] > (max(self.file_nodes[-1], self.size),):
+            remedies.append(f"If it has all of the file's nodes, pass {name}[:, mesh.file_nodes].")
+        if self._cell_owners.keys() & shape[1:]:
+            remedies.append(
+                "If it holds a value for each cell, and not for each node, pass "
                 f"mesh.cells_to_nodes({name}), or make a Mesh of the cells' centres."
             )
-        if self.file_nodes is not None and shape[1:2] > (self.file_nodes[-1],):
-            return f"If it has the file's unused nodes, pass {name}[:, mesh.file_nodes]."
-        return "Give one value for each node, in the order of the mesh's points."
+        return " ".join(remedies) or "Give one value for each node, in the order of its points."
 
     def same_nodes(self, other: Domain) -> bool:
         if not isinstance(other, Mesh) or self.is_graph or other.is_graph:
-            return isinstance(other, Mesh) and self.geometry is other.geometry
+            return isinstance(other, Mesh) and self.geometry.digest == other.geometry.digest
         return np.array_equal(self.points, other.points)
 
     def same_points(self, other: Domain) -> bool:
-        same = isinstance(other, Mesh) and self.geometry is other.geometry
+        same = isinstance(other, Mesh) and self.geometry.digest == other.geometry.digest
         return same and np.array_equal(self.free, other.free)
 
     def covers(self, other: Domain) -> bool:
@@ -264,7 +303,14 @@ class Mesh(Domain):
         return _stencil(self.geometry, target.geometry)
 
     def interpolate(self, functions: Any, target: Domain) -> Any:
-        if functions.shape[1] != self.size or self.same_nodes(target):
+        """Evaluate `functions` `(n, nodes, ...)` at the nodes of `target`, linearly."""
+        shape = np.shape(functions)
+        if shape[1:2] not in (self.shape, (1,)) or shape == (self.size, 1) != (1, 1):
+            raise ValueError(
+                f"functions has shape {shape}, but {self} needs (n, {self.size}) or "
+                f"(n, {self.size}, channels). {self.shape_hint('functions', shape)}"
+            )
+        if shape[1] != self.size or self.same_nodes(target):
             return functions
         self.check_same_domain(target)
         assert isinstance(target, Mesh)
@@ -305,7 +351,12 @@ class Mesh(Domain):
 
     def __eq__(self, other: object) -> bool:
         same = isinstance(other, Mesh) and self.eigenpair_count == other.eigenpair_count
-        return same and isinstance(other, Mesh) and self.same_points(other)
+        return (
+            same
+            and isinstance(other, Mesh)
+            and self.geometry is other.geometry
+            and self.same_points(other)
+        )
 
     def __hash__(self) -> int:
         return hash(self.geometry.digest)
@@ -353,7 +404,7 @@ def _boundary(geometry: Geometry) -> np.ndarray:
             'fixed="boundary" needs cells: a point cloud or a graph has no boundary to find. Pass '
             "a mask of the fixed nodes."
         )
-    if not len(facets := outer_facets(geometry.cells)):
+    if not len(facets := boundary_facets(geometry.points, geometry.cells)):
         raise ValueError(
             "The mesh is closed, and has no boundary. Leave fixed out, or pass a mask."
         )
