@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas
 
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import SCALARS
@@ -28,13 +29,33 @@ def as_floats(name: str, values: Any) -> Any:
         array = np.asarray(values)
         if values is None or array.dtype.kind in "cSUMm":
             raise TypeError
-        return array.astype(dtype)
+        return _without_na(array).astype(dtype)
     except (TypeError, ValueError):
+        _check_columns(name, values)
         kind = getattr(values, "dtype", type(values).__name__)
         raise TypeError(
             f"{name} must be a rectangular array of real numbers, but is {kind}. Give every "
             "function the same shape, and real and imaginary parts as two channels."
         ) from None
+
+
+def _without_na(array: np.ndarray) -> np.ndarray:
+    """pandas's nullable types mark a gap with an object of their own."""
+    return np.where(pandas.isna(array), np.nan, array) if array.dtype == object else array
+
+
+def _check_columns(name: str, values: Any) -> None:
+    """Name the first entry of a table that is no number."""
+    if not isinstance(values, pandas.DataFrame | pandas.Series):
+        return
+    for label, column in pandas.DataFrame(values).items():
+        text = pandas.to_numeric(column, errors="coerce").isna() | (column.dtype.kind in "Mm")
+        if (text := text & column.notna()).any():
+            raise ValueError(
+                f"The column {label!r} of {name} holds {column[text].iloc[0]!r} in the row "
+                f"{column.index[text][0]}, which is no number. If that column labels the runs, "
+                f"pass {name}.set_index({label!r}). Mark a missing value with NaN."
+            ) from None
 
 
 def _masked_to_nan(values: Any) -> Any:
@@ -84,8 +105,12 @@ def with_channel_axis(name: str, values: Any, domain: Domain) -> Any:
         return values if len(shape) == ndim + 2 else values[..., None]
     if shape[2:] == domain.shape:
         remedy = f"It looks channels-first: pass np.moveaxis({name}, 1, -1)."
-    elif shape[:ndim] == domain.shape:
+    elif shape == domain.shape:
         remedy = f"Functions go along the first axis: for a single one, pass {name}[None]."
+    elif shape[:ndim] == domain.shape:
+        remedy = transposed_hint(name, domain) + f" For one with channels, pass {name}[None]."
+    elif shape[::-1][1 : ndim + 1] == domain.shape:
+        remedy = f"Its axes seem to be in reverse order: pass {name}.T."
     else:
         remedy = domain.shape_hint(name, shape)
     points = "".join(f", {size}" for size in domain.shape)
@@ -93,6 +118,12 @@ def with_channel_axis(name: str, values: Any, domain: Domain) -> Any:
         f"{name} has shape {shape}, but {domain} needs (n{points}) or (n{points}, channels). "
         + remedy
     )
+
+
+def transposed_hint(name: str, domain: Domain) -> str:
+    """The remedy for functions on `domain` that lie along the last axis of an argument."""
+    moved = f"{name}.T" if domain.ndim == 1 else f"np.moveaxis({name}, -1, 0)"
+    return f"If its functions lie along the last axis, pass {moved}."
 
 
 def as_inputs(name: str, values: Any, domain: Domain, gaps: bool = False) -> Any:
@@ -135,12 +166,12 @@ def check_count(name: str, value: Any, least: int = 1, hint: str = "") -> int:
     return int(value)
 
 
-def check_channels(name: str, channels: int, expected: int) -> None:
+def check_channels(name: str, channels: int, expected: int, hint: str = "") -> None:
     """Raise ValueError unless the argument `name` has the `expected` number of channels."""
     if channels != expected:
         raise ValueError(
             f"{name} has {channels} channels, but the functions it is set against have "
-            f"{expected}. Give both the same channels, in the last axis."
+            f"{expected}. Give both the same channels, in the last axis.{hint}"
         )
 
 

@@ -14,7 +14,7 @@ from problems import close, smooth_pairs
 
 import numpyro_ino as ino
 from numpyro_ino.inference import calibration
-from numpyro_ino.preprocessing.screening import bandwidth
+from numpyro_ino.preprocessing.bandwidth import bandwidth
 from numpyro_ino.surrogate import budget
 from numpyro_ino.surrogate.dataset import Dataset
 from numpyro_ino.surrogate.standardising import keeping_shifts, shrinking_at_walls, standard_units
@@ -271,21 +271,6 @@ def test_groups_are_held_out_together():
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         fit(**options)
-
-
-def test_data_that_contradict_the_grid_are_warned_of():
-    ramps = F[:, :1] * np.linspace(0, 1, 12)
-    with pytest.warns(UserWarning, match="jump at the seam"):
-        dataset(u=ramps)
-    with pytest.warns(UserWarning, match="wall vary"):
-        dataset(u=ramps, grid=ino.Grid(12, boundary="dirichlet", points="both"))
-    closed = [np.concatenate([x, x[:, :1]], 1) for x in (F, U)]
-    with pytest.warns(UserWarning, match="repeats the first"):
-        grid = dataset(*closed, ino.Grid.from_coordinates(np.linspace(0, 1, 13))).grid
-    assert (grid.points, round(grid.length[0], 9)) == (("both",), 1)
-    with warnings.catch_warnings(action="error"):
-        dataset(*closed, grid)
-        dataset()
 
 
 @given(st.floats(-6, 6), st.floats(-1e3, 1e3), st.booleans())

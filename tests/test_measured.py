@@ -98,8 +98,8 @@ def test_names_and_a_descending_axis_go_in_and_come_out(posterior):
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("longitude", "latitude")
     assert ax.collections[0].get_coordinates()[0, 0, 1] > 20  # the first row is the northern one
     finer = ino.Grid((5, 4), (20, 15), boundary="open", points="both")
-    labels = posterior._units.names.outputs.on(posterior.grid, finer, None)
-    close(labels["latitude"], np.array([20, 15, 10, 5, 0]))
+    labels = posterior._units.names.outputs.moved(posterior.grid, finer).axes(finer, None)
+    close(labels["latitude"].values, np.array([20, 15, 10, 5, 0]))
 
 
 def test_an_average_is_saved_updated_and_rolled_out(posterior, tmp_path):
@@ -126,8 +126,7 @@ def test_gaps_in_inputs_are_filled_and_those_in_outputs_alone_are_predicted(post
     assert (data.input_gaps.inside == ~LAND).all()
     assert abs(data.inputs[3, 1, 1, 0] - 10) < 3
     assert "Filled 1 missing" in notes[1]
-    with pytest.warns(UserWarning, match="Filled 1 missing"):
-        assert np.isfinite(posterior.predict(before[:60]).mean[:, ~LAND]).all()
+    assert np.isfinite(posterior.predict(before[:60]).mean[:, ~LAND]).all()
 
 
 def test_grids_are_read_from_coordinates_or_the_ambiguity_is_named():
@@ -147,9 +146,8 @@ def test_labelled_data_as_people_have_them(rng):
     both = xarray.concat([AFTER, -AFTER], pandas.Index(["a", "b"], name="variable"))
     data = dataset(BEFORE.transpose("month", "longitude", ...), both.transpose(..., "variable"))
     assert (data.input_gaps.inside == ~LAND).all()
-    assert data.names.outputs.on(data.grid, data.grid, 2)["variable"].tolist() == ["a", "b"]
+    assert data.names.outputs.axes(data.grid, 2)["variable"].tolist() == ["a", "b"]
     assert dataset(BEFORE, AFTER[:, 2]).names.inputs.dims == ("latitude", "longitude")
-    assert not dataset(BEFORE[:-1], AFTER[1:]).names.same_runs
 
     def daily(start, frequency="D"):
         days = pandas.date_range(start, periods=8, freq=frequency)

@@ -10,7 +10,7 @@ from mesh_reference import heat, square
 from numpy.testing import assert_allclose
 
 import numpyro_ino as ino
-from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
+from numpyro_ino.preprocessing.failed_runs import Pairs, check_runs
 from numpyro_ino.preprocessing.gaps import interpolate_gaps
 
 MESH = square(5)
@@ -116,7 +116,7 @@ def test_a_lone_zero_on_a_mesh_is_a_failed_run():
     outputs = 20 + F[..., None]
     outputs[3, 12] = 0
     with pytest.warns(UserWarning, match="run 3 fall to exactly 0"):
-        warn_of_failed_runs(outputs, F[..., None], MESH)
+        check_runs(Pairs(F[..., None], None, outputs), MESH)
 
 
 @pytest.mark.parametrize(

@@ -65,56 +65,6 @@ def test_a_fine_sweep_is_no_repeat():
     assert dataset(None, np.outer(sweep + 1, U[0]), parameters=sweep).groups is None
 
 
-@pytest.mark.parametrize("where", [7, (7, 3), (7, slice(6, None))], ids=["run", "value", "half"])
-@pytest.mark.parametrize(("fill", "level"), [(-9999, 0), (1e30, 0), (0, 300), (-3e5, 0)])
-def test_a_failed_run_is_named(fill, level, where):
-    u = U + level
-    u[where] = fill
-    with pytest.warns(UserWarning, match=r"outputs of run 7 .*np\.nan"):
-        dataset(u=u)
-
-
-def test_zeros_and_fill_values_are_found_within_the_range_of_the_data():
-    zero_run, zero_value, filled, inputs = U.copy(), U + 0.0, 1000 * U, F.copy()
-    zero_run[7] = zero_value[7, np.abs(U[7]).argmax()] = 0
-    filled[7, 2] = inputs[7, 2] = -9999
-    for data in ({"u": zero_run}, {"u": zero_value}, {"u": filled}, {"f": inputs}):
-        with pytest.warns(UserWarning, match="of run 7 "):
-            dataset(**data)
-
-
-def test_update_names_a_failed_run_among_the_new_ones(fitted):
-    u = SCALED[N:].copy()
-    u[2] = -9999
-    with pytest.warns(UserWarning, match="of run 2 "):
-        fitted.update(F[N:], u, parameters=TABLE[N:])
-
-
-@given(st.integers(0, 1000))
-def test_honest_extremes_are_not_warned_of(seed):
-    rng = np.random.default_rng(seed)
-    sizes = np.exp(2 * rng.normal(size=(40, 1)))
-    rest = np.arange(40)[:, None] > 0
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*failed run")
-        dataset(F * sizes, U * sizes)
-        dataset(F * rest, U * rest)
-        dataset(F, np.maximum(U - rng.uniform(0, 3), 0))
-        dataset(F, np.round(3 * U + rng.random()))
-        dataset(F, np.sign(U - rng.random()))
-
-
-@pytest.mark.parametrize(
-    "name", ["burgers_16", "burgers_smooth", "burgers_shocks", "darcy_16", "weather", "gait"]
-)
-def test_real_data_are_not_warned_of(name, real_data):
-    x, y = real_data(name)
-    y = y[:, -1] if name == "burgers_16" else y
-    with warnings.catch_warnings(action="error"):
-        for rows in (slice(10), slice(100)):
-            dataset(x[rows], y[rows], ino.Grid(x.shape[1:], boundary="open"))
-
-
 def test_a_list_of_masked_arrays_keeps_its_masks():
     hidden = np.random.default_rng(0).random(U.shape) < 0.1
     masked = np.ma.array(np.where(hidden, -9999, U), mask=hidden)

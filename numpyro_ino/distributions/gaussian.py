@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.matrices import diagonals, safe_sqrt
 from numpyro_ino.solvers.predictive import PredictiveCovariance
 
 
@@ -22,6 +25,8 @@ class Gaussian:
         latent_variance: The process's variance.
         noise_variance: Before `domain.noise_factor`.
         predictive: The process's, stacked over channel sets; None unless asked for.
+        wall_variance: That of a further term at the fixed nodes, independent between them.
+        columns: `(*mean.shape, k)`. A further term is their sum with standard normal weights.
     """
 
     domain: Domain
@@ -30,38 +35,67 @@ class Gaussian:
     noise_variance: Array
     output_scale: Array
     predictive: PredictiveCovariance | None
+    wall_variance: Array | None = None
+    columns: Array | None = None
 
     @property
     def variance(self) -> Array:
         total = self.latent_variance + self.noise_variance * self.domain.noise_factor[..., None]
-        return jnp.broadcast_to(self.output_scale**2 * total, self.mean.shape)
+        total = self.output_scale**2 * total
+        total += 0 if self.wall_variance is None else self.wall_variance
+        total += 0 if self.columns is None else jnp.sum(self.columns**2, -1)
+        return jnp.broadcast_to(total, self.mean.shape)
 
     def log_prob(self, values: Array, inside: Array | None = None) -> Array:
         """`(count, columns)`, for `values` `(*mean.shape, columns)` at the nodes `inside`."""
         free = (self.domain.free & (True if inside is None else inside))[..., None]
         output_scale = jnp.broadcast_to(jnp.where(free, self.output_scale, 1), self.mean.shape)
-        residuals = (
-            jnp.where(free[..., None], values - self.mean[..., None], 0) / output_scale[..., None]
-        )
 
         def score(each: PredictiveCovariance, residuals: Array, noise_variance: Array) -> Array:
             if inside is None:
                 return each.log_prob(residuals, noise_variance)
             return each.as_points().marginal_log_prob(residuals, noise_variance, inside)
 
-        standard = self._by_channel(score, residuals).sum(0)
-        return standard - jnp.log(output_scale).reshape(len(output_scale), -1).sum(1, keepdims=True)
+        def standard(deviations: Array) -> Array:
+            residuals = jnp.where(free[..., None], deviations, 0) / output_scale[..., None]
+            return self._by_channel(score, residuals).sum(0)
 
-    def sample(self, normals: Array) -> Array:
-        """Draws from standard normal values, both `(*mean.shape, columns)`."""
-        draws = self._by_channel(lambda each, *given: each.sample(*given), normals)
-        return self.mean[..., None] + self.output_scale[..., None] * jnp.moveaxis(draws, 0, -2)
+        deviations = jnp.where(free[..., None], values - self.mean[..., None], 0)
+        total = standard(deviations)
+        if (columns := self.columns) is not None:
+            widen = jax.checkpoint(partial(_low_rank_correction, standard))
+            total += jax.lax.cond(columns.any(), widen, lambda *_: 0 * total, columns, deviations)
+        return total - jnp.log(output_scale).reshape(len(output_scale), -1).sum(1, keepdims=True)
+
+    def sample(self, keys: Array, count: int) -> Array:
+        """Draws `(*mean.shape, count)`, from a key for each function."""
+
+        def normals(shape: tuple[int, ...], stream: int = 0) -> Array:
+            own = jax.vmap(jax.random.fold_in, (0, None))(keys, stream) if stream else keys
+            return jax.vmap(partial(jax.random.normal, shape=(*shape, count)))(own)
+
+        event = self.mean.shape[1:]
+        draws = self._by_channel(lambda each, *given: each.sample(*given), normals(event))
+        draws = self.mean[..., None] + self.output_scale[..., None] * jnp.moveaxis(draws, 0, -2)
+        if self.wall_variance is not None:
+            draws += safe_sqrt(self.wall_variance)[..., None] * normals(event, 1)
+        if self.columns is not None:
+            weights = normals(self.columns.shape[-1:], 2)
+            draws += jnp.einsum("j...k,jks->j...s", self.columns, weights)
+        return draws
 
     def project(self, matrix: Array) -> tuple[Array, Array]:
         """The mean `(count, k)` and covariance under `matrix` `(k, *mean.shape[1:])`."""
         functionals = self.output_scale[..., None] * jnp.moveaxis(matrix, 0, -1)
-        covariance = self._by_channel(lambda each, *given: each.project(*given), functionals)
-        return jnp.einsum("j...,k...->jk", self.mean, matrix), covariance.sum(0)
+        covariance = self._by_channel(lambda each, *given: each.project(*given), functionals).sum(0)
+        rows, count = matrix.reshape(len(matrix), -1), len(self.mean)
+        if self.wall_variance is not None:
+            walls = jnp.broadcast_to(self.wall_variance, self.mean.shape).reshape(count, 1, -1)
+            covariance += (rows * walls) @ rows.T
+        if self.columns is not None:
+            seen = rows @ self.columns.reshape(count, rows.shape[1], -1)
+            covariance += seen @ seen.mT
+        return jnp.einsum("j...,k...->jk", self.mean, matrix), covariance
 
     def _by_channel(self, fn: Callable[[Any, Array, Array], Array], values: Array) -> Array:
         """Stack `fn(covariance, values, noise)` over channels, sharing what they have in common."""
@@ -71,3 +105,19 @@ class Gaussian:
             predictive = jax.tree.map(lambda x: x[0], predictive)
         axes = (None if shared else 0, values.ndim - 2, None if len(noise) == 1 else 0)
         return jax.vmap(fn, axes)(predictive, values, noise[0] if len(noise) == 1 else noise)
+
+
+def _low_rank_correction(
+    log_prob: Callable[[Array], Array], columns: Array, values: Array
+) -> Array:
+    """What a centred normal's `log_prob` of `values` gains when its covariance K gains U Uᵀ.
+
+    This is Woodbury's identity, with `columns` for U. The density's gradient at U is −K⁻¹U.
+    """
+    solved = -jax.grad(lambda x: log_prob(x).sum())(columns)
+    columns, solved, values = (
+        x.reshape(len(x), -1, x.shape[-1]) for x in (columns, solved, values)
+    )
+    root = jnp.linalg.cholesky(jnp.eye(columns.shape[-1]) + solved.mT @ columns)
+    whitened = solve_triangular(root, solved.mT @ values, lower=True)
+    return jnp.sum(whitened**2, 1) / 2 - jnp.log(diagonals(root)).sum(1, keepdims=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
@@ -90,5 +89,4 @@ def _in_order(parts: list[Array], order: Array) -> Array:
 
 
 def _sample(gaussian: Gaussian, draw: Array, keys: Array, columns: Array) -> Array:
-    normal = partial(jax.random.normal, shape=gaussian.mean.shape[1:] + columns.shape)
-    return gaussian.sample(jax.vmap(lambda key: normal(jax.random.fold_in(key, draw)))(keys))
+    return gaussian.sample(jax.vmap(jax.random.fold_in, (0, None))(keys, draw), len(columns))

@@ -16,7 +16,7 @@ from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
 from scipy import special
 
-from numpyro_ino.checks import as_floats, check_finite
+from numpyro_ino.checks import check_finite
 from numpyro_ino.distributions import normal_mixtures
 from numpyro_ino.distributions.arguments import as_deviation, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
@@ -26,6 +26,8 @@ from numpyro_ino.distributions.query import Query
 from numpyro_ino.distributions.vtk import write_fields
 from numpyro_ino.domains import Mesh
 from numpyro_ino.labels import Labels
+from numpyro_ino.labels.axes import drawable
+from numpyro_ino.labels.runs import Runs
 from numpyro_ino.linalg import default_backend
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.memory import require_memory_for_draws
@@ -107,7 +109,8 @@ class Prediction(FunctionDistribution):
                 "outputs of the inputs that were predicted."
             )
         mean = to_numpy(self.mean)
-        xp, truth = array_module(mean, truth), self._outside_as(np.nan, truth)
+        xp = array_module(mean, truth)
+        truth = self._for_user(self._labels.to_grid(truth))
         sizes = xp.nansum(truth**2, event)
         if is_concrete(sizes) and not np.all(np.isfinite(sizes) & (sizes > 0)):
             raise ValueError(
@@ -138,9 +141,7 @@ class Prediction(FunctionDistribution):
             return jnp.moveaxis(draws, axes.tolist(), (axes + len(sample_shape)).tolist())
         require_memory_for_draws(count := math.prod(sample_shape), self.shape())
         samples = to_numpy(self._mixture.transform)(to_numpy(self._mixture.sample(key, count)))
-        return jax.device_put(
-            self._outside_as(np.nan, samples.reshape(self.shape(tuple(sample_shape))))
-        )
+        return jax.device_put(self._for_user(samples.reshape(self.shape(tuple(sample_shape)))))
 
     @_in_own_precision
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
@@ -152,7 +153,7 @@ class Prediction(FunctionDistribution):
             values = array_module(values).broadcast_to(values, batch + self.event_shape)
             outer = batch[: len(batch) - len(self._batch_shape)]
             return self.map_stack(Prediction.log_prob, values, shape=outer)
-        values, inside = self._outside_as(0, values), self._mixture.inside
+        values, inside = self._outside_as(0, self._labels.to_grid(values)), self._mixture.inside
         check_finite("value", values, "For some of the points only, use project.")
         batch = self.broadcast_batch(values)
         values = array_module(values).broadcast_to(values, batch + self.event_shape)
@@ -179,7 +180,7 @@ class Prediction(FunctionDistribution):
             A multivariate normal with event shape `(k,)`, or a mixture of one per draw. Under a
             transform, each has the mean and the covariance of that draw's measurements.
         """
-        rows, noise = self.as_outputs("matrix", matrix), as_deviation(noise)
+        rows, noise = self._labels.read("matrix", matrix, self.grid).values, as_deviation(noise)
         if rows.shape[1:] != self.event_shape or noise.shape not in ((), (1,), rows.shape[:1]):
             raise ValueError(
                 f"matrix must have shape (k, {', '.join(map(str, self.event_shape))}), with one "
@@ -198,15 +199,29 @@ class Prediction(FunctionDistribution):
         arrays those are `function`, the grid's `x`, `y` and `z`, and `channel`. A mesh has the
         one dimension `node`, along which `x`, `y` and `z` give the nodes' positions.
         """
-        fields = (self.mean, self.std, *self.interval(prob))
-        arrays = dict(zip(("mean", "std", "lower", "upper"), map(np.asarray, fields), strict=True))
+        data, stack = self._dataset(prob), len(self.batch_shape)
+        orders = zip(data["mean"].dims[stack:], self._labels.order, strict=False)
+        return data.isel({dim: np.argsort(order) for dim, order in orders if order})
+
+    def for_drawing(self, prob: float) -> xarray.Dataset:
+        """`to_xarray`, with the points in the grid's order, at coordinates that never jump back."""
+        data = self._dataset(prob)
+        space = data["mean"].dims[len(self.batch_shape) :][: self.grid.ndim]
+        axes = () if isinstance(self.grid, Mesh) else space
+        return data.assign_coords({dim: drawable(data[dim], str(dim)) for dim in axes})
+
+    def _dataset(self, prob: float) -> xarray.Dataset:
+        """`to_xarray`, with the points in the order of the grid or mesh."""
+        fields = (
+            self._labels.to_grid(np.asarray(x)) for x in (self.mean, self.std, *self.interval(prob))
+        )
+        arrays = dict(zip(("mean", "std", "lower", "upper"), fields, strict=True))
         channels = self._query.ensemble.processes.out_channels
-        coordinates = self._labels.on(self._query.ensemble.processes.domain, self.grid, channels)
+        coordinates = self._labels.in_grid_order().axes(self.grid, channels)
         run = [self._labels.run or "function"] * len(self._batch_shape)
         dims = [*(f"step_{k}" for k in range(len(self.stack_shape))), *run, *coordinates]
         if run and (runs := getattr(self, "_runs", None)) is not None:
-            coordinates[run[0]] = runs
-        coordinates = {dim: labels for dim, labels in coordinates.items() if labels is not None}
+            coordinates[run[0]] = runs.to_flat_index().rename(None)
         if isinstance(self.grid, Mesh):
             node = dims[len(self.batch_shape)]
             positions = zip("xyz", self.grid.points.T, strict=False)
@@ -222,23 +237,20 @@ class Prediction(FunctionDistribution):
         become x, y and z in their order.
 
         Args:
-            path: Its ending chooses the format: `.vtu`, `.vtk`, `.xdmf` (which puts a `.h5` file
-                beside it), Gmsh's `.msh`, `.med`, `.avs`, Tecplot's `.tec` or `.dat`, or `.ply`.
+            path: Its ending chooses the format: `.vtu`, `.vtk`, `.xdmf`, Gmsh's `.msh`,
+                `.med`, `.avs`, Tecplot's `.tec` or `.dat`, or `.ply`.
             prob: The probability of the interval from `lower` to `upper`.
 
         Examples:
             >>> posterior.predict(new_inputs[0]).to_vtk("prediction.vtu")  # doctest: +SKIP
         """
-        write_fields(path, self.grid, self.to_xarray(prob), len(self.batch_shape))
+        write_fields(path, self.grid, self.for_drawing(prob), len(self.batch_shape))
 
     @_in_own_precision
     def as_outputs(self, name: str, values: Any) -> Any:
-        """`values` as an array, with any named dimensions in the order of the training outputs."""
-        if (runs := getattr(self, "_runs", None)) is not None and self._labels.run:
-            values = self._labels.in_run_order(
-                values, xarray.DataArray(runs, {self._labels.run: runs})
-            )
-        return as_floats(name, self._labels.align(name, values))
+        """`values` as an array, with any labelled runs and points in the order of `mean`'s."""
+        given = self._labels.read(name, values, self.grid)
+        return given.following(name, Runs(None, getattr(self, "_runs", None)), "the prediction")
 
     def __getstate__(self) -> dict[str, Any]:
         return to_numpy(vars(self))  # JAX's own arrays may be unpickled in float32
@@ -258,7 +270,7 @@ class Prediction(FunctionDistribution):
 
     def _projections(self, rows: Array, noise: Array) -> tuple[Array, ...]:
         """The measurements' means `(*batch, draws, k)`, their Cholesky factors, and the weights."""
-        rows = self._outside_as(0, rows)
+        rows = self._outside_as(0, self._labels.to_grid(rows))
         check_finite("matrix", rows)
         transform, shape = self._mixture.transform, self._query.shape[1:]
         parts = self._mixture.chunks(
@@ -300,7 +312,11 @@ class Prediction(FunctionDistribution):
         results = zip(*to_numpy(list(parts)), strict=True)
         joined = (array_module(x).concatenate(x).reshape(self.shape()) for x in results)
         # Put together, the unused ones would stay in a gradient, which then fails on JAX 0.10.
-        return tuple(jax.device_put(self._outside_as(np.nan, x)) for x in joined)
+        return tuple(jax.device_put(self._for_user(x)) for x in joined)
+
+    def _for_user(self, values: Any) -> Any:
+        """`values` with NaN outside the domain, and with their points in the user's order."""
+        return self._labels.to_user(self._outside_as(np.nan, values))
 
     def _outside_as(self, fill: float, values: Any) -> Any:
         """`values`, which end in the event's shape, with `fill` at the nodes outside the domain."""

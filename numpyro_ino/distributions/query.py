@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import equinox as eqx
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.checks import as_floats, as_inputs, check_channels
+from numpyro_ino.checks import as_floats, as_inputs, check_channels, transposed_hint
 from numpyro_ino.compiling import Program, is_tracing
 from numpyro_ino.covariance.operator import CovarianceOperator, tile_size
 from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
@@ -39,6 +40,16 @@ _MOST_PADDING, _PADDING_WORK = 64, 2e9
 Task = Callable[[Gaussian, Array, Any, Any], Any]
 
 
+class Interpolation(Protocol):
+    """A pytree that moves a prediction from the training nodes, `source`, to other points."""
+
+    @property
+    def source(self) -> Domain: ...
+
+    def __call__(self, gaussian: Gaussian, noise: Array | None, shape: Gaussian | None) -> Gaussian:
+        """Given the variance of any `noise` there, and for a joint one the process's `shape`."""
+
+
 class Query(Pytree):
     """New inputs, and the draws that predict their outputs.
 
@@ -49,6 +60,9 @@ class Query(Pytree):
         domain: That of the outputs; `input_domain` is that of the inputs.
         single: Whether users see one function, without a batch axis.
         to_user: A pytree that maps each `Gaussian` to the user's units.
+        columns: Each function's `Gaussian.columns`, which follow `to_user`.
+        interpolation: If given, those two act on the training nodes, and it moves the result to
+            `domain`. `noise` is then in the user's units.
     """
 
     ensemble: Ensemble
@@ -60,6 +74,8 @@ class Query(Pytree):
     include_residual: bool = eqx.field(static=True, default=True)
     single: bool = eqx.field(static=True, default=False)
     to_user: Callable[[Gaussian], Gaussian] | None = None
+    columns: Array | None = None
+    interpolation: Interpolation | None = None
 
     @classmethod
     def of(
@@ -72,6 +88,7 @@ class Query(Pytree):
         noise: Any,
         include_noise: bool,
         inside: Any = None,
+        interpolation: Interpolation | None = None,
     ) -> "Query":
         """Check the arguments of `predict`, for `inputs` that have all their axes.
 
@@ -89,15 +106,18 @@ class Query(Pytree):
         outside = False if inside is None else ~inside[..., None]
         loc = for_each_draw(lambda x: as_loc(x, shape, domain), loc)
         noise = for_each_draw(lambda x: as_noise(x, shape, domain, outside), noise)
-        finer = [domain] if process.source.crosses else [input_domain, domain]
+        if interpolation is None:
+            finer = [domain] if process.source.crosses else [input_domain, domain]
+            ensemble = ensemble.refined(process.solver.refinement(process.domain, *finer))
         return cls(
-            ensemble.refined(process.solver.refinement(process.domain, *finer)),
+            ensemble,
             inputs,
             None if loc is None else loc.swapaxes(0, 1),
             None if noise is None else noise.swapaxes(0, 1),
             domain,
             input_domain,
             include_noise,
+            interpolation=interpolation,
         )
 
     @property
@@ -141,10 +161,14 @@ class Query(Pytree):
             self.shape[0],
             math.prod(self.shape[1:]),
         )
-        entries = process.solver.prediction_size(
-            process.covariance, self.domain, process.missing, joint
-        )
-        entries = max(process.channel_sets * entries, width * size)
+        size_on = partial(process.solver.prediction_size, process.covariance)
+        entries = size_on(self.domain, process.missing, joint)
+        if self.interpolation is not None:
+            entries = max(
+                joint * entries, size_on(self.interpolation.source, process.missing, False)
+            )
+        rank = 0 if self.columns is None else self.columns.shape[-1]
+        entries = max(process.channel_sets * entries, (width + rank) * size)
         if joint and self.noise is not None and varies_in_space(self.noise.shape[1:-1]):
             entries = max(entries, size * self.domain.size)  # it takes each channel's whole matrix
         require_memory(
@@ -167,8 +191,10 @@ class Query(Pytree):
             return values if values is not None and len(values) > 1 else None
 
         inputs, loc, noise = to_numpy((self.inputs, self.loc, self.noise))
-        varying = (inputs, by_input(loc), by_input(noise), to_numpy(by_function))
-        common = replace(self, inputs=inputs[:1], loc=_first(loc), noise=_first(noise))
+        varying = (inputs, by_input(loc), by_input(noise), *to_numpy((self.columns, by_function)))
+        common = replace(
+            self, inputs=inputs[:1], loc=_first(loc), noise=_first(noise), columns=None
+        )
 
         def run(start: int, stop: int) -> Any:
             index = np.minimum(start + np.arange(tiles * tile), count - 1).reshape(tiles, tile)
@@ -186,12 +212,24 @@ class Query(Pytree):
     def gaussian(self, process: Process, factors: Factor, joint: bool) -> Gaussian:
         """One draw's prediction for all of `inputs`, once `loc` and `noise` are that draw's."""
         process = process if self.include_residual else replace(process, residual=None)
+        on, move = partial(self._on, process, factors), self.interpolation
+        if move is None:
+            return self._for_user(on(self.domain, joint, self.noise))
+        none, given = jnp.zeros((1,) * len(self.shape)), self.noise is not None
+        at_nodes = self._for_user(on(move.source, False, none if given else None))
+        noise = None if self.noise is None else self.noise**2
+        return move(at_nodes, noise, on(self.domain, True, none) if joint else None)
+
+    def _on(
+        self, process: Process, factors: Factor, domain: Domain, joint: bool, noise: Array | None
+    ) -> Gaussian:
+        """The process's own prediction on `domain`, with this `noise` or else its own."""
 
         def given_or_trained(given: Array | None, trained: Array) -> Array:
-            return process.domain.interpolate(trained, self.domain) if given is None else given
+            return process.domain.interpolate(trained, domain) if given is None else given
 
         def predict(covariance: CovarianceOperator, factor: Factor) -> tuple:
-            return factor.predict(covariance, self.inputs, self.input_domain, self.domain, joint)
+            return factor.predict(covariance, self.inputs, self.input_domain, domain, joint)
 
         mean, variance, predictive = process.map_sets(predict, factors)
         loc = (
@@ -199,38 +237,62 @@ class Query(Pytree):
             if self.loc is None
             else self.loc
         )
-        gaussian = Gaussian(
-            self.domain,
+        return Gaussian(
+            domain,
             merge_channel_sets(mean) + loc,
             jnp.moveaxis(variance, 0, -1),
-            given_or_trained(self.noise, process.noise) ** 2,
+            given_or_trained(noise, process.noise) ** 2,
             jnp.ones((1,) * len(self.shape)),
             predictive,
         )
-        return gaussian if self.to_user is None else self.to_user(gaussian)
+
+    def _for_user(self, gaussian: Gaussian) -> Gaussian:
+        gaussian = gaussian if self.to_user is None else self.to_user(gaussian)
+        return replace(gaussian, columns=self.columns)
 
 
-def as_batch(inputs: Any, domain: Domain, gaps: bool = False) -> tuple[Array, bool]:
-    """New inputs with all their axes, and whether they came as one. `gaps` allows NaN."""
-    inputs = as_floats("inputs", inputs)
+def as_batch(
+    inputs: Any,
+    domain: Domain,
+    channels: int | None = None,
+    gaps: bool = False,
+    name: str = "inputs",
+) -> tuple[Array, bool]:
+    """New inputs with all their axes, and whether they came as one.
+
+    Args:
+        channels: How many they must have.
+        gaps: Whether they may be NaN.
+    """
+    inputs = as_floats(name, inputs)
     batch = inputs.shape[1 : domain.ndim + 1] == domain.shape
     single = inputs.shape == domain.shape or (not batch and inputs.shape[:-1] == domain.shape)
-    return as_inputs("inputs", inputs[None] if single else inputs, domain, gaps), single
+    functions = as_inputs(name, inputs[None] if single else inputs, domain, gaps)
+    if channels is not None:
+        hint = f" {transposed_hint(name, domain)}" * (single and channels == 1)
+        check_channels(name, functions.shape[-1], channels, hint)
+    return functions, single
 
 
 def read_new_inputs(
     inputs: Any, requested: Domain | None, process: Process
 ) -> tuple[Array, Domain, bool]:
-    """New inputs as the layers read them, their domain, and whether they came as just one.
+    """New inputs as the layers read them, their domain, and whether they came as just one."""
+    given = process.source.of_new(np.shape(inputs), requested, process.domain)
+    functions, single = as_batch(inputs, given, process.inputs.shape[-1])
+    return *as_layers_read(functions, given, requested, process), single
+
+
+def as_layers_read(
+    functions: Array, given: Domain, requested: Domain | None, process: Process
+) -> tuple[Array, Domain]:
+    """New inputs on the domain `given` as the layers read them, and on which domain that is.
 
     Those on the domain `requested` for the outputs keep all their detail. Others are interpolated,
     as the training inputs were.
     """
-    source = process.source
-    given = source.of_new(np.shape(inputs), requested, process.domain)
-    functions, single = as_batch(inputs, given)
-    domain = given if given == requested else source.read_on(process.domain)
-    return given.interpolate(functions, domain), domain, single
+    domain = given if given == requested else process.source.read_on(process.domain)
+    return given.interpolate(functions, domain), domain
 
 
 def _fixed_tile(count: int, most: int, work: float, factors: Any) -> int:
@@ -254,11 +316,11 @@ def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, sh
         process, factors = query.ensemble.member(draw)
 
         def one_tile(tile: tuple) -> Any:
-            inputs, loc, noise, by_function = tile
+            inputs, loc, noise, columns, by_function = tile
             loc = query.loc if loc is None else loc
             noise = query.noise if noise is None else noise
             loc, noise = jax.tree.map(lambda x: x[:, draw if x.shape[1] > 1 else 0], (loc, noise))
-            batch = replace(query, inputs=inputs, loc=loc, noise=noise)
+            batch = replace(query, inputs=inputs, loc=loc, noise=noise, columns=columns)
             return task(batch.gaussian(process, factors, joint), draw, by_function, shared)
 
         results = map_in_turn(one_tile, tiles)

@@ -47,15 +47,15 @@ class Affine(Pytree):
         space = tuple(range(self.scale.ndim - 1))
         return (values - self.offset.mean(space)) / self.scale.max(space)
 
-    def on(self, domain: Domain, target: Domain, floor: float = 1.0) -> "Affine":
+    def on(self, domain: Domain, target: Domain) -> "Affine":
         """The map for functions on `target`, if this one is for those on `domain`.
 
-        Its scale stays above `floor` times the least of this one's.
+        Its scale stays above the least of this one's.
         """
         if domain == target:
             return self
         offset, scale = to_numpy([domain.interpolate(x, target) for x in (self.offset, self.scale)])
-        least = floor * self.scale.min(tuple(range(self.scale.ndim - 1)))
+        least = self.scale.min(tuple(range(self.scale.ndim - 1)))
         return Affine(offset, array_module(scale).maximum(scale, least))
 
 
@@ -176,6 +176,5 @@ class Warp(Transform):
         return max(rows, size, len(_NODES))
 
     def on(self, domain: Domain, target: Domain) -> "Warp":
-        # The outer scale is the outputs' size, which goes on falling towards a wall.
-        outer = self.outer.on(domain, target, floor=0.01)
-        return replace(self, inner=self.inner.on(domain, target), outer=outer)
+        inner, outer = (affine.on(domain, target) for affine in (self.inner, self.outer))
+        return replace(self, inner=inner, outer=outer)

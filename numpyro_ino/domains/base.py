@@ -60,6 +60,14 @@ class Domain(ABC):
         """
 
     @abstractmethod
+    def interpolate_linearly(self, functions: Any, target: "Domain") -> Any:
+        """As `interpolate`, by weights that are never negative, so that no value overshoots."""
+
+    @abstractmethod
+    def interpolation_error(self, functions: Array, target: "Domain") -> Array:
+        """Estimate the squared error of `interpolate` on `(n, *shape, channels)`, from those."""
+
+    @abstractmethod
     def same_nodes(self, other: "Domain") -> bool:
         """Whether `other` has these very nodes in this order, whatever its boundary."""
 

@@ -20,8 +20,7 @@ def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | N
     if (steps <= 0).any():
         raise ValueError("Coordinates must increase. Sort them, and the functions' values alike.")
     step = (x[-1] - x[0]) / (x.size - 1)
-    unevenness = np.abs(x - x[0] - step * np.arange(x.size)).max()
-    if unevenness > POSITION_TOLERANCE * step:
+    if unevenness(x) > POSITION_TOLERANCE:
         raise ValueError(
             f"The coordinates are not evenly spaced: their steps run from {steps.min():.6g} to "
             f"{steps.max():.6g}. For an uneven axis, use Mesh(x) in place of the grid."
@@ -34,10 +33,16 @@ def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | N
     length = step * (x.size - (points == "both"))
     origin = x[0] - step / 2 * (points == "center")
     exact = 16 * float(np.finfo(float).eps) * np.abs(x).max()
-    if x.size > 2 and unevenness <= exact and (x != x.astype(np.float32)).any():
+    if x.size > 2 and step * unevenness(x) <= exact and (x != x.astype(np.float32)).any():
         rounding = exact  # they never were in float32
     slack = min(rounding, 0.01 * step)
     return Axis(x.size, _tidy(length, slack), _tidy(origin, slack), boundary, points)
+
+
+def unevenness(x: np.ndarray) -> float:
+    """How far, in steps, any of the ascending coordinates `x` lies from an even axis."""
+    step = (x[-1] - x[0]) / (x.size - 1)
+    return float(np.abs(x - x[0] - step * np.arange(x.size)).max() / step)
 
 
 def _tidy(value: float, rounding: float) -> float:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from numpyro_ino.compiling import jit
+from numpyro_ino.domains import between_points
 from numpyro_ino.domains.axis import Axis, outer_product
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.coordinates import axis_from_coordinates
@@ -178,10 +179,27 @@ class Grid(Domain):
         return tuple(map(split_factor, self.axes, as_grid(other).axes))
 
     def interpolate(self, functions: Any, target: Domain) -> Any:
-        return functions if self.same_nodes(target) else _interpolate(functions, self, target)
+        return (
+            functions
+            if self.same_nodes(target)
+            else _interpolate(functions, self, target, resample_axis)
+        )
+
+    def interpolate_linearly(self, functions: Any, target: Domain) -> Any:
+        return _interpolate(functions, self, target, between_points.linearly)
+
+    def interpolation_error(self, functions: Array, target: Domain) -> Array:
+        pairs, total = list(zip(self.axes, as_grid(target).axes, strict=True)), jnp.zeros(())
+        for along in range(self.ndim):
+            squares = between_points.error_variance(functions, along + 1, *pairs[along])
+            for k in set(range(self.ndim)) - {along}:
+                squares = between_points.linearly(squares, k + 1, *pairs[k])
+            total += squares
+        return total
 
     def same_nodes(self, other: Domain) -> bool:
-        return all(map(np.array_equal, self.coordinates, as_grid(other).coordinates))
+        alike = isinstance(other, Grid) and self.ndim == other.ndim
+        return alike and all(map(np.array_equal, self.coordinates, as_grid(other).coordinates))
 
     def differences(self, functions: np.ndarray) -> list[np.ndarray]:
         return [np.diff(functions, axis=k + 1) for k, size in enumerate(self.shape) if size > 1]
@@ -300,10 +318,10 @@ def as_grid(domain: Domain) -> Grid:
     return domain
 
 
-@jit(static_argnums=(1, 2))
-def _interpolate(functions: Array, grid: Grid, target: Grid) -> Array:
+@jit(static_argnums=(1, 2, 3))
+def _interpolate(functions: Array, grid: Grid, target: Grid, along_axis: Callable) -> Array:
     for position, (axis, new) in enumerate(zip(grid.axes, target.axes, strict=True), start=1):
-        functions = resample_axis(functions, position, axis, new)
+        functions = along_axis(functions, position, axis, new)
     return functions
 
 

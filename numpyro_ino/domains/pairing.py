@@ -1,9 +1,11 @@
 """How the domain of an operator's inputs relates to that of its outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.mesh.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,14 @@ class InputDomain:
             return cls(outputs)
         return cls(given, not outputs.covers(given))
 
+    def following(self, declared: Domain, corrected: Domain) -> "InputDomain":
+        """This domain, once the outputs' `declared` one has had its boundary `corrected`."""
+        if self.crosses or declared == corrected:
+            return self
+        if self.given == declared:
+            return InputDomain(corrected)
+        return InputDomain(opened_like(corrected, self.given))
+
     @property
     def other_region(self) -> Domain | None:
         """`given`, if the kernel must cross from it."""
@@ -38,7 +48,10 @@ class InputDomain:
     def of_new(self, shape: tuple[int, ...], requested: Domain | None, outputs: Domain) -> Domain:
         """That of new inputs of this `shape`, if their outputs are `requested` on some domain.
 
-        They lie on that too, unless only the training inputs' domain fits their shape.
+        They lie on that too, unless it is only some probes, or their shape rules it out.
+
+        Raises:
+            ValueError: If they could lie on either.
         """
 
         def fits(domain: Domain) -> bool:
@@ -48,7 +61,30 @@ class InputDomain:
             outputs.check_same_domain(requested)
         if self.crosses or requested is None:
             return self.given
+        if isinstance(outputs, Grid) and outputs.same_points(self.given):
+            return requested
+        if fits(self.given) and (_are_probes(requested, self.given) or not fits(requested)):
+            return self.given
         if not outputs.covers(requested):  # some points of a mesh, too few to give an input
             return self.given
-        apart = not (outputs.same_points(self.given) and isinstance(outputs, Grid))
-        return self.given if apart and fits(self.given) > fits(requested) else requested
+        if fits(self.given) and not self.given.same_nodes(requested):
+            raise ValueError(
+                f"inputs could lie on the training inputs' {self.given} or on grid={requested}, "
+                "which has as many points. Say which, by passing it as input_grid=."
+            )
+        return requested
+
+
+def opened_like(trained: Domain, other: Any) -> Any:
+    """The grid `other`, open along the axes on which `trained` is. Anything else is unchanged."""
+    if not (isinstance(trained, Grid) and isinstance(other, Grid) and trained.ndim == other.ndim):
+        return other
+    axes = zip(trained.boundary, other.axes, strict=True)
+    return Grid.from_axes([replace(x, boundary="open") if own == "open" else x for own, x in axes])
+
+
+def _are_probes(points: Domain, mesh: Domain) -> bool:
+    """Whether these are loose points in a mesh of cells."""
+    if not (isinstance(points, Mesh) and isinstance(mesh, Mesh)):
+        return False
+    return points.cells is None and mesh.cells is not None

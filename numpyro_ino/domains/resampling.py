@@ -73,19 +73,6 @@ def resample_axis(functions: Array, position: int, axis: Axis, new: Axis) -> Arr
     return _spline(functions, position, snap(cells_from_start(axis, new.coordinates)))
 
 
-def nearest_inside(axis: Axis, new: Axis) -> np.ndarray:
-    """The index of each point of `new`, or of the nearest one among the free points of `axis`.
-
-    Only a point in the gap between those and a Dirichlet wall is given another's index.
-    """
-    own, free = np.arange(new.size), np.flatnonzero(axis.free)
-    cells = snap(cells_from_start(axis, new.coordinates))
-    inside = own[(free[0] <= cells) & (cells <= free[-1])]
-    if axis.boundary != "dirichlet" or not inside.size:
-        return own
-    return np.where(new.free, own.clip(inside[0], inside[-1]), own)
-
-
 def _spline(functions: Array, position: int, cells: np.ndarray) -> Array:
     """The cubic spline through the values along axis `position`, at `cells`."""
     from scipy.interpolate import CubicSpline

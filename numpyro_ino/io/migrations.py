@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numpyro_ino.distributions.transforms import Transform
-from numpyro_ino.labels import Labels
+from numpyro_ino.labels import Names
 from numpyro_ino.preprocessing.units import ModelUnits
 
 
@@ -19,7 +19,7 @@ def from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     """
     units, ensemble = fields["units"], fields["ensemble"]
     if units is None:
-        return fields | {"units": ModelUnits.of(ensemble.processes, Labels(), Transform())}
+        return fields | {"units": ModelUnits.of(ensemble.processes, Names(), Transform())}
     inputs = ensemble.processes.inputs
     constant = np.abs(inputs).max(tuple(range(inputs.ndim - 1))) < 1e-4
     factors, start = np.where(constant, 1e9, 1), 0

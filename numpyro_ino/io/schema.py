@@ -28,11 +28,11 @@ from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.kernels.base import Chain, Equivariant, Sum, Tangent
-from numpyro_ino.labels import Labels
-from numpyro_ino.preprocessing.gaps import InputGaps
+from numpyro_ino.labels import Labels, Names
+from numpyro_ino.preprocessing.input_gaps import InputGaps
 from numpyro_ino.preprocessing.networks import Architecture, NetworkStage
 from numpyro_ino.preprocessing.stages import ProcessStage
-from numpyro_ino.preprocessing.units import ModelUnits, Names, StandardUnits
+from numpyro_ino.preprocessing.units import ModelUnits, StandardUnits
 from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
 
 
@@ -224,6 +224,7 @@ SCHEMA: dict[str, Row] = {
             "transform": "transform",
         },
         defaults={"transform": Transform()},
+        unsaved=("gaps", "wall_spread"),
     ),
     "Units": Row(
         StandardUnits,
@@ -239,6 +240,7 @@ SCHEMA: dict[str, Row] = {
             "stage": "stage",
             "predictions": "predictions",
             "transform": "transform",
+            "wall_spread": "wall_spread",
         },
         defaults={
             "crosses": False,
@@ -246,6 +248,7 @@ SCHEMA: dict[str, Row] = {
             "gaps": None,
             "stage": None,
             "predictions": None,
+            "wall_spread": None,
             "transform": Transform(),
         },
     ),
@@ -278,7 +281,9 @@ SCHEMA: dict[str, Row] = {
             "outputs": "outputs",
             "parameters": "parameters",
             "same_runs": "same_runs",
+            "categories": "categories",
         },
+        defaults={"categories": ()},
     ),
     "Labels": Row(
         Labels,
@@ -288,7 +293,10 @@ SCHEMA: dict[str, Row] = {
             "coordinates": "coordinates",
             "dtypes": "dtypes",
             "name": "name",
+            "order": "order",
+            "table": "table",
         },
+        defaults={"order": (), "table": False},
     ),
     "Calibration": Row(
         Calibration,

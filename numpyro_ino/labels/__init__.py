@@ -4,6 +4,7 @@ One rule holds throughout: where both sides have labels, they are aligned by the
 """
 
 from numpyro_ino.labels.axes import axis_positions
-from numpyro_ino.labels.dimensions import Labels, align_parameters, parameter_names
+from numpyro_ino.labels.dimensions import Labels
+from numpyro_ino.labels.names import Names
 
-__all__ = ["Labels", "align_parameters", "axis_positions", "parameter_names"]
+__all__ = ["Labels", "Names", "axis_positions"]

@@ -1,15 +1,18 @@
-"""The names that xarray and pandas give to data, by which later data are aligned with them."""
+"""The named dimensions of functions, by which later functions are aligned with them."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas
 import xarray
 
+from numpyro_ino.checks import as_floats
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid
+from numpyro_ino.labels import axes
+from numpyro_ino.labels.runs import Runs, is_default, labels_along
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,12 @@ class Labels:
     Attributes:
         run: The dimension that counts the functions.
         dims: Those of one function: the grid's axes in order, and then any of channels.
-        coordinates: For each of `dims`, its labels; empty where it has none.
-        dtypes: The types of those labels. Dates are kept as text.
+        coordinates: For each of `dims`, its labels in the user's order; empty where it has none.
+        dtypes: The types of those labels.
         name: The functions' own.
+        order: For each of `dims`, the index that takes the user's order to the grid's; empty
+            where they agree.
+        table: Whether the functions were the rows of a DataFrame, whose columns are the one `dims`.
     """
 
     run: str | None = None
@@ -29,6 +35,8 @@ class Labels:
     coordinates: tuple[tuple, ...] = ()
     dtypes: tuple[str, ...] = ()
     name: str | None = None
+    order: tuple[tuple[int, ...], ...] = ()
+    table: bool = False
 
     @classmethod
     def of(
@@ -40,7 +48,12 @@ class Labels:
             partner: The other functions of each pair, whose dimensions break a tie.
             in_order: Whether the dimensions are known to be the runs, the axes and the channels.
         """
-        dims, shared = _names(functions), _names(partner)
+        if isinstance(functions, pandas.DataFrame):
+            if grid.shape not in ((), functions.shape[1:]):
+                return cls()
+            order = _grid_order(functions.columns, "", grid) if grid.ndim else ()
+            return cls(None, ("column",), *_stored([functions.columns]), None, (order,), table=True)
+        dims, shared = dimension_names(functions), dimension_names(partner)
         if len(dims) - grid.ndim not in (1, 2):
             return cls()
         if not in_order:
@@ -49,123 +62,159 @@ class Labels:
             others = set(dims) - set(space)
             first, *channel = sorted(others, key=lambda d: (d not in shared, dims.index(d)))
             dims = (first, *space, *channel)
-        run, own = dims[0], dims[1:]
-        coordinates = tuple(_coordinate(functions, dim) for dim in own)
-        kinds = (functions[dim].values.dtype for dim in own)
-        dtypes = tuple(kind.str if kind.kind in "iufMm" else "O" for kind in kinds)
-        return cls(run, own, coordinates, dtypes, functions.name and str(functions.name))
+        run, own, known = dims[0], dims[1:], functions.indexes
+        orders = tuple(
+            _grid_order(functions[dim], dim, grid) if dim in known else ()
+            for dim in own[: grid.ndim]
+        )
+        coordinates, dtypes = _stored([known.get(dim) for dim in own])
+        return cls(run, own, coordinates, dtypes, functions.name and str(functions.name), orders)
 
-    def on(self, trained: Domain, domain: Domain, channels: int | None) -> dict[str, Any]:
-        """The labels, or None, of each dimension of one function on `domain`.
+    def moved(self, trained: Domain, domain: Domain) -> "Labels":
+        """The labels of functions on `domain`, if these are of functions on `trained`."""
+        if trained.same_nodes(domain):
+            return self
+        if self.table:
+            return Labels()
+        own = self.in_grid_order()
+        indexes = [own._index(k) if x else None for k, x in enumerate(own.coordinates)]
+        for k, index in enumerate(indexes[: domain.ndim]):
+            points = trained.axis_coordinates[k], domain.axis_coordinates[k]
+            on_axis = index is not None and isinstance(domain, Grid)
+            indexes[k] = axes.resampled(index, own.dims[k], *points) if on_axis else None
+        coordinates, dtypes = _stored(indexes)
+        return replace(own, coordinates=coordinates, dtypes=dtypes)
+
+    def laid_out_like(self, other: "Labels", ndim: int) -> "Labels":
+        """These labels, with an `order` that puts each point where `other` has it on the grid.
+
+        An axis of one name that has other points in the two is made to run the same way.
+        """
+        orders, wanted = list(self.order), other.in_grid_order()
+        for k in range(min(ndim, len(self.dims), len(other.dims))):
+            if not (self.coordinates[k] and other.coordinates[k]):
+                continue
+            dim, own = self.dims[k], np.array(orders[k] or range(len(self.coordinates[k])))
+            new, old = self._index(k)[own], wanted._index(k)
+            order = axes.matching_order(new, old, axes.is_longitude(new, dim))
+            if order is None and dim == other.dims[k] and not self.table:
+                opposed = axes.direction(new) * axes.direction(old) < 0
+                order = np.arange(len(own))[::-1] if opposed else None
+            if order is not None:
+                orders[k] = () if np.all(np.diff(own[order]) == 1) else tuple(own[order].tolist())
+        return replace(self, order=tuple(orders))
+
+    def in_grid_order(self) -> "Labels":
+        """The labels of what `to_grid` returns."""
+        orders = itertools.zip_longest(self.coordinates, self.order)
+        coordinates = tuple(tuple(x[k] for k in order) if order else x for x, order in orders)
+        return replace(self, coordinates=coordinates, order=())
+
+    def axes(self, domain: Domain, channels: int | None) -> dict[str, Any]:
+        """The name and the labels of each dimension of one function on `domain`.
 
         Args:
-            trained: The domain of the functions that had these labels.
             channels: The length of the channel axis, if there is one.
         """
-        dims = self.dims or (*domain.axis_names, *["channel"] * bool(channels))
-        found = dict(zip(dims, [*domain.axis_coordinates, np.arange(channels or 0)], strict=False))
-        for k, (dim, labels, dtype) in enumerate(
-            zip(dims, self.coordinates, self.dtypes, strict=False)
-        ):
-            if labels:
-                found[dim] = np.array(labels, dtype)
-            if labels and k < domain.ndim:
-                old, new = trained.axis_coordinates[k], domain.axis_coordinates[k]
-                if isinstance(domain, Grid):
-                    found[dim] = _moved(found[dim], old, new)
-                elif not trained.same_nodes(domain):
-                    found[dim] = new
-        return found
+        plain = [*domain.axis_coordinates, *[np.arange(channels or 0)] * bool(channels)]
+        if self.table or not self.dims:
+            return dict(zip([*domain.axis_names, "channel"], plain, strict=False))
+        return {
+            dim: self._index(k) if self.coordinates[k] else plain[k]
+            for k, dim in enumerate(self.dims)
+        }
 
-    def align(self, name: str, values: Any) -> Any:
-        """Put a DataArray's dimensions, and the labels along them, in this order.
-
-        Any other dimensions go first. What has no names, or none of these, is left as it is.
-        """
-        if isinstance(values, list | tuple) and values and _names(values[0]):
-            return [self.align(name, each) for each in values]
-        given = _names(values)
-        if not set(given) & set(self.dims):
+    def transposed(self, name: str, values: Any) -> Any:
+        """A DataArray with these dimensions last, in order. Anything else is left as it is."""
+        given = dimension_names(values := stacked(name, values))
+        if self.table or not (given and self.dims):
             return values
         if not set(given) >= set(self.dims):
             raise ValueError(
                 f"{name} has the dimensions {given}, but the training data had {self.dims} for "
                 "each function. Rename them to match, or pass a plain array in that order."
             )
-        for dim, labels in zip(self.dims, self.coordinates, strict=True):
-            dates = values[dim].dtype.kind == "M"  # whose text sorts as they do
-            values = values.isel({dim: _order(name, _coordinate(values, dim), labels, dates)})
         return values.transpose(..., *self.dims)
 
-    def broadcast(self, name: str, values: Any) -> Any:
-        """As `align`, for a noise or mean that may lack some of the dimensions."""
-        given = _names(values)
-        if not set(given) & {self.run, *self.dims}:
-            return values
-        return self.align(name, values.expand_dims([d for d in self.dims if d not in given]))
+    def read(self, name: str, values: Any, domain: Domain) -> Runs:
+        """Functions on `domain` as an array in the order of these labels, with their runs' labels.
 
-    def run_coordinate(self, *arguments: Any) -> Any:
-        """The first of these functions' or tables' own labels for their runs; or None."""
-        for values in arguments:
-            if isinstance(values, pandas.DataFrame):
-                return values.index.values
-            if self.run in _names(values) and self.run in values.indexes:
-                return values[self.run].values
-        return None
+        One function, or several, may be given. None stays None.
+        """
+        values = self.transposed(name, values)
+        if not _is_labelled(values):
+            return Runs(values if values is None else as_floats(name, values))
+        if self.table and isinstance(values, xarray.DataArray):
+            values = values.T if self._has_labels(_labels_by_axis(values)[0]) else values
+        array, labels = as_floats(name, values), _labels_by_axis(values)
+        if array.ndim >= len(self.dims):
+            for k, axis in enumerate(range(array.ndim - len(self.dims), array.ndim)):
+                order = self._order_of(name, labels, axis, k, values)
+                array = array if order is None else array.take(order, axis)
+        if self.dims:
+            several = array.ndim == len(self.dims) + 1
+        else:
+            several = array.ndim > 0 and array.shape[1 : domain.ndim + 1] == domain.shape
+        return Runs(array, labels[0] if several else None)
 
-    def runs(self, values: Any) -> tuple:
-        """The labels of the runs in functions or in a table; empty if they have none."""
-        if isinstance(values, pandas.DataFrame | pandas.Series):
-            return tuple(values.index.tolist()) if values.index.name == self.run else ()
-        return _coordinate(values, self.run) if self.run in _names(values) else ()
+    def read_broadcast(self, name: str, values: Any, domain: Domain) -> Runs:
+        """As `read`, for a noise or mean that may lack some of the dimensions."""
+        if (given := dimension_names(values)) and self.dims and not self.table:
+            if foreign := set(given) - {self.run, *self.dims}:
+                raise ValueError(
+                    f"{name} has the dimensions {sorted(foreign)}, which the outputs lack: theirs "
+                    f"are {(self.run, *self.dims)}. Rename them to match."
+                )
+            values = values.expand_dims([dim for dim in self.dims if dim not in given])
+        elif _is_labelled(values) and values.shape[1:] == (1,):  # one value for each run
+            return Runs(as_floats(name, values), _labels_by_axis(values)[0])
+        return self.read(name, values, domain)
 
-    def in_run_order(self, values: Any, outputs: Any) -> Any:
-        """`values`, in the order of the runs of `outputs` if both label the same runs."""
-        given, wanted = self.runs(values), self.runs(outputs)
-        if given == wanted or not _is_permutation(given, wanted):
-            return values
-        order = pandas.Index(given).get_indexer(wanted)
-        return values.isel({self.run: order}) if _names(values) else values.iloc[order]
+    def to_grid(self, values: Any) -> Any:
+        """An array that ends in these dimensions, from the user's order to the grid's."""
+        return self._permuted(values, [np.array(order, int) for order in self.order])
+
+    def to_user(self, values: Any) -> Any:
+        """The inverse of `to_grid`."""
+        return self._permuted(values, [np.argsort(order) for order in self.order])
+
+    def _permuted(self, values: Any, orders: list[np.ndarray]) -> Any:
+        for k, order in enumerate(orders):
+            if order.size and values is not None:
+                axis = values.ndim - len(self.dims) + k
+                # An axis of one channel may have been added.
+                axis -= values.shape[-1:] == (1,) and values.shape[axis - 1 : axis] == order.shape
+                if axis >= 0 and values.shape[axis] == order.size:
+                    values = values.take(order, axis)
+        return values
+
+    def _index(self, k: int) -> pandas.Index:
+        return axes.restored(self.coordinates[k], self.dtypes[k])
+
+    def _has_labels(self, given: pandas.Index | None, k: int = 0) -> bool:
+        named = given is not None and not is_default(given.set_names([None] * given.nlevels))
+        return named and axes.matching_order(given, self._index(k)) is not None
+
+    def _order_of(self, name: str, labels: list, axis: int, k: int, values: Any) -> Any:
+        """The index that puts `labels[axis]` in the order of the `k`-th dimension's; or None."""
+        if (given := labels[axis]) is None or not self.coordinates[k]:
+            return None
+        dim, wanted = self.dims[k], self._index(k)
+        source = values[values.dims[axis]] if isinstance(values, xarray.DataArray) else given
+        order = axes.matching_order(given, wanted, axes.is_longitude(source, dim))
+        if order is not None or is_default(given) or (self.table and is_default(wanted)):
+            return order
+        remedy = "Give the same ones, in any order; for other points, pass their grid too."
+        if axis == 1 and self._has_labels(labels[0], k):
+            remedy = f"Each function must be a row: pass {name}.T."
+        where = "columns" if self.table else f"coordinates of {dim!r}"
+        raise ValueError(
+            f"The {where} are {axes.preview(given)} in {name}, but the surrogate has "
+            f"{axes.preview(wanted)}. {remedy} To read them by position, pass a plain array."
+        )
 
 
-def parameter_names(parameters: Any) -> tuple[str, ...]:
-    """The names of the columns of a table of parameters; empty if it has none."""
-    table = _as_table(parameters)
-    if table is None or isinstance(table.columns, pandas.RangeIndex):
-        return ()
-    return tuple(map(str, table.columns))
-
-
-def align_parameters(parameters: Any, names: tuple[str, ...]) -> Any:
-    """A table of parameters, or one named row, as an array with its columns in this order."""
-    if isinstance(parameters, xarray.DataArray) and parameters.ndim == 1 and parameters.indexes:
-        parameters = parameters.to_pandas()
-    row = isinstance(parameters, pandas.Series) and set(map(str, parameters.index)) & set(names)
-    table = parameters.to_frame().T if row else _as_table(parameters, names)
-    if table is None:
-        return parameters
-    given = parameter_names(table)
-    if given and names and given != names:
-        if not _is_permutation(given, names):
-            raise ValueError(
-                f"parameters has the columns {list(given)}, but the surrogate was fitted with "
-                f"{list(names)}. Give the same columns, in any order."
-            )
-        table = table.iloc[:, [given.index(name) for name in names]]
-    return table.iloc[0] if row else table
-
-
-def _as_table(parameters: Any, names: tuple[str, ...] = ()) -> pandas.DataFrame | None:
-    if isinstance(parameters, xarray.Dataset):
-        columns = {name: np.atleast_1d(values) for name, values in parameters.data_vars.items()}
-        return pandas.DataFrame(columns)
-    if isinstance(parameters, xarray.DataArray) and parameters.ndim == 2:
-        table = pandas.DataFrame(parameters.to_pandas())
-        return table.T if names and set(map(str, table.index)) == set(names) else table
-    return parameters if isinstance(parameters, pandas.DataFrame) else None
-
-
-def _names(values: Any) -> tuple[str, ...]:
+def dimension_names(values: Any) -> tuple[str, ...]:
     """A DataArray's dimensions, unless xarray made them up and they have no coordinates."""
     if not isinstance(values, xarray.DataArray):
         return ()
@@ -174,24 +223,63 @@ def _names(values: Any) -> tuple[str, ...]:
     return () if made_up and not values.indexes else dims
 
 
-def _coordinate(values: xarray.DataArray, dim: Any) -> tuple:
-    if dim not in values.indexes:
+def _is_labelled(values: Any) -> bool:
+    return isinstance(values, pandas.DataFrame | pandas.Series) or bool(dimension_names(values))
+
+
+def _stored(indexes: list[pandas.Index | None]) -> tuple[tuple[tuple, ...], tuple[str, ...]]:
+    """The fields `coordinates` and `dtypes` for dimensions with these labels."""
+    pairs = [((), "") if index is None else axes.stored(index) for index in indexes]
+    return tuple(values for values, _ in pairs), tuple(dtype for _, dtype in pairs)
+
+
+def _labels_by_axis(values: Any) -> list:
+    if isinstance(values, xarray.DataArray):
+        return [labels_along(values, dim) for dim in values.dims]
+    return list(values.axes)
+
+
+def stacked(name: str, functions: Any) -> Any:
+    """A list of single labelled functions as one array, in the first one's order."""
+    first = functions[0] if isinstance(functions, list | tuple) and functions else None
+    if isinstance(first, pandas.Series):
+        return pandas.DataFrame(functions)
+    if first is None or not dimension_names(first):
+        return functions
+    own = Labels(None, dimension_names(first), *_stored(_labels_by_axis(first)))
+    values = np.stack([own.read(name, each, Grid(1)).values for each in functions])
+    stack = xarray.DataArray(values, dict(first.indexes), ("function", *first.dims), first.name)
+    # What each was selected by, as in `data.sel(run=3)`, labels it.
+    for key in (key for key, x in first.coords.items() if not x.ndim):
+        labels = axes.as_index([each[key].values[()] for each in functions if key in each.coords])
+        if len(set(labels)) == len(functions) > 1:
+            return stack.rename(function=key).assign_coords({key: labels})
+    return stack
+
+
+def _grid_order(labels: Any, name: str, grid: Domain) -> tuple[int, ...]:
+    """A mesh on a line may have its points in any order, and labels that are those points tell."""
+    if isinstance(grid, Grid):
+        return axes.grid_order(labels, name)
+    if grid.nodes.shape[1] != 1 or is_default(axes.as_index(labels)):
         return ()
-    labels = values[dim].values
-    labels = labels.astype(int) if labels.dtype.kind == "m" else labels
-    return tuple(labels.tolist() if labels.dtype.kind in "iuf" else map(str, labels))
+    order = axes.matching_order(labels, grid.nodes[:, 0])
+    return () if order is None or np.all(np.diff(order) == 1) else tuple(order.tolist())
 
 
 def _spatial_dims(
     name: str, functions: xarray.DataArray, grid: Domain, shared: tuple[str, ...]
 ) -> tuple[str, ...]:
     """The dimensions that match the grid's axes, or none if their sizes do not."""
-    dims = _names(functions)
+    dims = dimension_names(functions)
+
+    def has_points(dim: str, points: np.ndarray) -> bool:
+        labels = functions.indexes.get(dim, ())
+        return len(labels) > 1 and axes.matching_order(labels, points) is not None
 
     def evidence(space: tuple[str, ...]) -> tuple[int, bool, bool]:
-        coordinates = zip(space, grid.axis_coordinates, strict=True)
         return (
-            sum(_same_points(_coordinate(functions, dim), x) for dim, x in coordinates),
+            sum(map(has_points, space, grid.axis_coordinates)),
             space == dims[1 : grid.ndim + 1],
             space == shared[1 : grid.ndim + 1],
         )
@@ -205,40 +293,3 @@ def _spatial_dims(
             f"{fitting[1]} could be the axes of {grid}. Transpose it to (functions, *axes)."
         )
     return fitting[0] if fitting else ()
-
-
-def _same_points(labels: tuple, coordinates: np.ndarray) -> bool:
-    if len(labels) < 2 or isinstance(labels[0], str):
-        return False
-    return np.allclose(np.sort(labels), coordinates, rtol=0, atol=1e-3 * np.ptp(coordinates))
-
-
-def _moved(labels: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """The labels of the coordinates `new`, given those of `old`. They may run the other way."""
-    if np.array_equal(old, new):
-        return labels
-    if labels.dtype.kind not in "iufMm" or len(labels) < 2:
-        return new
-    labels = labels.astype(f"{labels.dtype.kind}8[ns]" if labels.dtype.kind in "Mm" else float)
-    return labels[0] + (labels[-1] - labels[0]) * ((new - old[0]) / (old[-1] - old[0]))
-
-
-def _is_permutation(given: tuple, wanted: tuple) -> bool:
-    return len(given) == len(wanted) == len(set(given)) and set(given) == set(wanted)
-
-
-def _order(name: str, given: tuple, wanted: tuple, dates: bool) -> Any:
-    """The index that puts the labels `given` in the order of those `wanted`."""
-    if not given or not wanted or given == wanted:
-        return slice(None)
-    if _is_permutation(given, wanted):
-        return pandas.Index(given).get_indexer(wanted)
-    if isinstance(given[0], str) != isinstance(wanted[0], str) or (
-        isinstance(given[0], str) and not dates
-    ):
-        raise ValueError(
-            f"{name} has the labels {list(given[:8])} where the training data had "
-            f"{list(wanted[:8])}. Give the same ones, in any order."
-        )
-    # These are other points of the same axis, which may run the other way.
-    return slice(None, None, 1 if (given[-1] > given[0]) == (wanted[-1] > wanted[0]) else -1)

@@ -1,24 +1,28 @@
 """The parts of a `Posterior`, from a user's model and its draws."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+import pandas
 import xarray
 from numpyro import handlers
 from numpyro.infer import SVI, Predictive
 
-from numpyro_ino.checks import check_count
+from numpyro_ino.checks import as_floats, check_count
 from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.process import Process
 from numpyro_ino.inference.calibration import Calibration, fit_calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.replay import Replay, without_repeats
 from numpyro_ino.inference.thinning import affordable, evenly
 from numpyro_ino.inference.validation import Validation
-from numpyro_ino.labels import Labels
+from numpyro_ino.labels import Labels, Names
 from numpyro_ino.precision import in_float64, to_numpy
 from numpyro_ino.preprocessing.units import ModelUnits
 
@@ -44,14 +48,31 @@ def replayed_fields(
         own = {dim: draws.labels(dim, size) for dim, size in sizes.items() if dim in draws.coords}
         example = xarray.DataArray(np.broadcast_to(0, shape), own, axes, replay.site)
         labels = Labels.of(replay.site, example, process.domain, in_order=True)
+    arguments = [*args, *(model_kwargs or {}).values()]
+    of_inputs = _input_labels(arguments, process, labels)
+    # `InfiniteNO` takes the points in the order in which they come.
+    names = Names(replace(of_inputs, order=()), replace(labels, order=()))
     return {
         "_ensemble": ensemble,
         "_draws": draws,
         "_used": evenly(len(draws), in_float64(affordable)(ensemble)),
         "_site": replay.site,
-        "_units": ModelUnits.of(process, labels, replay.transform),
+        "_units": ModelUnits.of(process, names, replay.transform),
         "_prior_draws": replay.prior_draws(),
     }
+
+
+def _input_labels(arguments: list, process: Process, outputs: Labels) -> Labels:
+    """Those of the model's argument that holds the inputs; or else those of the outputs' axes."""
+    inputs, given = np.asarray(process.inputs[0]), process.source.given
+    for values in arguments:
+        labelled = isinstance(values, xarray.DataArray | pandas.DataFrame)
+        if labelled and values.shape in (inputs.shape, inputs.shape[:-1]):
+            with suppress(TypeError, ValueError):  # a table of something else
+                if np.allclose(as_floats("inputs", values).ravel(), inputs.ravel()):
+                    return Labels.of("inputs", values, given, in_order=True)
+    alike = given == process.domain and inputs.shape[-1] == 1 and not process.out_channels
+    return outputs if alike else Labels()
 
 
 def calibration_of(ensemble: Ensemble, validation: Validation) -> Calibration:

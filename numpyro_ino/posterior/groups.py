@@ -31,7 +31,7 @@ class Groups:
         self._latent = len(ensemble.outputs) > 1
         run = labels.run or "function"
         axes = {run: draws.labels(run, ensemble.outputs.shape[1])}
-        axes |= labels.on(domain, domain, ensemble.processes.out_channels)
+        axes |= labels.in_grid_order().axes(domain, ensemble.processes.out_channels)
         taken = site, "chain", "draw"  # such as a site "y" on a grid of x and y
         self._coordinates = {f"{k}_dim" if k in taken else k: x for k, x in axes.items()}
         self._shape = tuple(map(len, self._coordinates.values()))

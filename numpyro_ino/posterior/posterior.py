@@ -13,12 +13,12 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.infer import MCMC, SVI
 
-from numpyro_ino.checks import check_channels, check_count
+from numpyro_ino.checks import check_count
 from numpyro_ino.distributions import Prediction
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.distributions.query import Query
+from numpyro_ino.distributions.query import Query, as_layers_read
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.inference.averaging import Partner
@@ -29,17 +29,27 @@ from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.inference.validation import Validation, validate
 from numpyro_ino.io import storage
 from numpyro_ino.kernels import Kernel
-from numpyro_ino.labels import Labels, align_parameters
+from numpyro_ino.labels import Labels
+from numpyro_ino.labels.runs import Runs
 from numpyro_ino.posterior import report
 from numpyro_ino.posterior.by_draw import at_draws, averaged
 from numpyro_ino.posterior.from_model import calibration_of, replayed_fields, svi_samples
 from numpyro_ino.posterior.groups import Groups
+from numpyro_ino.posterior.new_runs import NewRuns, TrainingInputs
+from numpyro_ino.posterior.other_points import OtherPoints
 from numpyro_ino.posterior.padding import with_spare_room
 from numpyro_ino.posterior.predictive_checks import PredictiveChecks
-from numpyro_ino.posterior.rollout import roll_out
+from numpyro_ino.posterior.rollout import check_can_roll_out, roll_out
 from numpyro_ino.posterior.to_user import ToUser
 from numpyro_ino.posterior.trajectories import LONGEST_HORIZON, path_scale
-from numpyro_ino.posterior.updating import with_more_data
+from numpyro_ino.posterior.uncertain_inputs import output_spread
+from numpyro_ino.posterior.updating import (
+    check_inputs_suffice,
+    check_still_constant,
+    new_outputs,
+    screened,
+    with_more_data,
+)
 from numpyro_ino.precision import array_module, in_float64, is_concrete, to_numpy
 from numpyro_ino.preprocessing.similarity import (
     InputRange,
@@ -47,7 +57,7 @@ from numpyro_ino.preprocessing.similarity import (
     first_copies,
     held_out_groups,
 )
-from numpyro_ino.preprocessing.units import Units
+from numpyro_ino.preprocessing.units import StandardUnits, Units
 from numpyro_ino.solvers import Solver
 
 if TYPE_CHECKING:
@@ -215,10 +225,12 @@ class Posterior:
         *,
         parameters: ArrayLike | None = None,
         grid: Domain | None = None,
+        input_grid: Domain | None = None,
         loc: ArrayLike | Callable | None = None,
         noise: ArrayLike | Callable | None = None,
         include_noise: bool = True,
         calibrate: bool = True,
+        screen: bool = True,
     ) -> Prediction:
         """The distribution of the outputs for new inputs, in the user's units.
 
@@ -226,36 +238,45 @@ class Posterior:
 
         Args:
             inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
+                For a surrogate from `fit` they may have gaps, which widen the bands.
             parameters: `(n_new, p)`, if `fit` was given any.
             grid: That of the new inputs and outputs, if it is not the training grid. A surrogate
                 from `fit` interpolates the inputs to the training grid. Where the inputs have a
                 domain of their own, it moves only the outputs. After training on a mesh it may be
                 another mesh, or `Mesh(points)` for any points within; the inputs may then stay on
                 the training mesh.
+            input_grid: That of the new inputs, if it is not the one that `grid` implies.
             loc, noise: Those of the new outputs, before any transform. They are required where they
                 varied by function in training. Each may be a function of one draw's samples, as in
                 `loc=lambda s: s["slope"] * inputs`. A surrogate from `fit` has no `loc`.
             include_noise: False for the operator's own outputs, without noise or residual.
             calibrate: False for the model's own bands.
+            screen: False to take the inputs as they are. A fill value such as -9999 is then no gap,
+                and under `jit` they must be complete, which compiles about twice as fast.
         """
         units = self._units
-        units.check_arguments(parameters, loc)
-        grid = self.grid if grid is not None and self.grid.same_points(grid) else grid
+        units.check_arguments(inputs, parameters, loc)
+        grid = units.requested(grid)
         self.grid.check_same_domain(domain := grid or self.grid)
-        loc, noise = self._at_draws(self._used, loc, noise, units.names.inputs, inputs)
+        runs = NewRuns.of(
+            self._training_inputs, inputs, parameters, grid, input_grid, screen=screen
+        )
+        labels = units.names.outputs.moved(self.grid, domain)
+        loc, noise = self._at_draws(self._used, loc, noise, labels, domain, runs)
         query = partial(
             Posterior._query, grid=grid, include_noise=include_noise, calibrate=calibrate
         )
         queries = (
-            query(self, inputs, parameters, loc, noise),
-            *(query(each, inputs, parameters, loc, averaged(noise)) for each in self._others),
+            first := query(self, runs, loc, noise),
+            *(query(each, runs, loc, averaged(noise)) for each in self._others),
         )
-        self._warn_if_far(queries[0].inputs, queries[0].input_domain)
-        runs = (
-            units.names.inputs.run_coordinate(inputs, parameters) if units.names.same_runs else None
-        )
-        mixture = Mixture(queries, units.inside(domain), units.transform.on(self.grid, domain))
-        return Prediction(mixture, units.names.outputs, runs)
+        self._warn_if_far(first.inputs, first.input_domain)
+        if isinstance(first.interpolation, OtherPoints):
+            transform = first.interpolation.target_transform
+        else:
+            transform = units.transform.on(self.grid, domain)
+        mixture = Mixture(queries, units.inside(domain), transform)
+        return Prediction(mixture, labels, runs.labels if units.names.same_runs else None)
 
     @in_float64
     def input_distance(
@@ -264,6 +285,7 @@ class Posterior:
         *,
         parameters: ArrayLike | None = None,
         grid: Domain | None = None,
+        input_grid: Domain | None = None,
     ) -> np.ndarray:
         """How far new inputs lie outside the training ones. The arguments are `predict`'s.
 
@@ -274,11 +296,10 @@ class Posterior:
             `(n_new,)`, or a scalar for one function. Up to about 1 an input is like the training
             ones. Above 2, `predict` and `rollout` warn that the bands cannot be trusted.
         """
-        self._units.check_arguments(parameters, None)
-        standard, single = self._ready_units.standard_inputs(inputs, parameters, grid)
-        check_channels("inputs", standard.shape[-1], self._input_range.centre.shape[-1])
-        distances = self._input_range.distance(np.asarray(standard))
-        return distances[0] if single else distances
+        grid = self._units.requested(grid)
+        runs = NewRuns.of(self._training_inputs, inputs, parameters, grid, input_grid)
+        distances = self._input_range.distance(np.asarray(self._standard_inputs(runs)))
+        return distances[0] if runs.single else distances
 
     @in_float64
     def rollout(
@@ -308,36 +329,26 @@ class Posterior:
         """
         check_count("steps", steps)
         check_count("count", count)
-        self._units.check_arguments(parameters, None)
-        names = self._units.names
-        parameters = names.inputs.in_run_order(parameters, initial)
-        initial = names.inputs.align("initial", initial)
-        parameters = align_parameters(parameters, names.parameters)
+        check_can_roll_out(units := self._units, initial)
+        runs = NewRuns.of(self._training_inputs, initial, parameters, self.grid, name="initial")
+        start = runs.interpolated(), runs.scalars
+        errors = runs.errors() if runs.is_uncertain else None
         members = (self, *self._others)[:count]
         keys = jax.random.split(key, len(members)) if len(members) > 1 else [key]
         parts = []
         for turn, each in enumerate(members):
-            share = len(range(turn, count, len(members)))
-            roll = partial(roll_out, each._predictor, each._ready_units, each.calibration)
-            parts.append(
-                to_numpy(
-                    roll(
-                        initial,
-                        parameters,
-                        steps,
-                        keys[turn],
-                        share,
-                        include_noise,
-                        each._path_scale,
-                    )
-                )
+            operator = each._predictor, each._ready_units, each.calibration
+            share, scale = len(range(turn, count, len(members))), each._path_scale
+            paths = roll_out(
+                *operator, *start, steps, keys[turn], share, include_noise, scale, errors
             )
+            parts.append(to_numpy(paths))
         # The priors take turns, so that any few paths show them all.
         order = np.argsort(np.argsort(np.arange(count) % len(members), kind="stable"))
-        paths = jax.device_put(array_module(parts).concatenate(parts)[order])
-        first_inputs, _ = self._ready_units.standard_inputs(initial, parameters, self.grid)
-        self._warn_if_far(first_inputs, self._inputs_on)
-        return paths
+        paths = array_module(parts).concatenate(parts)[order]
+        paths = paths if self._ensemble.processes.out_channels else paths[..., 0]
+        self._warn_if_far(self._standard_inputs(runs), self._inputs_on)
+        return jax.device_put(units.names.outputs.to_user(paths[:, 0] if runs.single else paths))
 
     @in_float64
     def update(
@@ -348,23 +359,29 @@ class Posterior:
         parameters: ArrayLike | None = None,
         loc: ArrayLike | Callable | None = None,
         noise: ArrayLike | Callable | None = None,
+        screen: bool = True,
     ) -> "Posterior":
         """A posterior that is also conditioned on more runs. NaN marks a missing output.
 
         It keeps the draws, the standardisation and the calibration: nothing is inferred again.
         Only the last stage gets the runs: it corrects the earlier ones as they are. Its predictions
         keep spare room for runs, so that a loop of updates seldom compiles.
-        `loc` and `noise` are those of the new runs, as in `predict`.
+        `loc` and `noise` are those of the new runs, as in `predict`, and `screen` is as in `fit`.
         """
-        self._units.check_arguments(parameters, loc)
-        every, labels = np.arange(len(self)), self._units.names.outputs
-        loc, noise = self._at_draws(every, loc, noise, labels, outputs)
-        ensemble = with_more_data(
-            self._ensemble, self._ready_units, inputs, outputs, parameters, loc, noise
-        )
-        runs = inputs, outputs, parameters, loc, averaged(noise)
+        self._units.check_arguments(inputs, parameters, loc)
+        labels, notes = self._units.names.outputs, list(self.notes)
+        given = labels.read("outputs", outputs, self.grid)
+        runs = NewRuns.of(self._training_inputs, inputs, parameters, outputs=given, screen=screen)
+        values = new_outputs(labels.to_grid(given.values), runs, self._ensemble)
+        values = screened(values, runs, self._ensemble, notes.append) if screen else values
+        check_still_constant(values, self._ensemble, self._units)
+        loc, noise = self._at_draws(np.arange(len(self)), loc, noise, labels, self.grid, runs)
+        if runs.is_uncertain:
+            check_inputs_suffice(self._query(runs, None, averaged(noise), grid=None))
+        ensemble = with_more_data(self._ensemble, self._ready_units, runs, values, loc, noise)
+        added_runs = runs, values, loc, averaged(noise)
         partners = tuple(
-            replace(x, ensemble=to_numpy(with_more_data(x.ensemble, x.units, *runs, screen=False)))
+            replace(x, ensemble=to_numpy(with_more_data(x.ensemble, x.units, *added_runs)))
             for x in self._partners
         )
         groups = self._groups
@@ -372,7 +389,7 @@ class Posterior:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
         updated = replace(self, _ensemble=to_numpy(ensemble), _partners=partners, _groups=groups)
-        return replace(updated, _prior_draws=None, _growing=True)
+        return replace(updated, notes=tuple(notes), _prior_draws=None, _growing=True)
 
     def thin(self, count: int) -> "Posterior":
         """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""
@@ -450,50 +467,58 @@ class Posterior:
 
     def _query(
         self,
-        inputs: Any,
-        parameters: Any,
+        runs: NewRuns,
         loc: Any,
         noise: Any,
         *,
         grid: Domain | None,
-        include_noise: bool,
-        calibrate: bool,
+        include_noise: bool = True,
+        calibrate: bool = True,
     ) -> Query:
         """This prior's part of `predict`."""
-        process, domain = self._ensemble.processes, grid or self.grid
-        standard, read_on, single = self._ready_units.inputs_to_predict(
-            inputs, parameters, grid, process
-        )
-        predictor = self._predictor_on(domain)
+        process, units, domain = self._ensemble.processes, self._ready_units, grid or self.grid
+        calibration = self.calibration if calibrate else None
+        if calibration and noise is not None:
+            calibration = calibration.with_given_noise()
+        if calibration and not include_noise:
+            calibration = calibration.for_the_operator(process.residual is not None)
+        if isinstance(units, StandardUnits):  # which predict at their own nodes, and interpolate
+            nodes, inputs, read_on = self.grid, self._standard_inputs(runs), self._inputs_on
+        else:
+            nodes, (inputs, read_on) = (
+                domain,
+                as_layers_read(runs.functions, runs.domain, grid, process),
+            )
+        moves = nodes is not domain and not nodes.same_points(domain)
+        others = OtherPoints.of(nodes, domain, units.transform, calibration) if moves else None
+        predictor, inside = self._predictor_on(nodes), units.inside(domain)
         query = Query.of(
-            predictor,
-            standard,
-            read_on,
-            domain,
-            loc,
-            noise,
-            include_noise,
-            self._units.inside(domain),
+            predictor, inputs, read_on, domain, loc, noise, include_noise, inside, others
         )
-        outputs, calibration = self._units.outputs.on(self.grid, domain), None
-        if calibrate and self.calibration:
-            calibration = self.calibration.on(self.grid, domain)
-            calibration = calibration if noise is None else calibration.with_given_noise()
-            if not include_noise:
-                calibration = calibration.for_the_operator(process.residual is not None)
-        if noise is not None:
+        outputs = units.outputs.on(self.grid, nodes)
+        if noise is not None and not moves:
             query = replace(query, noise=query.noise / outputs.scale)
-        to_user = ToUser(outputs, calibration, self._units.donors(domain))
-        return replace(query, to_user=to_user, single=single)
+        calibration = calibration and calibration.on(self.grid, nodes)
+        return replace(
+            query,
+            to_user=ToUser(outputs, calibration, units.wall_spread),
+            columns=output_spread(runs, predictor, units),
+            single=runs.single,
+        )
+
+    def _standard_inputs(self, runs: NewRuns) -> Array:
+        """New inputs like the process's own."""
+        return self._ready_units.as_channels(runs.interpolated(), runs.scalars)
 
     def _at_draws(
-        self, draws: np.ndarray, loc: Any, noise: Any, labels: Labels, runs: Any
+        self, draws: np.ndarray, loc: Any, noise: Any, labels: Labels, domain: Domain, runs: NewRuns
     ) -> list[Any]:
-        """`loc` and `noise` for these `draws`, aligned with `runs`, which have these `labels`."""
+        """`loc` and `noise` for these `draws`, aligned with `runs` and the outputs' `labels`."""
         samples = {k: x[draws] for k, x in self.samples.items() if callable(loc) or callable(noise)}
 
         def align(name: str, values: Any) -> Any:
-            return self._units.names.outputs.broadcast(name, labels.in_run_order(values, runs))
+            given = labels.read_broadcast(name, values, domain)
+            return labels.to_grid(given.following(name, Runs(None, runs.labels), "the new runs"))
 
         given = {"loc": loc, "noise": noise}
         return [at_draws(name, x, samples, partial(align, name)) for name, x in given.items()]
@@ -554,6 +579,10 @@ class Posterior:
                 draw = self._ensemble.select(self._used[evenly(len(self._used), 1)])
                 kept[horizon] = path_scale(draw, self._units, horizon, roll)
         return kept[horizon]
+
+    @cached_property
+    def _training_inputs(self) -> TrainingInputs:
+        return TrainingInputs.of(self._units, np.asarray(self._ensemble.processes.inputs[0]))
 
     @cached_property
     def _input_range(self) -> InputRange:

@@ -20,7 +20,7 @@ from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.memory import require_memory, require_memory_for_draws, split_evenly
 from numpyro_ino.posterior.to_user import ToUser
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
-from numpyro_ino.preprocessing.units import Units, as_parameters
+from numpyro_ino.preprocessing.units import StandardUnits, Units
 from numpyro_ino.solvers.paths import Path, advance
 
 # The paths that advance together hold about this many bytes.
@@ -29,42 +29,46 @@ _TILE_BYTES = 2**25
 _TRACE_OF_NOISE = 1e-4
 
 
-def roll_out(
-    ensemble: Ensemble,
-    units: Units,
-    calibration: Calibration | None,
-    initial: Any,
-    parameters: Any,
-    steps: int,
-    key: Array,
-    count: int,
-    include_noise: bool,
-    path_scale: Callable[[int], np.ndarray] | None = None,
-) -> Array:
-    """`Posterior.rollout`. `path_scale(steps)` is the factor on each channel's random steps."""
-    own = ensemble.abstract_process
-    domain = units.domain
-    if initial is None or not units.has_input_functions:
+def check_can_roll_out(units: Units, initial: Any) -> None:
+    """Raise unless the outputs of a surrogate with these `units` can be its inputs."""
+    if initial is None or (isinstance(units, StandardUnits) and units.inputs is None):
         raise ValueError(
             "A rollout starts from functions, and needs a surrogate whose outputs can be its "
             "inputs, not one of parameters alone. Fit pairs of consecutive states."
         )
     if units.crosses:
         raise ValueError(
-            f"A rollout feeds outputs back as inputs, but these lie on different domains: {domain} "
-            f"and {units.input_domain}. Fit pairs of consecutive states on one grid."
+            "A rollout feeds outputs back as inputs, but these lie on different domains: "
+            f"{units.domain} and {units.input_domain}. Fit pairs of consecutive states on one grid."
         )
-    states, single = units.complete_inputs(initial, domain)
+
+
+def roll_out(
+    ensemble: Ensemble,
+    units: Units,
+    calibration: Calibration | None,
+    states: Any,
+    parameters: Any,
+    steps: int,
+    key: Array,
+    count: int,
+    include_noise: bool,
+    path_scale: Callable[[int], np.ndarray] | None = None,
+    errors: Any = None,
+) -> Array:
+    """Paths `(count, n, steps, *domain.shape, channels)` from complete `states`.
+
+    Args:
+        path_scale: `path_scale(steps)` is the factor on each channel's random steps.
+        errors: `(n, k, *domain.shape, channels)`, if the states are uncertain. Each path adds one.
+    """
+    own, domain = ensemble.abstract_process, units.domain
     check_channels("initial", states.shape[-1], ensemble.outputs.shape[-1])
-    inputs, _ = units.standard_inputs(states, parameters, domain)
-    check_channels("initial", inputs.shape[-1], own.inputs.shape[-1])
     if own.loc.shape[0] > 1 or (include_noise and own.noise.shape[0] > 1):
         raise ValueError(
             "loc or noise varied by function in training, so it is unknown along a path. If it is "
             "the noise, pass include_noise=False."
         )
-    if parameters is not None:
-        parameters, _ = as_parameters(parameters, len(states), inputs.shape[-1] - states.shape[-1])
 
     empty = jax.eval_shape(partial(_empty_paths, steps=steps), ensemble, 0)
     size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(empty))
@@ -80,9 +84,11 @@ def roll_out(
     tiles, tile = split_evenly(each, min(_TILE_BYTES // size, 256))
     index = (np.arange(tiles * tile) % len(states)).reshape(tiles, tile)
     starts = jax.tree.map(lambda x: x[index], (states, parameters))
-    to_user = ToUser(units.outputs, calibration)
+    to_user = ToUser(units.outputs, calibration, units.wall_spread)
     options = draws, steps, include_noise, bool((scale > 1).any())
-    paths = to_numpy(_paths(ensemble, units, to_user, starts, key, scale, *options))
+    paths = to_numpy(
+        _paths(ensemble, units, to_user, (*starts, index), errors, key, scale, *options)
+    )
     paths = paths.reshape(draws, -1, *paths.shape[3:])[:, :each]
     paths = paths.reshape(draws, -1, len(states), *paths.shape[2:]).swapaxes(0, 1)
     paths = paths.reshape(-1, *paths.shape[2:])[:count]
@@ -93,8 +99,7 @@ def roll_out(
         )
     if (inside := units.inside(domain)) is not None:
         paths = array_module(paths).where(inside[..., None], paths, np.nan)
-    paths = paths if own.out_channels else paths[..., 0]
-    return paths[:, 0] if single else paths
+    return paths
 
 
 def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
@@ -102,12 +107,13 @@ def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
     return process.map_sets(partial(Path.empty, steps=steps), factors)
 
 
-@partial(jax.jit, static_argnums=(6, 7, 8, 9))
+@partial(jax.jit, static_argnums=(7, 8, 9, 10))
 def _paths(
     ensemble: Ensemble,
     units: Units,
     to_user: ToUser,
-    starts: tuple[Array, Array | None],
+    starts: tuple[Array, Array | None, Array],
+    errors: Array | None,
     key: Array,
     scale: Array,
     draws: int,
@@ -117,10 +123,17 @@ def _paths(
 ) -> Array:
     """`(draws, tiles, tile, steps, *domain.shape, channels)`, from tiles of `starts`.
 
+    Those are the states, their parameters, and their rows in `errors`.
+
     A `scale` above 1 would also steepen the random part of the operator, and can make it unstable.
     So a `widened` path takes its random steps from a guide, which is the same path unscaled.
     """
     domain = units.domain
+
+    def as_inputs(states: Array, parameters: Any) -> Array:
+        if units.gaps is not None:
+            states = units.gaps.with_outside(states, units.input_domain, domain)
+        return units.as_channels(states, parameters)
 
     def one_draw(draw: Array, keys: Array) -> Array:
         process, factors = ensemble.member(draw)
@@ -135,13 +148,13 @@ def _paths(
             return merge_channel_sets(by_set) * moving + process.mean(inputs, process.loc)
 
         def mean_step(states: Array, parameters: Any) -> Array:
-            inputs, _ = units.standard_inputs(states, parameters, domain)
+            inputs = as_inputs(states, parameters)
             by_set = process.map_sets(lambda c, x: x.posterior_update(c, inputs).mean, factors)
             return units.outputs.restore(with_prior_mean(by_set, inputs))
 
         def one_step(parameters: Any, carry: tuple, step: tuple) -> tuple:
             (paths, guides, states), (number, key) = carry, step
-            inputs, _ = units.standard_inputs(guides, parameters, domain)
+            inputs = as_inputs(guides, parameters)
             normals = jax.random.normal(key, (sets, *states.shape[:-1], states.shape[-1] // sets))
 
             def one_set(covariance: CovarianceOperator, item: tuple) -> tuple:
@@ -155,12 +168,20 @@ def _paths(
             gaussian = to_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
             deviation = gaussian.output_scale * merge_channel_sets(deviation) * moving
             centre = mean_step(states, parameters) if widened else gaussian.mean
+            if to_user.wall_spread is not None:
+                on_walls = jax.random.normal(jax.random.fold_in(key, 1), states.shape)
+                centre += to_user.wall_spread * on_walls
             states = units.transform(centre + scale * deviation)
             guides = units.transform(gaussian.mean + deviation) if widened else states
             return (paths, guides, states), states
 
         def one_tile(tile: tuple) -> Array:
-            (states, parameters), key = tile
+            (states, parameters, rows), key = tile
+            if errors is not None:
+                choose, flip = jax.random.split(jax.random.fold_in(key, steps))
+                error = errors[rows, jax.random.randint(choose, rows.shape, 0, errors.shape[1])]
+                signs = jax.random.rademacher(flip, (len(rows), *[1] * (error.ndim - 1)))
+                states += signs * error
             empty = process.map_sets(partial(Path.empty, steps=steps), factors)
             paths = jax.tree.map(lambda x: jnp.repeat(x[:, None], len(states), 1), empty)
             schedule = jnp.arange(steps), jax.random.split(key, steps)

@@ -20,16 +20,16 @@ class ToUser(Pytree):
     """Maps the `Gaussian` that the process predicts to the one that the user sees.
 
     Attributes:
-        donors: For each node, the one whose mean and variance it takes; None for its own.
+        wall_spread: The standard deviation at the fixed nodes; None if it is 0.
     """
 
     outputs: Affine
     calibration: Calibration | None
-    donors: Array | None = None
+    wall_spread: Array | None = None
 
     def __call__(self, gaussian: Gaussian) -> Gaussian:
-        restored = self._restore(gaussian)
-        return restored if self.donors is None else _with_donors(restored, self.donors)
+        walls = None if self.wall_spread is None else self.wall_spread**2
+        return replace(self._restore(gaussian), wall_variance=walls)
 
     def _restore(self, gaussian: Gaussian) -> Gaussian:
         domain, calibration = gaussian.domain, self.calibration
@@ -40,30 +40,21 @@ class ToUser(Pytree):
         profiles = self.outputs.normalise_by_channel(mean)
         latent, noise = calibration.variances(profiles, gaussian.latent_variance, noise, domain)
         if gaussian.predictive is not None and calibration.spectrum is not None:
-            gaussian = _with_spectrum(
+            gaussian = with_spectrum(
                 gaussian, calibration.spectrum, calibration.white * noise, latent + noise
             )
-        factor = _stretch(gaussian, latent + noise)
+        factor = with_variance(gaussian, latent + noise).output_scale
         return replace(gaussian, mean=mean, output_scale=self.outputs.scale * factor)
 
 
-def _stretch(gaussian: Gaussian, variance: Array) -> Array:
-    """The factor on `output_scale` that gives this `variance`, wherever there is any."""
+def with_variance(gaussian: Gaussian, variance: Array) -> Gaussian:
+    """The same correlations with this `variance`, wherever there is any."""
     own = gaussian.variance
-    return safe_sqrt(jnp.where(own > 0, variance / jnp.where(own > 0, own, 1), 1))
+    factor = safe_sqrt(jnp.where(own > 0, variance / jnp.where(own > 0, own, 1), 1))
+    return replace(gaussian, output_scale=gaussian.output_scale * factor)
 
 
-def _with_donors(gaussian: Gaussian, donors: Array) -> Gaussian:
-    """The same correlations, with the mean and variance of each node's donor."""
-    mean, variance = (
-        x.reshape(len(x), len(donors), -1)[:, donors].reshape(x.shape)
-        for x in (gaussian.mean, gaussian.variance)
-    )
-    scale = gaussian.output_scale * _stretch(gaussian, variance)
-    return replace(gaussian, mean=mean, output_scale=scale)
-
-
-def _with_spectrum(gaussian: Gaussian, spectrum: Array, noise: Array, total: Array) -> Gaussian:
+def with_spectrum(gaussian: Gaussian, spectrum: Array, noise: Array, total: Array) -> Gaussian:
     """A stationary process of this `spectrum` plus white `noise`, as a share of `total`."""
     assert gaussian.predictive is not None
     grid = as_grid(gaussian.domain)

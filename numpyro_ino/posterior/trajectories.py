@@ -39,11 +39,11 @@ def path_scale(ensemble: Ensemble, units: Units, horizon: int, roll: Roll) -> np
     Returns:
         `(channels,)`; ones if the pairs form no trajectories.
     """
-    inputs = units.restore_inputs(np.asarray(ensemble.processes.inputs[0]))
+    inputs, scalars = units.restore_inputs(np.asarray(ensemble.processes.inputs[0]))
     outputs = units.restore_outputs(np.asarray(ensemble.outputs[0]))
     outputs = np.where(ensemble.observed, outputs, np.nan)
     channels = outputs.shape[-1]
-    whole = find_trajectories(inputs, np.concatenate([outputs, inputs[..., channels:]], -1))
+    whole = find_trajectories(*(_with_scalars(x, scalars) for x in (inputs, outputs)))
     longest = max(map(len, whole))
     steps = min(horizon, longest)
     if len(whole) < _FEWEST_PIECES:  # they cannot be held out whole
@@ -68,15 +68,24 @@ def path_scale(ensemble: Ensemble, units: Units, horizon: int, roll: Roll) -> np
         rows = np.resize(own, (starts, steps))
         seen = np.setdiff1d(np.arange(len(inputs)), out)[:kept]
         rest = ensemble.with_functions(seen), units.with_functions(seen)
-        first = inputs[rows[:, 0]]
-        scalars = first.reshape(starts, -1, first.shape[-1])[:, 0, channels:]
-        paths = roll(*rest, first[..., :channels], scalars if scalars.size else None, steps, _PATHS)
+        first = rows[:, 0]
+        paths = roll(
+            *rest, inputs[first], None if scalars is None else scalars[first], steps, _PATHS
+        )
         paths = np.reshape(paths, (_PATHS, *outputs[rows].shape))
         with np.errstate(all="ignore"):
             score = np.abs(outputs[rows] - paths.mean(0)) / paths.std(0, ddof=1)
         scores.append(score[: len(own)])
     by_channel = np.moveaxis(np.concatenate(scores), -1, 0)
     return np.array([max(_factor(x), _factor(x[:, -1])) for x in by_channel])
+
+
+def _with_scalars(functions: np.ndarray, scalars: np.ndarray | None) -> np.ndarray:
+    """The functions, with the scalars as further channels."""
+    if scalars is None:
+        return functions
+    constant = scalars[:, *[None] * (functions.ndim - 2)] * np.ones_like(functions[..., :1])
+    return np.concatenate([functions, constant], -1)
 
 
 def _factor(scores: np.ndarray) -> float:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas
 import xarray
 
 from numpyro_ino.checks import output_domain
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.pairing import InputDomain
+from numpyro_ino.labels.axes import as_numbers, axis_positions, is_longitude, matching_order
 
 # A dimension with such a name holds the functions, the channels or an axis, wherever it stands.
 _RUN_NAMES = "(function|run|sample|member|reali[sz]ation|case|station|subject|site|pair)s?"
@@ -66,7 +66,7 @@ def _with_grid(
             f"{lacking} have no numeric coordinates. Assign coordinates to each axis and put the "
             "functions' dimension first; or pass the grid, which is None for scalars."
         )
-    axes = [_ascending(functions[dim].values) for dim in space]
+    axes = [_positions(functions, dim, partner if order else None) for dim in space]
     grid = Grid.from_coordinates(*axes, boundary="open") if space else None
     return functions.transpose(run, *space, ...), grid
 
@@ -88,15 +88,13 @@ def _run_dimension(name: str, functions: xarray.DataArray, partner: Any) -> Hash
 
 
 def _is_axis(functions: xarray.DataArray, dim: Hashable) -> bool:
-    numeric = dim in functions.indexes and functions[dim].dtype.kind in "iufMm"
+    numeric = dim in functions.indexes and as_numbers(functions[dim]) is not None
     return numeric and not re.fullmatch(_CHANNEL_NAMES, str(dim))
 
 
-def _ascending(labels: np.ndarray) -> np.ndarray:
-    """A descending axis is its own mirror image, to which open boundaries are blind."""
-    if labels.dtype.kind in "Mm":
-        dates = labels.dtype.kind == "M"
-        regular = dates and len(labels) > 2 and pandas.infer_freq(np.sort(labels))  # as months are
-        labels = (labels - np.datetime64(0, "D") if dates else labels) / np.timedelta64(1, "D")
-        labels = np.linspace(labels[0], labels[-1], len(labels)) if regular else labels
-    return labels[::-1] if labels[-1] < labels[0] else labels
+def _positions(functions: xarray.DataArray, dim: Hashable, partner: Any) -> np.ndarray:
+    """The points of an axis, ascending. Those of the `partner` stand in if they are the same."""
+    own, shared = functions[dim], dim in getattr(partner, "indexes", ())
+    if shared and matching_order(own, partner[dim], is_longitude(own, str(dim))) is not None:
+        own = partner[dim]
+    return axis_positions(own, str(dim))[1]

@@ -1,92 +1,125 @@
-"""Recognising what a failed run leaves behind: fill values, wild values, and zeros.
+"""Recognising what a failed run leaves behind: fill values, wild values, and blanks.
 
 Each rule looks for something that a simulator's honest extremes do not do, so that shocks, heavy
 tails and runs at rest pass.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
+import pandas
 
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.labels.axes import preview
+from numpyro_ino.preprocessing.fill_values import find_fill_values
 
-# What simulators, loggers and netCDF write in place of a value.
-_FILL_VALUES = (-999.9, -999, 999, -9999, 9999, -99999, 99999, -32767, -32768, 1e20, 1e30, 9.969e36)
 # A run is wild if it lies this many times further from the median run than any ordinary one does.
 _WILD_RATIO = 30
-# Fewer runs than this do not show what is ordinary.
-_FEWEST_RUNS = 5
+# Fewer runs than this do not show what is ordinary, and only a far wilder run is refused.
+_FEWEST_RUNS, _BLOWN_UP_RATIO = 5, 1e6
+# An honest output may grow as this power of its input, or the input as that of its output.
+_STEEPEST_POWER = 4
 # What more than this share of the runs do is ordinary.
 _RARE = 0.2
-_MOST_NAMED = 10
+
+KEEP_THEM = "If the values are real, pass screen=False."
 
 
-def warn_of_failed_runs(
-    outputs: np.ndarray, inputs: np.ndarray | None, domain: Domain, first: int = 0
-) -> None:
-    """Warn of runs whose values look like the marks of a failure.
+class Pairs(NamedTuple):
+    """Runs in the user's units, with NaN at gaps. Functions are `(n, *shape, channels)`."""
+
+    inputs: np.ndarray | None
+    parameters: np.ndarray | None
+    outputs: np.ndarray
+
+
+def without_fill_values(
+    name: str, functions: np.ndarray, say: Callable[[str], None], known: np.ndarray | None = None
+) -> np.ndarray:
+    """The argument `name` with NaN in place of each fill value, such as -9999.
 
     Args:
-        outputs: `(n, *domain.shape, channels)`, with NaN where a value is missing.
-        inputs: `(n, ..., channels)`. An extreme input excuses an extreme output.
+        known: Earlier functions, whose values are all real.
+    """
+    if not (found := find_fill_values(functions, known)).any():
+        return functions
+    runs = np.flatnonzero(found.reshape(len(found), -1).any(1))
+    say(
+        f"Took {found.sum()} values of the {name} as missing, in runs {preview(runs)}: they are "
+        f"fill values, such as {functions[found][0]:g}. {KEEP_THEM}"
+    )
+    return np.where(found, np.nan, functions)
+
+
+def check_runs(
+    pairs: Pairs, domain: Domain, first: int = 0, labels: pandas.Index | None = None
+) -> None:
+    """Refuse runs that blew up or are blank, and warn of weaker signs of a failure.
+
+    Args:
         first: Only the runs from this one on are judged, and they are numbered from 0.
+        labels: The user's own for those runs, if there are any.
     """
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of all-NaN slices
-        found = [("outputs", *each) for each in _suspect_outputs(outputs, inputs, domain)]
-        if inputs is not None:
-            found += [("inputs", *each) for each in _suspect_inputs(inputs, outputs)]
-    named = np.arange(len(outputs)) < first
-    for side, runs, reason in found:
-        if not (new := np.flatnonzero(runs & ~named) - first).size:
-            continue
-        named |= runs
-        listed = ", ".join(map(str, new[:_MOST_NAMED])) + ", ..." * (len(new) > _MOST_NAMED)
-        remedy = "mark those values missing with NaN"
-        remedy += f", as in outputs[{new[0]}] = np.nan for a whole run"
-        if side == "inputs":
-            remedy = f"mark the run missing with outputs[{new[0]}] = np.nan, or leave it out"
+        failures = list(_failures(pairs, domain))
+        zeros = np.any([_dropped(x, domain) for x in np.moveaxis(pairs.outputs, -1, 0)], axis=0)
+
+    def named(runs: np.ndarray) -> str:
+        names = "" if labels is None else f" (labelled {preview(labels[runs])})"
+        return f"run{'s' * (len(runs) > 1)} {preview(runs)[1:-1]}{names}"
+
+    for side, failed, reason in failures:
+        if (runs := np.flatnonzero(failed[first:])).size:
+            raise ValueError(
+                f"The {side} of {named(runs)} {reason}, as a failed run's do. Leave such runs out, "
+                f"or mark them missing, as in outputs[{runs[0]}] = np.nan. {KEEP_THEM}"
+            )
+    if len(zeros) >= _FEWEST_RUNS and (runs := np.flatnonzero(zeros[first:])).size:
         warn(
-            f"The {side} of run{'s' * (len(new) > 1)} {listed} {reason}, as a failed run's might. "
-            f"They are used as they are, and can spoil every prediction. If they are not real, "
-            f"{remedy}."
+            f"The outputs of {named(runs)} fall to exactly 0 amid other values, as a failed run's "
+            "might. They are used as they are. If they are not real, mark them with np.nan."
         )
 
 
-def _suspect_outputs(
-    outputs: np.ndarray, inputs: np.ndarray | None, domain: Domain
-) -> Iterator[tuple[np.ndarray, str]]:
-    """Which runs break each rule, and the rule in words."""
-    for channel in np.moveaxis(outputs, -1, 0):
-        values = channel[:, domain.free]
-        yield from _fill_values(values)
-        if len(values) < _FEWEST_RUNS:
-            continue
-        yield _wild(values) & ~_extreme(inputs), "hold values far beyond those of any other run"
-        yield _flat(values) & ~_at_rest(inputs), "are one value throughout, unlike any other run's"
-        yield _dropped(channel, domain), "fall to exactly 0 amid other values"
+def _failures(pairs: Pairs, domain: Domain) -> Iterator[tuple[str, np.ndarray, str]]:
+    """For each rule: the side that it looks at, which runs break it, and the rule in words."""
+    wild = "hold values far beyond those of any other run"
+    kept = np.isfinite(pairs.outputs[:, domain.free]).any((1, 2))
+    inputs, parameters = (_channels(x, kept) for x in (pairs.inputs, pairs.parameters))
+    outputs = _channels(pairs.outputs[:, domain.free], kept)
+    for values in parameters:
+        yield "parameters", _is_fill_value(values), "hold a fill value, such as -9999"
+    at_rest = _at_rest(inputs)
+    for values in outputs:
+        flat = _flat(values)
+        idle = at_rest | _switched_off(parameters, flat)
+        yield "outputs", flat & ~idle, "are one value throughout, unlike any other run's"
+        yield "outputs", _wild(values, inputs + parameters), wild
+    for side, channels in ("inputs", inputs), ("parameters", parameters):
+        for values in channels:
+            yield side, _wild(values, outputs), wild
 
 
-def _suspect_inputs(inputs: np.ndarray, outputs: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
-    for values in np.moveaxis(inputs.reshape(len(inputs), -1, inputs.shape[-1]), -1, 0):
-        yield from _fill_values(values)
-        if len(values) >= _FEWEST_RUNS:
-            yield (
-                _wild(values) & ~_extreme(outputs),
-                "hold values far beyond those of any other run",
-            )
+def _channels(values: np.ndarray | None, kept: np.ndarray) -> list[np.ndarray]:
+    """Each channel as `(n, points)`, with NaN in the runs that are not `kept`."""
+    if values is None:
+        return []
+    values = np.where(kept[:, None, None], values.reshape(len(kept), -1, values.shape[-1]), np.nan)
+    return list(np.moveaxis(values, -1, 0))
 
 
-def _fill_values(values: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
-    """Runs `(n, points)` that hold a common fill value, well outside the range of the rest."""
-    marks = {fill: np.abs(values - fill) <= 1e-4 * abs(fill) for fill in _FILL_VALUES}
-    rest = np.where(np.any(list(marks.values()), axis=0), np.nan, values)
-    low, high = np.nanmin(rest), np.nanmax(rest)
-    for fill, marked in marks.items():
-        if marked.any() and max(low - fill, fill - high) > (high - low) / 2 > 0:
-            yield marked.any(1), f"hold the common fill value {fill:g}"
+def _is_fill_value(parameter: np.ndarray) -> np.ndarray:
+    """A sweep over orders of magnitude may end at 1e20, so a fill value must be far beyond that."""
+    found = find_fill_values(parameter)[:, 0]
+    logarithms, rest = np.log(np.abs(parameter[:, 0])), parameter[~found]
+    if not (found.any() and np.nanmin(rest * parameter[found][0]) > 0):
+        return found
+    low, high = np.nanmin(logarithms[~found]), np.nanmax(logarithms[~found])
+    return found & (logarithms - high > (high - low) / 2)
 
 
 def _deviations(values: np.ndarray) -> np.ndarray:
@@ -94,24 +127,25 @@ def _deviations(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.nanmax(np.abs(values - np.nanmedian(values, 0)), 1))
 
 
-def _wild(values: np.ndarray) -> np.ndarray:
-    """The few runs above a wide gap in the sorted deviations. A heavy tail leaves no such gap."""
+def _wild(values: np.ndarray, other_side: list[np.ndarray]) -> np.ndarray:
+    """The runs above a wide gap in the sorted deviations. A heavy tail leaves no such gap.
+
+    A run that also stands out on the `other_side` of the pair is excused, up to a power of that.
+    """
     deviations = _deviations(values)
-    top = np.sort(deviations)[-max(round(_RARE * len(values)), 1) - 1 :]
-    gaps = np.flatnonzero((top[1:] > _WILD_RATIO * top[:-1]) & (top[:-1] > 0))
-    return deviations > (top[gaps[0]] if gaps.size else np.inf)
-
-
-def _extreme(functions: np.ndarray | None) -> np.ndarray:
-    """Runs that stand out on the other side of the pair too, but by no absurd factor."""
-    if functions is None:
-        return np.array(False)
-    extreme = np.zeros(len(functions), bool)
-    for channel in np.moveaxis(functions, -1, 0):
-        deviations = _deviations(channel.reshape(len(channel), -1))
-        ordinary = np.quantile(deviations, 1 - _RARE)
-        extreme |= (2 * ordinary < deviations) & (deviations < 1e6 * ordinary)
-    return extreme
+    ranked = np.sort(deviations[np.isfinite(values).any(1)])
+    above = np.arange(len(ranked) - 1, 0, -1)  # how many runs lie above each gap
+    rare = (above <= max(round(_RARE * len(ranked)), 1)) & (len(ranked) >= _FEWEST_RUNS)
+    ratio = np.where(rare, _WILD_RATIO, np.where(2 * above < len(ranked), _BLOWN_UP_RATIO, np.inf))
+    # Runs that differ by rounding alone set no scale.
+    real = ranked[:-1] > 1e-9 * np.nanmedian(np.nanmax(np.abs(values), 1))
+    if not (gaps := np.flatnonzero((ranked[1:] > ratio * ranked[:-1]) & real)).size:
+        return np.zeros(len(values), bool)
+    excess = np.ones(len(values))
+    for other in map(_deviations, other_side):
+        excess = np.fmax(excess, other / np.quantile(other, 1 - _RARE))
+    allowed = np.minimum(_WILD_RATIO * excess**_STEEPEST_POWER, _BLOWN_UP_RATIO)
+    return deviations > allowed * ranked[gaps[0]]
 
 
 def _flat(values: np.ndarray) -> np.ndarray:
@@ -119,18 +153,28 @@ def _flat(values: np.ndarray) -> np.ndarray:
     ranges = np.nanmax(values, 1) - np.nanmin(values, 1)
     flat = (ranges == 0) & (np.isfinite(values).sum(1) > 3)
     others = ranges[ranges > 0]
-    if not 0 < flat.sum() <= max(_RARE * len(values), 1) or not others.size:
+    if not 0 < flat.sum() <= max(_RARE * len(values), 1) or len(others) < _FEWEST_RUNS - 1:
         return np.zeros(len(values), bool)
     lingers = np.isin(values[~flat], np.nanmax(values[flat], 1)).mean() > _RARE
     return flat & (not lingers) & (others.min() > 1e-4 * np.median(others))
 
 
-def _at_rest(inputs: np.ndarray | None) -> np.ndarray:
-    """Runs with an input function that is constant in space, where most are not."""
-    if inputs is None:
-        return np.array(False)
-    flat = np.ptp(inputs.reshape(len(inputs), -1, inputs.shape[-1]), axis=1) == 0
-    return (flat & (flat.mean(0) < 0.5)).any(1)
+def _at_rest(inputs: list[np.ndarray]) -> np.ndarray:
+    """Runs with an input that is constant in space where most are not, at a level like theirs."""
+    at_rest = np.array(False)
+    for values in inputs:
+        low, high = np.nanmin(values, 1), np.nanmax(values, 1)
+        if 0 < (flat := low == high).mean() < 0.5:
+            least, most = np.nanmin(low[~flat]), np.nanmax(high[~flat])
+            usual = np.maximum(least - low, high - most) <= _RARE * (most - least)
+            at_rest = at_rest | (flat & usual)
+    return at_rest
+
+
+def _switched_off(parameters: list[np.ndarray], flat: np.ndarray) -> np.ndarray:
+    """Runs in which a parameter, such as an amplitude, is 0, if all such runs are `flat`."""
+    zeros = [values[:, 0] == 0 for values in parameters]
+    return np.any([np.zeros_like(flat), *(x for x in zeros if flat[x].all())], axis=0)
 
 
 def _dropped(channel: np.ndarray, domain: Domain) -> np.ndarray:

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+from scipy.spatial.distance import pdist
 
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.base import Domain
@@ -14,6 +17,8 @@ from numpyro_ino.domains.base import Domain
 _FLOAT32 = float(np.finfo(np.float32).eps)
 # Inputs closer than this share of their spread are one input, saved twice.
 _REPEAT_DISTANCE = 1e-3
+# So many runs show the usual distance between inputs. Neighbours are sought along so many axes.
+_SAMPLED_RUNS, _TREE_AXES = 200, 8
 # An output is another pair's input if they differ by less than this share of its own step.
 _SAME_STATE = 1e-2
 # Pairs that join up are held out in at least this many stretches.
@@ -42,24 +47,37 @@ def varying_channels(values: np.ndarray) -> np.ndarray:
 
 def first_copies(*arrays: np.ndarray) -> np.ndarray:
     """For each run, the first one whose `arrays`, each `(n, ..., channels)`, are all the same."""
-    same = np.ones((len(arrays[0]),) * 2, bool)
-    for values in arrays:
-        for channel in np.moveaxis(values, -1, 0)[varying_channels(values)]:
-            size = np.abs(channel).max()
-            rows = (channel - channel.mean(0)).reshape(len(channel), -1) / size
-            products = rows @ rows.T / rows.shape[1]
-            squares = np.add.outer(*[np.diag(products)] * 2) - 2 * products
-            # Wild values would inflate a mean. Where most runs are alike, nothing else is left.
-            typical = np.sqrt(np.median(squares[squares > _FLOAT32 * squares.max() * 1e-6]))
-            tolerance = np.clip(
-                _FLOAT32, _REPEAT_DISTANCE * typical, 30 * _REPEAT_DISTANCE * typical
-            )
-            same &= squares <= tolerance**2
+    first, rng = np.arange(len(arrays[0])), np.random.default_rng(0)
+    channels = [
+        _in_tolerances(channel.reshape(len(first), -1), rng)
+        for values in arrays
+        for channel in np.moveaxis(values, -1, 0)[varying_channels(values)]
+    ]
+    if not channels:
+        return 0 * first
+    # No distance grows in a projection, so a tree of the projections finds every copy.
+    bases = (np.linalg.qr(rng.normal(size=(x.shape[1], _TREE_AXES)))[0] for x in channels)
+    tree = KDTree(np.hstack([x @ basis for x, basis in zip(channels, bases, strict=True)]))
+    radius = math.sqrt(len(channels))
+    crowded = tree.query(tree.data, [2], distance_upper_bound=radius)[0][:, 0] <= radius
     # Each run joins a first copy, never a later one, so that a fine sweep forms no long chain.
-    first = np.arange(len(same))
-    for run in range(len(same)):
-        first[run] = np.argmax(same[run] & (first == np.arange(len(same))))
+    for run in np.flatnonzero(crowded):
+        if first[run] == run:
+            near = np.array(tree.query_ball_point(tree.data[run], radius))
+            near = near[(near > run) & (first[near] == near)]
+            same = [np.linalg.norm(x[near] - x[run], axis=1) <= 1 for x in channels]
+            first[near[np.all(same, axis=0)]] = run
     return first
+
+
+def _in_tolerances(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """One channel `(n, points)`, scaled so that copies of a run lie within a distance of 1."""
+    rows = (rows - rows.mean(0)) / np.abs(rows).max() / math.sqrt(rows.shape[1])
+    some = rng.permutation(len(rows))[:_SAMPLED_RUNS]
+    distances = pdist(rows[np.union1d(some, np.abs(rows).max(1).argmax())])
+    # Wild values would inflate a mean. Where most runs are alike, nothing else is left.
+    typical = np.median(distances[distances**2 > 1e-6 * _FLOAT32 * distances.max() ** 2])
+    return rows / np.clip(_FLOAT32, _REPEAT_DISTANCE * typical, 30 * _REPEAT_DISTANCE * typical)
 
 
 def find_trajectories(inputs: np.ndarray, outputs: np.ndarray) -> list[np.ndarray]:
@@ -73,11 +91,7 @@ def find_trajectories(inputs: np.ndarray, outputs: np.ndarray) -> list[np.ndarra
         ((x - inputs.mean(0)) / np.where(spread > 0, spread, 1)).reshape(len(x), -1)
         for x in (inputs, outputs)
     )
-    seen, after = np.isfinite(after), np.nan_to_num(after)
-    squares = np.sum(after**2, 1)[:, None] - 2 * after @ before.T + seen @ before.T**2
-    own_step = np.diag(squares).copy()
-    np.fill_diagonal(squares, np.inf)
-    successor = np.where(squares.min(1) < _SAME_STATE**2 * own_step, squares.argmin(1), -1)
+    successor = _successors(before, after)
     found, taken = [], np.zeros(len(inputs), bool)
     for pair in np.argsort(np.isin(np.arange(len(inputs)), successor), kind="stable"):
         trajectory = []
@@ -88,6 +102,24 @@ def find_trajectories(inputs: np.ndarray, outputs: np.ndarray) -> list[np.ndarra
         if trajectory:
             found.append(np.array(trajectory))
     return found
+
+
+def _successors(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """For each row of `after`, the other row of `before` that it repeats, or -1."""
+    reach = _SAME_STATE * np.sqrt(np.nansum((after - before) ** 2, 1))
+    shuffled = np.random.default_rng(0).permutation(before.shape[1])
+    unusable = np.isnan(after).sum(0) + len(after) * (np.ptp(before, axis=0) == 0)
+    columns = shuffled[np.argsort(unusable[shuffled], kind="stable")[:_TREE_AXES]]
+    tree, successors = KDTree(before[:, columns]), np.full(len(before), -1)
+    for run, (state, radius) in enumerate(zip(after, reach, strict=True)):
+        near = np.arange(len(before))
+        if np.isfinite(state[columns]).all():
+            near = np.array(tree.query_ball_point(state[columns], radius, return_sorted=True), int)
+        near = near[near != run]
+        distances = np.sqrt(np.nansum((before[near] - state) ** 2, 1))
+        if near.size and distances.min() < radius:
+            successors[run] = near[distances.argmin()]
+    return successors
 
 
 def stretches(trajectories: list[np.ndarray]) -> np.ndarray:
@@ -108,7 +140,11 @@ def as_groups(groups: Any, count: int) -> np.ndarray | None:
         raise ValueError(
             f"groups has shape {np.shape(groups)}, not ({count},): give one label per function."
         )
-    labels = np.unique(groups, return_inverse=True)[1]
+    labels = pandas.factorize(np.asarray(groups, object), sort=True)[0]
+    if labels.min() < 0:
+        raise ValueError(
+            f"groups has no label for run {labels.argmin()}. Give it one, which may be its own."
+        )
     if not labels.any():
         raise ValueError("groups needs at least two labels, so that one can be held out.")
     return labels

@@ -6,26 +6,17 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import xarray
 
-from numpyro_ino.checks import (
-    as_floats,
-    as_inputs,
-    as_outputs,
-    check_counts,
-)
-from numpyro_ino.distributions.arguments import as_noise
 from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.action import Action, first_points_on_walls
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
-from numpyro_ino.labels import Labels, align_parameters, parameter_names
-from numpyro_ino.preprocessing.coordinates import read_domains
-from numpyro_ino.preprocessing.failed_runs import warn_of_failed_runs
-from numpyro_ino.preprocessing.gaps import InputGaps, complete_outputs
-from numpyro_ino.preprocessing.screening import as_the_data_show, warn_of_contradictions
+from numpyro_ino.labels import Names
+from numpyro_ino.preprocessing.few_runs import for_few_examples
+from numpyro_ino.preprocessing.gaps import complete_outputs
+from numpyro_ino.preprocessing.input_gaps import InputGaps
 from numpyro_ino.preprocessing.similarity import (
     as_groups,
     find_trajectories,
@@ -34,10 +25,13 @@ from numpyro_ino.preprocessing.similarity import (
     stretches,
     varying_channels,
 )
-from numpyro_ino.preprocessing.units import Names, Stage, as_parameters
+from numpyro_ino.preprocessing.training_data import TrainingData, check_learnable
+from numpyro_ino.preprocessing.units import Stage
 
 # Under the logarithm, a wall that is not positive gets this share of the outputs' size as a scale.
 _WALL_SCALE = 1e-12
+# One that varies gets at least this many times its spread, so that its band is nearly symmetric.
+_WALL_SPREADS = 30
 
 
 class Earlier(NamedTuple):
@@ -86,68 +80,44 @@ class Dataset:
         noise: Any,
         groups: Any,
         say: Callable[[str], None],
+        screen: bool = True,
     ) -> "Dataset":
         """From the arguments of `fit`. `say` takes a note of each change.
 
-        It aligns named dimensions, checks shapes, drops runs without outputs, fills gaps, warns
-        of failed runs, and groups the runs whose inputs repeat.
+        It aligns labels, checks shapes, screens for failed runs and false boundaries, drops runs
+        without outputs, fills gaps, and groups the runs whose inputs repeat.
         """
-        if inputs is None and parameters is None:
-            raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
-        inputs, outputs, grid, source, read = read_domains(inputs, outputs, grid, input_grid)
-        names = _names(inputs, outputs, parameters, grid, source.given, read)
-        inputs, parameters, noise, groups = (
-            names.outputs.in_run_order(x, outputs) for x in (inputs, parameters, noise, groups)
-        )
-        outputs = as_floats("outputs", names.outputs.align("outputs", outputs))
-        values, observed = as_outputs(outputs, grid)
-        count, shape = len(values), np.shape(outputs)
-        if inputs is not None:
-            inputs = as_inputs(
-                "inputs", names.inputs.align("inputs", inputs), source.given, gaps=True
-            )
-            check_counts(len(inputs), count)
-        if parameters is not None:
-            parameters = align_parameters(parameters, names.parameters)
-            parameters = np.asarray(as_parameters(parameters, count, None)[0])
-        if noise is not None:
-            noise = np.asarray(
-                as_noise(names.outputs.broadcast("noise", noise), shape, grid, ~observed)
-            )
-        groups = as_groups(groups, count)
-        declared, grid = grid, as_the_data_show(grid, values, observed, say)
-        source = InputDomain(grid) if source.given == declared and not source.crosses else source
-
-        kept, input_gaps = observed[:, grid.free].any((1, 2)), None
-        _check_learnable(values[kept], observed[kept], grid)
+        given = TrainingData.of(inputs, outputs, grid, input_grid, parameters, noise, groups)
+        if screen:
+            given = given.screened(say)
+        else:
+            check_learnable(given.pairs.outputs, given.grid)
+        (inputs, parameters, outputs), grid, source = given.pairs, given.grid, given.source
+        observed, input_gaps = np.isfinite(outputs), None
+        kept = observed[:, grid.free].any((1, 2))
         if inputs is not None:
             inputs, input_gaps = _completed(inputs, source, observed, kept, grid, say)
-        joined = _joined(inputs, parameters, source.read_on(grid))
-        warn_of_failed_runs(np.where(observed, values, np.nan), joined, grid)
         if not kept.all():
             say(f"Left out {np.sum(~kept)} functions whose outputs are all missing.")
-        inputs, parameters, values, observed, noise, groups = (
-            x if x is None or len(x) < count else np.asarray(x)[kept]
-            for x in (inputs, parameters, values, observed, noise, groups)
+        outputs, observed = outputs[kept], observed[kept]
+        inputs, parameters, noise, groups = (
+            x if x is None or len(x) < len(kept) else np.asarray(x)[kept]
+            for x in (inputs, parameters, given.noise, given.groups)
         )
-        values = complete_outputs(values, observed, grid)
-        warn_of_contradictions(values, grid)
-        if groups is None and not source.crosses and np.shape(inputs) == values.shape:
-            groups = _consecutive(inputs, np.where(observed, values, np.nan), say)
-        groups = _groups(groups, say, inputs, parameters)
-        channels = shape[-1] if len(shape) > grid.ndim + 1 else None
+        if groups is None and not source.crosses and np.shape(inputs) == outputs.shape:
+            groups = _consecutive(inputs, outputs, say)
         return cls(
             inputs,
             parameters,
-            values,
+            complete_outputs(np.nan_to_num(outputs), observed, grid),
             observed,
             noise,
-            groups,
+            _groups(groups, say, inputs, parameters),
             grid,
             source,
             input_gaps,
-            channels,
-            names,
+            given.out_channels,
+            given.names,
         )
 
     @property
@@ -240,7 +210,8 @@ class Dataset:
         offset, ones = 0 * scale, np.ones((1,) * scale.ndim)
         if (fixed := self.grid.fixed[..., None]).any():
             walls = self.images(self.outputs, "outputs").mean(0, keepdims=True)
-            scale = np.where(fixed, np.maximum(walls, _WALL_SCALE * scale.max()), scale)
+            least = np.maximum(_WALL_SCALE * scale.max(), _WALL_SPREADS * self._spread_on_walls)
+            scale = np.where(fixed, np.maximum(walls, least), scale)
             offset = np.where(fixed, walls - scale, 0)
         return Warp(Affine(0 * ones, ones), "exp", Affine(offset, scale))
 
@@ -253,30 +224,29 @@ class Dataset:
         return np.where(self.grid.fixed[..., None], 0, values)
 
     @property
+    def wall_spread(self) -> np.ndarray | None:
+        """The standard deviation of a new run's `modelled` values at the fixed nodes, if any."""
+        if not (spread := self._spread_on_walls).any():
+            return None
+        return spread / np.exp(self.transform.log_slope(0 * spread))
+
+    @cached_property
+    def _spread_on_walls(self) -> np.ndarray:
+        """That of the outputs, `(1, *grid.shape, channels)`. It is 0 at all other nodes."""
+        spread, fixed, count = np.zeros_like(self.outputs[:1]), self.grid.fixed, len(self.outputs)
+        if fixed.any():
+            walls = self.images(self.outputs, "outputs")[:, fixed]
+            seen = np.maximum(self.observed[:, fixed].mean((0, 1)), 1 / count)  # gaps hold the mean
+            own = for_few_examples(count, count) * np.sqrt(walls.var(0) / seen)
+            rounding = 8 * np.finfo(float).eps * np.abs(self.outputs).max()
+            spread[:, fixed] = np.where(np.ptp(walls, axis=0) > rounding, own, 0)
+        return spread
+
+    @property
     def _positive_outputs(self) -> np.ndarray:
         """Walls and filled gaps need not be positive, and are raised to the least real value."""
         least = np.where(self.counted, self.outputs, np.inf).min(tuple(range(self.grid.ndim + 1)))
         return np.maximum(self.outputs, least)
-
-
-def _names(
-    inputs: Any, outputs: Any, parameters: Any, grid: Domain, input_grid: Domain, read: set[str]
-) -> Names:
-    """The data's own names. Where inputs and outputs share axes, they take the outputs' order."""
-    of_outputs = Labels.of("outputs", outputs, grid, inputs, "outputs" in read)
-    if isinstance(parameters, xarray.DataArray) and of_outputs.run in parameters.dims:
-        parameters = parameters.transpose(of_outputs.run, ...)
-    axes = Labels(of_outputs.run, of_outputs.dims[: grid.ndim], of_outputs.coordinates[: grid.ndim])
-    if (
-        axes.dims
-        and input_grid.ndim == grid.ndim
-        and {axes.run, *axes.dims} <= set(getattr(inputs, "dims", ()))
-    ):
-        inputs = axes.align("inputs", inputs).transpose(axes.run, *axes.dims, ...)
-    of_inputs = Labels.of("inputs", inputs, input_grid, outputs, "inputs" in read)
-    runs = set(of_inputs.runs(inputs)), set(of_outputs.runs(outputs))
-    same_runs = not all(runs) or runs[0] == runs[1]
-    return Names(of_inputs, of_outputs, parameter_names(parameters), same_runs)
 
 
 def _completed(
@@ -297,36 +267,9 @@ def _completed(
     gaps = InputGaps.of(inputs[kept], inside if outside else None, given)
     dropped = ~kept.reshape(-1, *[1] * (inputs.ndim - 1)) & np.isnan(inputs)
     inputs, filled = gaps.fill(np.where(dropped, gaps.typical, inputs), given, given)
-    if filled:
-        say(f"Filled {filled} missing values of the inputs by interpolation.")
+    if filled is not None:
+        say(f"Filled {filled.sum()} missing values of the inputs by interpolation.")
     return np.asarray(given.interpolate(inputs, source.read_on(grid))), gaps
-
-
-def _joined(inputs: np.ndarray | None, parameters: np.ndarray | None, grid: Domain) -> np.ndarray:
-    """The input functions, with the parameters as further channels."""
-    if parameters is None:
-        return np.asarray(inputs)
-    constant = parameters[:, *[None] * grid.ndim] * np.ones((*grid.shape, 1))
-    return constant if inputs is None else np.concatenate([inputs, constant], -1)
-
-
-def _check_learnable(values: np.ndarray, observed: np.ndarray, grid: Domain) -> None:
-    if len(values) < 2:
-        raise ValueError(
-            f"fit needs at least two training functions with outputs, but has {len(values)}: it "
-            "sets its error bars by holding some out. For one function, use InfiniteNO.condition."
-        )
-    values, observed = values[:, grid.free], observed[:, grid.free]
-    if not (seen := observed.any((0, 1))).all():
-        raise ValueError(f"Output channel {seen.argmin()} is NaN throughout. Leave it out.")
-    highest = np.where(observed, values, -np.inf).max(0)
-    if not varying_channels(
-        np.where(observed, values, np.where(observed.any(0), highest, 0))
-    ).any():
-        raise ValueError(
-            "The outputs are constant: every function has the same values, so there is no operator "
-            "to learn. Check that the right array was passed, with the functions along axis 0."
-        )
 
 
 def _consecutive(inputs: Any, outputs: np.ndarray, say: Callable[[str], None]) -> np.ndarray | None:

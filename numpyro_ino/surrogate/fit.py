@@ -47,6 +47,7 @@ def fit(
     noise: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     input_grid: Domain | None = None,
+    screen: bool = True,
     calibrate: bool = True,
     solver: str | Solver = "auto",
     num_warmup: int = 40,
@@ -87,11 +88,13 @@ def fit(
             `"thorough"` also trains finite operators, which learn features, as a first stage. That
             takes up to half an hour. They are kept if they predict better, or if `stages` or
             `prior` is given.
-        parameters: `(n, p)` scalars on which the outputs also depend.
+        parameters: `(n, p)` scalars on which the outputs also depend. A table may have categories.
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
         groups: `(n,)` labels. Functions that share one, such as the steps of a trajectory, are
             held out together.
         input_grid: That of the inputs, if it is not `grid`. It may lie on another domain.
+        screen: Whether to take fill values such as -9999 as gaps, refuse runs that blew up or are
+            blank, and correct a boundary that the outputs contradict. False keeps all as it is.
         calibrate: Whether to rescale the bands by the errors on held-out functions.
         solver: As in `InfiniteNO`, but `"auto"` may be approximate, and then says so.
         num_warmup, num_samples, num_chains, target_accept_prob: As in NumPyro. Laplace takes
@@ -116,7 +119,7 @@ def fit(
     log = Progress(progress)
 
     # 1. Check the data, and list the priors to try.
-    data = Dataset.of(inputs, outputs, grid, input_grid, parameters, noise, groups, log.say)
+    data = Dataset.of(inputs, outputs, grid, input_grid, parameters, noise, groups, log.say, screen)
     data = logarithmic(data) if options.transform == "log" else data
     data.check_symmetries(() if isinstance(options.symmetries, str) else options.symmetries)
     check_stages(options, data)

@@ -9,7 +9,7 @@ from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.device import relative_speed
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.kernels import GraphConv, Kernel, LocalConv
-from numpyro_ino.preprocessing.screening import bandwidth
+from numpyro_ino.preprocessing.bandwidth import bandwidth
 from numpyro_ino.preprocessing.units import noise_floor
 from numpyro_ino.solvers import (
     Dense,

@@ -69,10 +69,11 @@ def standard_units(data: Dataset, per_point: PerPoint) -> StandardUnits:
         data.names,
         inputs,
         parameters,
-        data.input_gaps,
         data.earlier.stage if data.earlier else None,
         predictions,
         transform=data.transform,
+        gaps=data.input_gaps,
+        wall_spread=data.wall_spread,
     )
 
 

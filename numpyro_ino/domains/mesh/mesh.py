@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.mesh.between_nodes import convex, error_variance
 from numpyro_ino.domains.mesh.cells import volumes
 from numpyro_ino.domains.mesh.checks import check_distinct, checked_cells, checked_points
 from numpyro_ino.domains.mesh.files import read_mesh
@@ -315,6 +316,16 @@ class Mesh(Domain):
         self.check_same_domain(target)
         assert isinstance(target, Mesh)
         return self.stencil(target)(functions, 1)
+
+    def interpolate_linearly(self, functions: Any, target: Domain) -> Any:
+        assert isinstance(target, Mesh)
+        return functions if functions.shape[1] == 1 else convex(self.stencil(target))(functions, 1)
+
+    def interpolation_error(self, functions: Array, target: Domain) -> Array:
+        assert isinstance(target, Mesh)
+        if self.same_nodes(target):
+            return jnp.zeros_like(functions)
+        return error_variance(functions, self.geometry, self.stencil(target))
 
     def differences(self, functions: np.ndarray) -> list[np.ndarray]:
         first, second = self.geometry.edges

@@ -1,0 +1,189 @@
+"""The inputs that a posterior's methods are given: aligned, checked and complete."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas
+
+from numpyro_ino.checks import check_domain
+from numpyro_ino.distributions.query import as_batch
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.inference.thinning import evenly
+from numpyro_ino.labels.runs import Runs, paired
+from numpyro_ino.precision import array_module, is_concrete, to_numpy
+from numpyro_ino.preprocessing.few_runs import for_few_examples
+from numpyro_ino.preprocessing.fill_values import fill_values_far_from, holds
+from numpyro_ino.preprocessing.units import Units, as_parameters
+
+# The error of filling a gap is measured on at most this many training inputs.
+_EXAMPLES = 31
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    """What new inputs are set against, in the user's units.
+
+    Attributes:
+        examples: Some training functions, where the layers read them; None if there are none.
+        fill_values: Those that lie far from all the training functions, by channel.
+        width: The number of scalars in a run, counting each category as one.
+        count: The number of training runs.
+    """
+
+    units: Units
+    examples: np.ndarray | None
+    fill_values: np.ndarray
+    width: int
+    count: int
+
+    @classmethod
+    def of(cls, units: Units, standard: np.ndarray) -> "TrainingInputs":
+        """From the process's inputs."""
+        functions, scalars = units.restore_inputs(standard)
+        width = 0 if scalars is None else scalars.shape[-1]
+        if functions is None:
+            return cls(units, None, np.zeros(0), width, len(standard))
+        examples = functions[evenly(len(functions), _EXAMPLES)]
+        return cls(units, examples, fill_values_far_from(functions), width, len(standard))
+
+    @property
+    def example_count(self) -> int:
+        return 0 if self.examples is None else len(self.examples)
+
+
+@dataclass(frozen=True)
+class NewRuns:
+    """Inputs in the user's units.
+
+    Attributes:
+        functions: `(n, *domain.shape, channels)`, with no gaps; None if there are only scalars.
+        scalars: `(n, p)`, or None.
+        domain: That on which the functions were given.
+        single: Whether they came as one run, with no axis of runs.
+        labels: The runs' own, if they have any.
+        gaps: Where `functions` were filled in; None if it is known that they were not.
+    """
+
+    training: TrainingInputs
+    functions: Any
+    scalars: Any
+    domain: Domain
+    single: bool
+    labels: pandas.Index | None
+    gaps: Any
+
+    @classmethod
+    def of(
+        cls,
+        training: TrainingInputs,
+        inputs: Any,
+        parameters: Any,
+        grid: Domain | None = None,
+        input_grid: Domain | None = None,
+        outputs: Runs = Runs(None),  # noqa: B008
+        name: str = "inputs",
+        screen: bool = True,
+    ) -> "NewRuns":
+        """From the arguments of `predict`.
+
+        Args:
+            outputs: Those of the same runs, whose order the inputs then take.
+            name: That of the argument `inputs`.
+            screen: Whether a fill value is a gap, and traced functions may have gaps.
+        """
+        units = training.units
+        units.check_arguments(inputs, parameters)
+        inputs = units.names.inputs.transposed(name, inputs)
+        domain = _input_domain(units, np.shape(inputs), grid, input_grid)
+        labels = units.names.inputs.moved(units.input_domain, domain)
+        arguments = {
+            "outputs": outputs,
+            name: labels.read(name, inputs, domain),
+            "parameters": units.names.read_parameters(parameters),
+        }
+        values, runs = paired(**arguments)
+        functions, scalars, single, gaps = None, None, False, None
+        if training.examples is not None:
+            channels, allowed = training.examples.shape[-1], units.gaps is not None
+            given = labels.to_grid(values[name])
+            functions, single = as_batch(given, domain, channels, allowed, name)
+        if functions is not None and units.gaps is not None:
+            if screen:
+                filled = holds(functions, training.fill_values)
+                functions = array_module(functions).where(filled, np.nan, functions)
+            if screen or is_concrete(functions):
+                functions, gaps = units.gaps.fill(functions, units.input_domain, domain)
+            else:
+                functions = units.gaps.with_outside(functions, units.input_domain, domain)
+        if training.width:
+            count = None if functions is None else len(functions)
+            scalars, alone = as_parameters(values["parameters"], count, training.width)
+            single = alone if functions is None else single
+        return cls(training, functions, scalars, domain, single, runs, gaps)
+
+    @property
+    def read_on(self) -> Domain:
+        """The domain on which the layers read the training inputs."""
+        return self.training.units.source.read_on(self.training.units.domain)
+
+    def interpolated(self) -> Any:
+        """`functions`, on `read_on`."""
+        if self.functions is None:
+            return None
+        return to_numpy(self.domain.interpolate(self.functions, self.read_on))
+
+    @property
+    def is_coarser(self) -> bool:
+        """Whether the functions come on fewer points than the surrogate learnt from."""
+        return self.domain.size < min(self.read_on.size, self.training.units.input_domain.size)
+
+    @property
+    def is_uncertain(self) -> bool:
+        """Whether `interpolated` may hold values that the user did not give."""
+        return self.functions is not None and (self.gaps is not None or self.is_coarser)
+
+    @property
+    def uncertain_rows(self) -> Any:
+        """Of which functions that is so, `(n,)`."""
+        if self.is_coarser or self.gaps is None:
+            return np.full(len(self.functions), self.is_coarser)
+        return self.gaps.reshape(len(self.gaps), -1).any(1)
+
+    def select(self, rows: np.ndarray) -> "NewRuns":
+        """Some of the runs."""
+        arrays = {"functions": self.functions, "scalars": self.scalars, "gaps": self.gaps}
+        return replace(self, **jax.tree.map(lambda x: x[rows], arrays), labels=None)
+
+    def errors(self) -> Any:
+        """A sample of how far off `interpolated` is, `(n, k, *read_on.shape, channels)`.
+
+        These are the errors that it makes on training inputs with the same points and gaps.
+        """
+        units, examples = self.training.units, self.training.examples
+        assert units.gaps is not None
+        assert examples is not None
+        with jax.core.eval_context():
+            given = to_numpy(self.read_on.interpolate(examples, self.domain))
+            lost = examples - to_numpy(self.domain.interpolate(given, self.read_on))
+        errors = np.broadcast_to(lost * self.is_coarser, (len(self.functions), *examples.shape))
+        if self.gaps is not None:
+            missed = units.gaps.errors(given, self.gaps, units.input_domain, self.domain)
+            missed = self.domain.interpolate(missed.reshape(-1, *given.shape[1:]), self.read_on)
+            errors = errors + to_numpy(missed).reshape(errors.shape)
+        return for_few_examples(len(examples), self.training.count) * errors
+
+
+def _input_domain(
+    units: Units, shape: tuple[int, ...], grid: Domain | None, input_grid: Domain | None
+) -> Domain:
+    if input_grid is None:
+        return units.source.of_new(shape, grid, units.domain) if shape else units.input_domain
+    check_domain(input_grid, "input_grid")
+    if not units.input_domain.covers(input_grid):
+        raise ValueError(
+            f"input_grid={input_grid} does not span the domain of the training inputs, "
+            f"{units.input_domain}. Give the inputs on the whole of that domain."
+        )
+    return input_grid
