@@ -1,6 +1,5 @@
 """A kernel on some inputs, as one lazy operator; and the forms in which layers pass it on."""
 
-from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
-from numpyro_ino.covariance.structure import Structure
+from numpyro_ino.covariance.operator import CovarianceOperator
 
-__all__ = ["CovarianceOperator", "CrossCovariance", "Structure"]
+__all__ = ["CovarianceOperator"]

@@ -2,12 +2,8 @@
 
 from numpyro_ino.device import on_cpu
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.block_factors import BlockFactors
 from numpyro_ino.linalg.jax_backend import JaxBackend
 from numpyro_ino.linalg.lapack.backend import LapackBackend
-from numpyro_ino.linalg.packing import PackedMatrices
-
-__all__ = ["Backend", "BlockFactors", "JaxBackend", "PackedMatrices", "default_backend"]
 
 
 def default_backend(lapack: bool = True) -> Backend:

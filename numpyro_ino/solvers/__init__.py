@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from numpyro_ino.checks import warn
 from numpyro_ino.covariance import CovarianceOperator
 from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense
@@ -67,11 +66,6 @@ def choose_solver(
         chosen = solver
     elif solver == "auto":
         chosen = fastest_exact(covariance, noise_structure)
-        spectral = adapted(Spectral(), covariance)
-        obstacle = spectral.obstacle(covariance, noise_structure)
-        if_complete = spectral.obstacle(covariance, noise_structure._replace(missing=0))
-        if isinstance(chosen, Dense) and not if_complete:
-            warn(f"The slow dense solver is used, because {obstacle}.")
     elif isinstance(solver, str) and solver in SOLVERS:
         chosen = SOLVERS[solver]()
     else:
