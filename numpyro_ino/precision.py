@@ -23,6 +23,15 @@ def array_module(*arrays: Any) -> Any:
     return np if is_concrete(arrays) else jnp
 
 
+def require_float64(what: str) -> None:
+    """Raise RuntimeError if JAX is set to float32. `what` names the thing that needs float64."""
+    if not jax.enable_x64.value:
+        raise RuntimeError(
+            f"{what} needs float64, but JAX is set to float32, whose rounding errors exceed a "
+            "small noise. Call numpyro.enable_x64() at the start of the program."
+        )
+
+
 def in_float64(fn: Function) -> Function:
     """Run `fn` in float64. If JAX is set to float32, its arrays come back as NumPy arrays."""
 
@@ -31,11 +40,7 @@ def in_float64(fn: Function) -> Function:
         if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
             return fn(*args, **kwargs)
         if not is_concrete((args, kwargs)):
-            raise RuntimeError(
-                "A Posterior computes in float64, so using it under jit or grad, or inside a "
-                "NumPyro model, needs the global setting. Call numpyro.enable_x64() at the start "
-                "of the program."
-            )
+            require_float64("Under jit or grad, or inside a NumPyro model, this package")
         with jax.enable_x64(True):
             return to_numpy(fn(*args, **kwargs))
 

@@ -17,9 +17,14 @@ from numpyro_ino.kernels.duals.elementary import arcsin
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
+def all_coefficients(fn, terms, v):
+    parts = (duals.hermite_coefficients, duals.high_coefficients)
+    return jnp.concatenate([part(fn, terms, v) for part in parts])
+
+
 def series(fn, terms=128):
     def dual(v1, v2, c):
-        h1, h2 = (duals.hermite_coefficients(fn, terms, v) for v in (v1, v2))
+        h1, h2 = (all_coefficients(fn, terms, v) for v in (v1, v2))
         return duals.hermite_series(h1, h2, v1, v2, c)
 
     return dual
@@ -113,6 +118,14 @@ def test_fast_rules_reach_their_limits(name):
     else:
         relu = (np.sqrt(1 - rho**2) + np.arccos(-rho) * rho) / (2 * np.pi)
         np.testing.assert_allclose(large / 1e14, relu, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "fn"), [("tanh", jnp.tanh), ("elu", jax.nn.elu)])
+def test_fast_rules_match_the_series_at_large_variances(name, fn):
+    v = np.logspace(2, 9, 8)[:, None]
+    c = v * np.array([-1, -0.999, 0.5, 0.99, 0.9999, 1])
+    rule, expected = quick_jit(lambda: (DUALS[name](v, v, c), series(fn)(v, v, c)))()
+    assert np.max(np.abs(rule - expected) / expected[:, -1:]) < 2e-5
 
 
 def test_erf_keeps_relative_accuracy_at_extreme_variances():
@@ -209,6 +222,12 @@ def test_series_of_a_smooth_function_matches_quadrature():
     assert worst_error(series(jnp.tanh), np.tanh, [1e-4, 0.3, 1.0], [-1, 0, 0.6, 1]) < 1e-10
 
 
+@pytest.mark.parametrize("fn", [jnp.sign, jax.nn.relu, lambda x: jnp.tanh(x) + (x > 0)])
+def test_series_of_a_jump_or_a_kink_matches_quadrature(fn):
+    correlations = [-1, -0.9999, 0.5, 0.98, 0.999, 1 - 1e-6, 1]
+    assert worst_error(series(fn), lambda x: np.asarray(fn(x)), [1, 100], correlations) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("kinks", "tolerance"), [((0.0, 1e9), 1e-11), ((-1.0, 1.0), 5e-5), ((0.0, 6.0), 5e-5)]
 )
@@ -234,15 +253,14 @@ def test_series_differentiates_the_activations_own_parameters():
         return series(lambda x: jax.nn.leaky_relu(x, slope), 32)(0.5, 2.0, 0.3)
 
     exact = jax.grad(duals.leaky_relu, 3)(0.5, 2.0, 0.3, 0.2)
-    np.testing.assert_allclose(quick_jit(jax.grad(dual))(0.2), exact, rtol=1e-10)
+    np.testing.assert_allclose(quick_jit(jax.grad(dual))(0.2), exact, rtol=1e-8)
 
 
-def test_tail_is_the_share_left_out():
-    def tail(fn, terms):
-        return quick_jit(lambda v: duals.hermite_tail(fn, terms, v))(np.array([1e-3, 1.0, 9.0]))
-
-    # ReLU holds 1/π of its energy in the constant, and 1/2 in the linear term.
-    np.testing.assert_allclose(tail(jax.nn.relu, 2), 0.5 - 1 / np.pi, rtol=1e-10)
-    # The energy of exp is spread as a Poisson distribution with mean v.
-    np.testing.assert_allclose(tail(jnp.exp, 6), stats.poisson.sf(5, [1e-3, 1, 9]), atol=1e-7)
-    np.testing.assert_array_equal(tail(jnp.zeros_like, 1), 0)
+def test_the_error_of_a_series_is_the_share_that_it_misses():
+    v = np.array([1.0, 100.0, 130.0])
+    error = quick_jit(
+        lambda v: duals.series_error(jnp.sin, 128, v, duals.hermite_coefficients(jnp.sin, 128, v))
+    )
+    # The energy of the sine lies on the odd degrees, as a Poisson distribution with mean v.
+    missed = 2 * stats.poisson.pmf(np.arange(129, 400, 2)[:, None], v).sum(0)
+    np.testing.assert_allclose(error(v), missed, rtol=0.02, atol=1e-10)

@@ -1,5 +1,4 @@
 import pickle
-import warnings
 from functools import partial
 
 import jax
@@ -35,7 +34,6 @@ from numpyro_ino import (
     Sigmoid,
     Sin,
     Tanh,
-    checks,
 )
 from numpyro_ino.covariance.operator import CovarianceOperator
 
@@ -207,10 +205,35 @@ def test_local_conv_of_radius_zero_is_linear(rng):
     assert_close(covariance, 3 * np.multiply.outer(f, f), 1e-14)
 
 
-def test_a_long_hermite_tail_warns():
-    kernel, f = Linear() >> Activation(jnp.sign, 4) >> Linear(), np.ones((1, 1))
-    with pytest.warns(UserWarning, match="tail.*Raise terms"):
-        quick_jit(lambda f: kernel.covariance(f, f, Grid(1)))(f).item()
+def scalar_covariance(activation, variance, f):
+    return (Linear(variance) >> activation >> Linear()).covariance(f, f, Grid(1))[:, 0, :, 0]
+
+
+NEARLY_PARALLEL = np.array([[1, 0], [1, 0.01], [-1.5, 0.1], [0.3, 1], [0, 0]])[:, None]
+
+
+def test_a_series_is_right_at_any_variance():
+    def loss(activation, log_variance):
+        covariance = scalar_covariance(activation, jnp.exp(log_variance), NEARLY_PARALLEL)
+        return covariance[:3, :3].sum(), covariance
+
+    both = quick_jit(jax.grad(loss, 1, has_aux=True))
+    for variance in 1e-3, 1.0, 50.0, 1e4, 1e9:
+        (slope, series), (exact_slope, exact) = (
+            both(phi, np.log(variance)) for phi in (Activation(jax.scipy.special.erf), Erf())
+        )
+        assert_close(series, exact, 1e-5)
+        assert_allclose(slope, exact_slope, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fn", "variance"), [(jnp.sin, 2e3), (jnp.log, 1), (jnp.exp, 60), (lambda x: x > 1, 1)]
+)
+@pytest.mark.slow(after=1)
+def test_an_inaccurate_series_is_refused_under_jit_and_grad(fn, variance):
+    slope = jax.grad(lambda v: scalar_covariance(Activation(fn), v, NEARLY_PARALLEL).sum())
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="Lower that variance"):
+        quick_jit(slope)(1.0 * variance).item()
 
 
 @pytest.mark.parametrize(
@@ -247,7 +270,7 @@ def test_prints_as_written(text):
 
 
 def test_operators_are_associative():
-    a, b, c = Linear(2), Bias(3), FourierConv(4)
+    a, b, c = Bias(3), Linear(2), FourierConv(4)
     assert (a + b) + c == a + (b + c) != a + (b >> c)
     assert (a >> b) >> c == a >> (b >> c)
 
@@ -350,16 +373,13 @@ def test_any_array_is_accepted(convert):
     assert_allclose(covariance, 2 * np.multiply.outer(f, f))
 
 
-def test_float32_warns_once_and_works_after_float64(rng):
+def test_the_covariance_is_in_float64_where_jax_is_in_float32(rng):
     kernel, grid, f = MaternConv(0.8, 1.5), Grid(8), rng.normal(size=(2, 8))
     double = kernel.covariance(f, f, grid)
-    checks._warn_of_float32.cache_clear()
-    with jax.enable_x64(False), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        covariance, _ = (kernel.covariance(f, f, grid) for _ in range(2))
-    assert ["numpyro.enable_x64()" in str(warning.message) for warning in caught] == [True]
-    assert covariance.dtype == np.float32
-    assert_close(covariance, double, 1e-5)
+    with jax.enable_x64(False):
+        assert_close(kernel.covariance(f, f, grid), double, 1e-14)
+        with pytest.raises(RuntimeError, match="enable_x64"):
+            jax.jit(lambda kernel: kernel.covariance(f, f, grid))(kernel)
 
 
 @pytest.mark.parametrize(

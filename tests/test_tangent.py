@@ -15,11 +15,11 @@ from mesh_reference import square
 from problems import GRID, NEW, F, U, close, joint
 from scipy import special, stats
 from test_duals import worst_error
-from test_released import Affine
 
 import numpyro_ino as ino
 from numpyro_ino import Bias, Erf, FourierConv, Linear, ReLU
 from numpyro_ino.kernels.activations import Nonlinearity
+from numpyro_ino.kernels.pointwise import PointwiseLinear
 
 HIDDEN = FourierConv(2, 0.1) + Bias(0.1) >> Erf()
 KERNEL = HIDDEN >> Linear(2.0)
@@ -98,8 +98,7 @@ def test_a_series_has_its_own_for_the_derivative():
         return (FourierConv(2, 0.1) >> activation >> Linear()).tangent().covariance(F, F, GRID)
 
     close(tangent(ino.Activation(jax.scipy.special.erf, 64)), tangent(Erf()), 1e-9)
-    with pytest.warns(UserWarning, match=r"the derivative of Activation\(relu"):
-        jax.block_until_ready(tangent(ino.Activation(jax.nn.relu)))
+    close(tangent(ino.Activation(jax.nn.relu)), tangent(ReLU()), 1e-5)
 
 
 def by_recursion(layer, c, tangent, axes):
@@ -271,6 +270,9 @@ class ErfAsLayer(ino.Kernel):
     def bind(self, diagonal):
         return Erf().bind(diagonal)
 
+    def twin(self, slot, key):
+        return Erf().twin(slot, key)
+
 
 class Double(ino.Kernel):
     """It has no weights, and so adds nothing to Θ."""
@@ -280,6 +282,29 @@ class Double(ino.Kernel):
 
     def bind(self, diagonal):
         return lambda form: form.scaled(2.0)
+
+    def twin(self, slot, key):
+        return ino.Scale(2**0.5).twin(slot, key)
+
+
+class Affine(PointwiseLinear):
+    variance: float
+    bias: float
+
+    def bind(self, diagonal):
+        constant = Bias(self.bias).bind(diagonal)
+        return lambda form: form.scaled(self.variance) + constant(form)
+
+    def twin(self, slot, key):
+        return (Linear(self.variance) + Bias(self.bias)).twin(slot, key)
+
+
+def test_a_layer_without_a_twin_is_refused():
+    class Incomplete(ino.Kernel):
+        structure, bind = Double.structure, Double.bind
+
+    with pytest.raises(TypeError, match="twin"):
+        Incomplete()
 
 
 def test_own_layers_need_nothing_more():

@@ -1,6 +1,5 @@
 """Activations. At infinite width each one maps a covariance through its dual, E φ(a) φ(b)."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,11 +18,14 @@ from numpyro_ino.covariance.structure import CovarianceMap, Structure
 from numpyro_ino.covariance.tangent import Kernels, TangentMap, evaluated
 from numpyro_ino.domains.space import Space
 from numpyro_ino.kernels import duals, twins
-from numpyro_ino.kernels.parameters import Scalar, function, parameter, show
+from numpyro_ino.kernels.parameters import Scalar, function, parameter
 from numpyro_ino.kernels.pointwise import Pointwise
 from numpyro_ino.kernels.twins import Slot, Twin
 
-LARGEST_HERMITE_TAIL = 1e-4
+LARGEST_SERIES_ERROR = 3e-4
+_FEWEST_TERMS = 128
+# A variance above this comes from a sampler's diverging step, which the sampler itself rejects.
+_RUNAWAY_VARIANCE = 1e30
 
 
 class Nonlinearity(Pointwise):
@@ -169,7 +171,7 @@ class Sin(Nonlinearity):
 
 
 class Tanh(Nonlinearity):
-    """The hyperbolic tangent, by a rule that holds 1e-4 for variances up to 100.
+    """The hyperbolic tangent, by a rule that is within 2e-5 at any variance.
 
     Examples:
         >>> from numpyro_ino import FourierConv, Linear
@@ -187,7 +189,7 @@ class Tanh(Nonlinearity):
 
 
 class Sigmoid(Nonlinearity):
-    """The logistic function, by a rule that holds 1e-4 for variances up to 100.
+    """The logistic function, by a rule that is within 2e-5 at any variance.
 
     Examples:
         >>> from numpyro_ino import FourierConv, Linear
@@ -205,7 +207,7 @@ class Sigmoid(Nonlinearity):
 
 
 class ELU(Nonlinearity):
-    """x above 0 and exp(x) − 1 below, by a rule that holds 1e-4 for variances up to 100.
+    """x above 0 and exp(x) − 1 below, by a rule that is within 2e-5 at any variance.
 
     Examples:
         >>> from numpyro_ino import FourierConv, Linear
@@ -243,20 +245,24 @@ class LeakyReLU(Nonlinearity):
 
 
 class Activation(Nonlinearity):
-    """Any elementwise JAX function, through the first `terms` of its Hermite series.
+    """Any elementwise JAX function, through its Hermite series.
 
-    It warns if the series leaves out more than 1e-4 of the variance, as happens when the layer
-    before has a large variance or `fn` jumps.
+    If the series misses E φ² by more than 3e-4 of it, computing the covariance raises an error,
+    under `jit` too. That happens if `fn` jumps away from 0, or oscillates or explodes over the
+    spread of its input.
+
+    Args:
+        terms: How many terms are summed one by one; at least 128 are. The rest are integrated.
 
     Examples:
-        >>> Activation(jax.nn.softplus, 64)
-        Activation(softplus, 64)
+        >>> Activation(jax.nn.softplus)
+        Activation(softplus)
     """
 
     fn: Callable[[Array], Array]
     terms: int = eqx.field(static=True)
 
-    def __init__(self, fn: Callable[[Array], Array], terms: int = 128) -> None:
+    def __init__(self, fn: Callable[[Array], Array], terms: int = _FEWEST_TERMS) -> None:
         check_count("terms", terms)
         self.fn = function("Activation", fn, "fn(x)")
         self.terms = int(terms)
@@ -278,25 +284,23 @@ class Activation(Nonlinearity):
 
     def _series(self, fn: Callable[[Array], Array], variance: Array, prefix: str) -> Array:
         """The variance, and then the coefficients of `fn`."""
-        fixed, extremes = jax.lax.stop_gradient((fn, jnp.stack([variance.min(), variance.max()])))
-        tail = duals.hermite_tail(fixed, self.terms, extremes).max()
-        name = f"{prefix}Activation({show(self.fn)}, terms={self.terms})"
-        jax.debug.callback(partial(_warn_of_tail, name), tail)
-        coefficients = duals.hermite_coefficients(fn, self.terms, variance)
+        terms = max(self.terms + self.terms % 2, _FEWEST_TERMS)
+        parts = (duals.hermite_coefficients, duals.high_coefficients)
+        coefficients = jnp.concatenate([part(fn, terms, variance) for part in parts])
+        fixed, *given = jax.lax.stop_gradient((fn, variance, coefficients))
+        accurate = duals.series_error(fixed, terms, *given) <= LARGEST_SERIES_ERROR
+        variance = eqx.error_if(
+            variance,
+            ~accurate & (variance < _RUNAWAY_VARIANCE),
+            f"The Hermite series of {prefix}{self} is not accurate at the variance of the layer "
+            "before it: over that spread the function oscillates, explodes, is not finite, or "
+            "jumps away from 0. Lower that variance or bound its prior, raise terms, smooth the "
+            "jump, or use a built-in activation.",
+            on_error="raise",
+        )
         return jnp.concatenate([variance[None], coefficients])
 
 
 def _slope(fn: Callable[[Array], Array], x: Array) -> Array:
     """The derivative that gradient descent sees, which is 0 on both sides of a jump."""
     return jax.jvp(lambda x: fn(x).astype(x.dtype), (x,), (jnp.ones_like(x),))[1]
-
-
-def _warn_of_tail(name: str, tail: Array) -> None:
-    # The text holds no figure, so that Python shows it once and not at every step of a sampler.
-    if np.asarray(tail) > LARGEST_HERMITE_TAIL:
-        warnings.warn(
-            f"The Hermite series of {name} has a tail above {LARGEST_HERMITE_TAIL:g} of the "
-            "variance. Raise terms, lower the variance of the layer before it, or use a built-in "
-            "activation.",
-            stacklevel=1,
-        )

@@ -14,13 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import (
-    check_channels,
-    check_precision,
-    output_domain,
-    read_inputs,
-    warn,
-)
+from numpyro_ino.checks import check_channels, output_domain, read_inputs
 from numpyro_ino.covariance.equivariant import EquivariantOperator
 from numpyro_ino.covariance.forms import Form, Lags
 from numpyro_ino.covariance.mesh import MeshOperator
@@ -44,6 +38,7 @@ from numpyro_ino.kernels.parameters import check_axes, show_call
 from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
+from numpyro_ino.precision import in_float64
 from numpyro_ino.pytree import Pytree, pytree_method
 
 
@@ -82,9 +77,9 @@ class Kernel(Pytree):
         rule = partial(through_random_layer if random else through_fixed_layer, self.bind(diagonal))
         return rule if self.reads_input else lambda kernels: rule(Kernels(kernels.covariance))
 
+    @abstractmethod
     def twin(self, slot: Slot, key: Array) -> Twin:
         """A random layer of finite width, whose prior this is."""
-        raise TypeError(f"{self} has no finite twin. Give its class a twin method.")
 
     def twin_channels(self, slot: Slot) -> int:
         """How many channels its twin gives."""
@@ -194,6 +189,7 @@ class Kernel(Pytree):
         return kind(self, inputs, domain, *rest, **named)
 
     @pytree_method
+    @in_float64
     def covariance(
         self, f1: ArrayLike, f2: ArrayLike, grid: Domain | None, *, input_grid: Domain | None = None
     ) -> Array:
@@ -204,7 +200,7 @@ class Kernel(Pytree):
             grid, input_grid: As in `InfiniteNO`.
 
         Returns:
-            `(n1, *grid.shape, n2, *grid.shape)`.
+            `(n1, *grid.shape, n2, *grid.shape)`, in float64.
 
         Examples:
             >>> import numpy as np
@@ -212,7 +208,6 @@ class Kernel(Pytree):
             >>> Linear(2.0).covariance(np.ones((3, 8)), np.ones((5, 8)), Grid(8)).shape
             (3, 8, 5, 8)
         """
-        check_precision()
         grid = output_domain(grid, input_grid)
         source = InputDomain.of(input_grid, grid)
         first, second = read_inputs("f1", f1, source, grid), read_inputs("f2", f2, source, grid)
@@ -237,10 +232,10 @@ class Kernel(Pytree):
         first, second = _members(self, Chain, ">>"), _members(other, Chain, ">>")
         if not second[0].reads_input:
             name = type(next(second[0].layers())).__name__
-            warn(
-                f"{name} ignores its input, so after >> it discards the layers before it, and "
-                "gives the same outputs for every input. To add it to a layer, use +, as in "
-                "MaternConv(...) + Bias() >> Erf()."
+            raise ValueError(
+                f"{name} ignores its input, so after >> it would discard the layers before it. To "
+                "add it to a layer, use +, as in MaternConv(...) + Bias() >> Erf(), or in "
+                "Linear() + (Coordinates() >> Linear())."
             )
         return Chain(first + second)
 

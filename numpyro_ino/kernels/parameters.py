@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,16 +16,19 @@ from numpyro_ino.precision import is_concrete
 Scalar: TypeAlias = float | Array
 PerAxis: TypeAlias = float | Sequence[float] | np.ndarray | Array
 
-_RANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "positive and finite": lambda x: (x > 0) & np.isfinite(x),
+_RANGES: dict[str, Callable[[Any], Any]] = {
+    "positive and finite": lambda x: (x > 0) & (x < np.inf),
     "positive": lambda x: x > 0,
-    "zero or more, and finite": lambda x: (x >= 0) & np.isfinite(x),
-    "finite": np.isfinite,
+    "zero or more, and finite": lambda x: (x >= 0) & (x < np.inf),
+    "finite": lambda x: abs(x) < np.inf,
 }
 
 
 def parameter(name: str, value: Any, allowed: str, *, vector_over: str | None = None) -> Any:
-    """Return `value` as a float or an array, after checking its shape and, if known, its range."""
+    """Return `value` as a float or an array, after checking its shape and its range.
+
+    A traced value outside the range becomes NaN, which gives the outputs a density of zero.
+    """
     array = as_floats(name, value)
     if array.ndim > (vector_over is not None) or array.size == 0:
         wanted = f"one number, or one per {vector_over}" if vector_over else "one number"
@@ -33,7 +37,7 @@ def parameter(name: str, value: Any, allowed: str, *, vector_over: str | None = 
             "use jax.vmap."
         )
     if not is_concrete(array):
-        return array
+        return jnp.where(_RANGES[allowed](array), array, np.nan)
     array = np.asarray(value, dtype=float)
     if not _RANGES[allowed](array).all():
         raise ValueError(

@@ -8,7 +8,12 @@ finite derivatives at zero variance and at correlations of ±1, or just beyond t
 """
 
 from numpyro_ino.kernels.duals.closed import erf, gelu, leaky_relu, relu, sin
-from numpyro_ino.kernels.duals.hermite import hermite_coefficients, hermite_series, hermite_tail
+from numpyro_ino.kernels.duals.hermite import (
+    hermite_coefficients,
+    hermite_series,
+    high_coefficients,
+    series_error,
+)
 from numpyro_ino.kernels.duals.mixtures import (
     elu,
     elu_derivative,
@@ -25,9 +30,10 @@ __all__ = [
     "gelu",
     "hermite_coefficients",
     "hermite_series",
-    "hermite_tail",
+    "high_coefficients",
     "leaky_relu",
     "relu",
+    "series_error",
     "sigmoid",
     "sigmoid_derivative",
     "sin",

@@ -1,6 +1,9 @@
-"""The dual of any activation, as a series in the correlation (Mehler's formula).
+"""The dual of any activation, as a series in the correlation ρ (Mehler's formula).
 
-A truncated series is the exact dual of a polynomial, so it is positive semi-definite.
+The first terms are summed one by one. At a large variance an activation looks like a jump or a
+kink at 0, whose series falls only as a power of the degree n. Those later terms vary slowly with
+log n, so their sum is an integral over n, which a Gauss rule gives from a few degrees up to 1e11.
+Every term is a product of two coefficients and a power of ρ, so the dual is positive semi-definite.
 """
 
 import functools
@@ -11,10 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import ndtr
 
 Elementwise = Callable[[Array], Array]
 
 _SHIFT_ORDER = 16  # Taylor terms that carry coefficients half a step of the lattice
+# The integral over degrees has so many nodes, and ends where sqrt(n) has grown by this factor.
+_HIGH_DEGREES, _REACH = 40, 3e4
 
 
 def _std(v: Array) -> Array:
@@ -36,6 +42,41 @@ def _quadrature(terms: int) -> tuple[float, np.ndarray, np.ndarray]:
     return step, z, np.stack(weights)
 
 
+@functools.cache
+def _high_quadrature(terms: int) -> tuple[np.ndarray, np.ndarray]:
+    """Even degrees n that stand for all from `terms` up, and the weights of their coefficients.
+
+    The weights are `(3, 2, degrees, nodes)`: for the lattice's anchor and its two neighbours, and
+    for the degrees n and n + 1. Each includes the root of the number of degrees that it stands for.
+    """
+    step, z, _ = _quadrature(terms)
+    x, masses = np.polynomial.legendre.leggauss(_HIGH_DEGREES)
+    half = (1 - _REACH**-0.25) / 2
+    t = 1 - half * (1 + x)
+    # A sum over every other degree from `terms` is half the integral from `terms` - 1.
+    n = (terms - 1) / t**8
+    counts = 4 * n / t * half * masses
+    # At a high degree, He(z) exp(-z²/4) is a wave of frequency sqrt(n + 1/2).
+    frequency = np.sqrt(n + np.array([[0.5], [1.5]]))[..., None]
+    z = z * np.exp(step * np.array([1, 0, -1])).reshape(3, 1, 1, 1)
+    waves = np.cos(frequency * z - np.array([0, np.pi / 2]).reshape(2, 1, 1))
+    # Each wave fades out before it is too fast for the lattice.
+    window = ndtr(15 - 4 * step * frequency * np.abs(z)) * np.exp(-z * z / 4)
+    amplitude = np.sqrt(counts[:, None] / frequency) * (2 * np.pi**3) ** -0.25
+    return 2 * np.round(n / 2), step * np.abs(z) * amplitude * window * waves
+
+
+def _on_lattice(fn: Elementwise, terms: int, v: Array) -> tuple[Array, Array, Array]:
+    """fn(0); fn - fn(0) at the nodes of the lattice's anchor nearest v; and log(std / anchor)."""
+    step, z, _ = _quadrature(terms)
+    log_std = jnp.log(_std(v))
+    dtype = log_std.dtype
+    anchor = step * jnp.round(jax.lax.stop_gradient(log_std) / step)
+    centre = fn(jnp.zeros(1, dtype))[0].astype(dtype)
+    values = fn(jnp.exp(anchor)[..., None] * z.astype(dtype)).astype(dtype) - centre
+    return centre, values, (log_std - anchor)[..., None]
+
+
 def hermite_coefficients(fn: Elementwise, terms: int, v: Array) -> Array:
     """E[fn(sqrt(v) z) Heₙ(z)] / sqrt(n!) for standard normal z and n < terms: `(terms, *v.shape)`.
 
@@ -43,17 +84,13 @@ def hermite_coefficients(fn: Elementwise, terms: int, v: Array) -> Array:
     the weights alone. So the result is smooth in v, with correct derivatives, wherever `fn` has
     kinks. A kink at 0 costs no accuracy, and one elsewhere about 1e-5.
     """
-    step, z, weights = _quadrature(terms)
-    log_std = jnp.log(_std(v))
-    dtype = log_std.dtype
-    anchor = step * jnp.round(jax.lax.stop_gradient(log_std) / step)
-    centre = fn(jnp.zeros(1, dtype))[0].astype(dtype)
-    values = fn(jnp.exp(anchor)[..., None] * z.astype(dtype)).astype(dtype) - centre
+    weights = _quadrature(terms)[2]
+    centre, values, shift = _on_lattice(fn, terms, v)
+    dtype = values.dtype
     at_anchor = jnp.matmul(values, weights.T.astype(dtype), precision="highest")
 
     # From the anchor to v, by the Taylor series of dhₙ/dlog(std) = n hₙ + sqrt((n+1)(n+2)) hₙ₊₂.
     n = jnp.arange(len(weights), dtype=dtype)
-    shift = (log_std - anchor)[..., None]
 
     def taylor(h: Array, order: Array) -> tuple[Array, None]:
         # What wraps around in `roll` stays among the spare coefficients.
@@ -64,18 +101,54 @@ def hermite_coefficients(fn: Elementwise, terms: int, v: Array) -> Array:
     return jnp.moveaxis(h[..., :terms], -1, 0).at[0].add(centre)
 
 
-def hermite_tail(fn: Elementwise, terms: int, v: Array) -> Array:
-    """The share of E[fn(a)²], at variance v, that a series of this many terms leaves out."""
-    total = hermite_coefficients(lambda x: fn(x) ** 2, terms, v)[0]
-    kept = jnp.sum(hermite_coefficients(fn, terms, v) ** 2, axis=0)
-    return jnp.maximum(total - kept, 0) / jnp.where(total == 0, 1, total)
+def high_coefficients(fn: Elementwise, terms: int, v: Array) -> Array:
+    """The coefficients that stand for all degrees from an even `terms` up: `(2 k, *v.shape)`."""
+    _, values, shift = _on_lattice(fn, terms, v)
+    weights = _high_quadrature(terms)[1].reshape(3, 2 * _HIGH_DEGREES, -1).astype(values.dtype)
+    # A quadratic B-spline between anchors keeps them smooth in v.
+    t = shift / _quadrature(terms)[0]
+    shares = jnp.concatenate([(0.5 - t) ** 2 / 2, 0.75 - t**2, (0.5 + t) ** 2 / 2], -1)
+    return jnp.einsum("...ak,...a->k...", jnp.tensordot(values, weights, (-1, -1)), shares)
+
+
+def series_error(fn: Elementwise, terms: int, v: Array, coefficients: Array) -> Array:
+    """The relative error of E[fn(a)²] from all the `coefficients`; NaN if `fn` is not finite.
+
+    Where `fn` all but vanishes at this variance, it is relative to a tenth of its usual size.
+    """
+
+    def square(x: Array) -> Array:
+        return fn(x).astype(x.dtype) ** 2
+
+    total = hermite_coefficients(square, terms, v)[0]
+    # A function that grows too fast has weight beyond the lattice's last nodes.
+    last = _quadrature(terms)[1][-1]
+    beyond = square(_std(v)[..., None] * np.array([-last, last])).sum(-1) * np.exp(-(last**2) / 2)
+    floor = square(jnp.linspace(-2, 2, 8)).mean() / 100 + jnp.finfo(total.dtype).tiny
+    return (jnp.abs(total - jnp.sum(coefficients**2, 0)) + beyond) / (total + floor)
 
 
 def hermite_series(h1: Array, h2: Array, v1: Array, v2: Array, c: Array) -> Array:
-    """The dual from `hermite_coefficients` at v1 and v2, whose trailing axes broadcast with c."""
-    rho = c * ((1 / _std(v1)) * (1 / _std(v2)))
+    """The dual from the coefficients at v1 and v2, whose trailing axes broadcast with c.
+
+    Each side holds its `hermite_coefficients`, and then its `high_coefficients`.
+    """
+    rho, terms = c * ((1 / _std(v1)) * (1 / _std(v2))), len(h1) - 2 * _HIGH_DEGREES
     # The margin leaves the derivatives at ±1 intact.
-    return _power_series(h1, h2, jnp.clip(rho, -1.001, 1.001))
+    rho = jnp.clip(rho, -1.001, 1.001)
+    total = _power_series(h1[:terms], h2[:terms], rho)
+    # The highest powers would magnify the rounding of a correlation that is ±1.
+    edge = 1 - float(jnp.finfo(rho.dtype).eps) ** 0.8
+    log_size = jnp.log(jnp.where(jnp.abs(rho) > edge, 1, jnp.maximum(jnp.abs(rho), 1e-3)))
+
+    @jax.checkpoint
+    def add(total: Array, item: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        degree, left, right = item
+        products = left[0] * right[0] + rho * (left[1] * right[1])
+        return total + products * jnp.exp(degree * log_size), None
+
+    pairs = (h[terms:].reshape(2, _HIGH_DEGREES, *h.shape[1:]).swapaxes(0, 1) for h in (h1, h2))
+    return jax.lax.scan(add, total, (_high_quadrature(terms)[0].astype(total.dtype), *pairs))[0]
 
 
 def _sum_powers(h1: Array, h2: Array, rho: Array) -> Array:
