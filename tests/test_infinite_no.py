@@ -190,18 +190,35 @@ def test_bad_input_is_named(action, message):
         action()
 
 
-def test_importing_changes_nothing_and_float32_warns_once():
+def test_importing_changes_nothing():
     script = """
-import os, warnings, jax, numpy as np
+import os, jax
 before = dict(os.environ), dict(jax.config.values)
 import numpyro_ino as ino
 assert before == (dict(os.environ), dict(jax.config.values))
 assert not jax._src.xla_bridge.backends_are_initialized()
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    for _ in range(2):
-        ino.InfiniteNO(ino.FourierConv(1), np.ones((2, 4)), ino.Grid(4), noise=1)
-assert ["numpyro.enable_x64()" in str(w.message) for w in caught] == [True]
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_float32_is_refused():
+    operator = prior()
+    conditioned = operator.condition(U)
+    for action in (
+        prior,
+        lambda: operator.log_prob(U),
+        lambda: operator.sample(KEY),
+        lambda: conditioned.predict(NEW),
+        conditioned.loo,
+        lambda: ino.sample_operator("u", kernel(), F, GRID),
+        lambda: ino.gradient_flow(kernel(), F, U, GRID),
+        lambda: ino.warm_nuts(model, F, U),
+    ):
+        with jax.enable_x64(False), pytest.raises(RuntimeError, match=r"numpyro\.enable_x64"):
+            action()
+
+
+def test_a_traced_hyperparameter_out_of_range_has_no_density():
+    density = jax.jit(lambda variance: prior(variance, noise=1.0).log_prob(U))
+    assert density(-1e-3) == -np.inf < density(1e-3)

@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from numpyro.infer.util import log_density
 from problems import GRID, NEW, F, U, close, kernel, model
 
 import numpyro_ino as ino
+from numpyro_ino.kernels.base import Chain
 
 KEY = jax.random.key(0)
 SAMPLES = {"variance": np.array([0.3, 3.0]), "noise": np.array([0.1, 0.4])}
@@ -139,11 +139,19 @@ def test_pickles_keep_float64_where_jax_is_in_float32(posterior):
 @pytest.mark.parametrize(
     "rest", [ino.Bias(), ino.Bias() + ino.Bias(), ino.Coordinates() >> ino.Linear()], ids=repr
 )
-def test_a_layer_that_discards_the_others_is_warned_of(rest):
-    with pytest.warns(UserWarning, match=r"use \+"):
+def test_a_layer_that_discards_the_others_is_refused(rest):
+    with pytest.raises(ValueError, match=r"use \+"):
         ino.FourierConv(2) >> rest
-    with warnings.catch_warnings(action="error"):
-        ino.FourierConv(2) + rest >> ino.Erf() >> ino.Linear() + rest
+    assert (ino.FourierConv(2) + rest >> ino.Erf() >> ino.Linear() + rest).reads_input
+
+
+def test_a_saved_kernel_that_discards_layers_opens(tmp_path):
+    def discarding(f, u):
+        layers = Chain((ino.FourierConv(2), ino.Bias(2.0)))
+        numpyro.sample("u", ino.InfiniteNO(layers, f, GRID, noise=1.0), obs=u)
+
+    ino.Posterior.from_samples(discarding, {"x": np.zeros(1)}, F, U).save(tmp_path / "bias.nc")
+    close(ino.load(tmp_path / "bias.nc").predict(NEW).mean, np.full((3, 8), U.sum() / 48.5))
 
 
 def test_the_inducing_solver_takes_coordinates_after_an_activation():
@@ -155,9 +163,11 @@ def test_the_inducing_solver_takes_coordinates_after_an_activation():
     close(*(operator.log_prob(U) for operator in operators))
 
 
-def test_warm_nuts_warns_of_a_param():
+def test_warm_nuts_refuses_a_param_until_it_is_given_a_value():
     def with_param():
         numpyro.sample("x", numpyro.distributions.Normal(numpyro.param("centre", 1.0)))
 
-    with pytest.warns(UserWarning, match="centre will stay"):
+    with pytest.raises(ValueError, match=r"'centre' would stay.*substitute"):
         ino.warm_nuts(with_param, starts=1)
+    sampler = ino.warm_nuts(handlers.substitute(with_param, {"centre": 50.0}), starts=1)
+    assert abs(sampler.init(KEY, 1, None, (), {}).z["x"] - 50) < 5

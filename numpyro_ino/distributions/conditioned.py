@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import equinox as eqx
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ino.compiling import jit
+from numpyro_ino.distributions.agreement import Dimensions, input_roles, output_roles
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.prediction import Prediction
@@ -14,7 +16,8 @@ from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.distributions.query import Query, read_new_inputs
 from numpyro_ino.distributions.stacks import stack_of_one
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.precision import is_concrete
+from numpyro_ino.labels import Labels
+from numpyro_ino.precision import is_concrete, require_float64
 
 
 class Conditioned(eqx.Module):
@@ -28,14 +31,18 @@ class Conditioned(eqx.Module):
     """
 
     ensemble: Ensemble
+    _dimensions: Dimensions = eqx.field(static=True)
+    _labels: Labels = eqx.field(static=True)
 
     @classmethod
-    def of(cls, process: Process, outputs: Array) -> "Conditioned":
+    def of(
+        cls, process: Process, outputs: Array, dimensions: Dimensions, labels: Labels
+    ) -> "Conditioned":
         process.solver.check_conditioning(process.covariance, process.noise_structure)
         ensemble, regular = _single_draw(process, outputs)
         if is_concrete(regular) and not regular:
             raise singular_error(process)
-        return cls(ensemble)
+        return cls(ensemble, dimensions, labels)
 
     def predict(
         self,
@@ -56,13 +63,21 @@ class Conditioned(eqx.Module):
                 in training, and otherwise default to the training values.
             include_noise: False for the operator's own outputs, without noise or residual.
         """
+        require_float64("InfiniteNO")
         functions, read_on, single = read_new_inputs(inputs, grid, self.ensemble.processes)
         query = Query.of(self.ensemble, functions, read_on, grid, loc, noise, include_noise)
-        return Prediction(Mixture((replace(query, single=single),)))
+        process = self.ensemble.processes
+        given = process.source.of_new(np.shape(inputs), grid, process.domain)
+        roles = input_roles(inputs, replace(process.source, given=given), single)
+        dimensions = self._dimensions.joined("the new inputs", inputs, roles)
+        roles = output_roles(query.domain, process.out_channels)
+        dimensions.joined("the new loc", loc, roles).joined("the new noise", noise, roles)
+        return Prediction(Mixture((replace(query, single=single),)), self._labels, dimensions.runs)
 
     @jit(work=lambda self: self.ensemble.work)
     def loo(self) -> Array:
         """Each function's log density given all the others, `(n,)`."""
+        require_float64("InfiniteNO")
         process, factors = self.ensemble.member(0)
         return process.held_out(factors).log_prob
 

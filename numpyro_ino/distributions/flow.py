@@ -73,7 +73,7 @@ def gradient_flow(
     Args:
         kernel: The operator's layers, and not their tangent kernel.
         inputs, outputs: `(n, *grid.shape)` or `(n, *grid.shape, channels)`. Outputs at fixed points
-            are ignored, and predicted as 0.
+            must be 0, but for noise.
         grid, input_grid: As in `InfiniteNO`.
         time: The learning rate times the steps, for `FiniteNO(..., parameterization="ntk")`. At 0
             the result is the prior.
@@ -94,7 +94,7 @@ def gradient_flow(
     time, domain = _as_time(time), output_domain(grid, input_grid)
     if not domain.free.any():
         raise ValueError(f"Every point of {domain} is fixed, so there is nothing to train on.")
-    outputs = as_floats("outputs", outputs)
+    given, outputs = outputs, as_floats("outputs", outputs)
     values = with_channel_axis("outputs", outputs, domain)
     counted = array_module(values).where(domain.free[..., None], values, 0)
     check_finite(
@@ -105,7 +105,7 @@ def gradient_flow(
         kernel, inputs, grid, out_channels=channels, input_grid=input_grid, solver=Flow()
     )
     check_counts(prior.event_shape[0], len(outputs))
-    return GradientFlow(prior.condition(outputs)).at(time)
+    return GradientFlow(prior.condition(given)).at(time)
 
 
 def _as_time(time: Any) -> Any:

@@ -10,16 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import (
-    as_floats,
-    check_count,
-    check_finite,
-    check_precision,
-    output_domain,
-    read_inputs,
-)
+from numpyro_ino.checks import as_floats, check_count, check_finite, output_domain, read_inputs
+from numpyro_ino.distributions.agreement import Dimensions, input_roles, output_roles
 from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
+from numpyro_ino.distributions.boundary_values import check_boundary_values
 from numpyro_ino.distributions.conditioned import Conditioned
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.domains.base import Domain
@@ -27,8 +22,9 @@ from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.base import check_kernel
 from numpyro_ino.kernels.residual import Residual, check_residual
+from numpyro_ino.labels import Labels
 from numpyro_ino.memory import require_memory_for_draws
-from numpyro_ino.precision import array_module, is_concrete
+from numpyro_ino.precision import array_module, is_concrete, require_float64
 from numpyro_ino.solvers import Solver, choose_solver
 from numpyro_ino.solvers.dense import Dense
 
@@ -37,7 +33,11 @@ class InfiniteNO(FunctionDistribution):
     """The outputs of an infinitely wide neural operator for some input functions.
 
     All the outputs are one event, of shape `(n, *grid.shape)` or `(n, *grid.shape, out_channels)`,
-    so do not put a plate over the functions. Channels are independent.
+    so do not put a plate over the functions. Channels are independent. It needs
+    `numpyro.enable_x64()`.
+
+    Arrays are read by position. DataArrays and DataFrames are refused if their labels contradict
+    that, and so are outputs that differ from `loc` at fixed points by more than noise.
 
     Args:
         kernel: The operator's layers.
@@ -64,6 +64,7 @@ class InfiniteNO(FunctionDistribution):
     """
 
     pytree_data_fields = ("process",)
+    pytree_aux_fields = ("_dimensions",)
     refuses_plates = True
 
     def __init__(
@@ -81,11 +82,12 @@ class InfiniteNO(FunctionDistribution):
         solver: str | Solver = "auto",
         validate_args: bool | None = None,
     ) -> None:
-        check_precision()
+        require_float64("InfiniteNO")
         check_kernel(kernel)
         grid = output_domain(grid, input_grid)
         check_residual(residual, grid)
         source = InputDomain.of(input_grid, grid)
+        dimensions = Dimensions().joined("inputs", inputs, input_roles(inputs, source))
         inputs = read_inputs("inputs", inputs, source, grid)
         event = (len(inputs), *grid.shape)
         if out_channels is not None:
@@ -93,6 +95,9 @@ class InfiniteNO(FunctionDistribution):
             event += (out_channels := int(out_channels),)
         if kernel.averaged_over:
             kernel.averaged_over.check_channels("outputs", out_channels or 1)
+        for name, values in (("loc", loc), ("noise", noise), ("observed", observed)):
+            dimensions = dimensions.joined(name, values, output_roles(grid, out_channels))
+        self._dimensions = dimensions
         noise, loc = as_noise(noise, event, grid), as_loc(loc, event, grid)
         process = Process(
             kernel,
@@ -139,6 +144,7 @@ class InfiniteNO(FunctionDistribution):
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
         """Samples of all the outputs together, `(*sample_shape, *event_shape)`."""
         assert key is not None
+        require_float64("InfiniteNO")
         count, batch = math.prod(sample_shape), self.batch_shape
         require_memory_for_draws(count, self.shape())
         normals = jax.random.normal(key, (*batch, *self._full_event, count))
@@ -150,6 +156,7 @@ class InfiniteNO(FunctionDistribution):
         outputs = self._checked("value", value)
         batch = self.broadcast_batch(outputs if self.process.out_channels else outputs[..., 0])
         outputs = array_module(outputs).broadcast_to(outputs, batch + self._full_event)
+        check_boundary_values(self.process, outputs)
         result = self.map_stack(lambda each, u: each.process.log_prob(u), outputs, shape=batch)
         if is_concrete(result) and not np.isfinite(result).all():
             raise singular_error(self.process)
@@ -157,7 +164,11 @@ class InfiniteNO(FunctionDistribution):
 
     def condition(self, outputs: ArrayLike) -> Conditioned:
         """The operator given its `outputs`, of the event's shape, ready to `predict` and `loo`."""
-        return Conditioned.of(self.process, self.checked_outputs(outputs))
+        values = self.checked_outputs(outputs)
+        check_boundary_values(self.process, values)
+        dimensions = self._dimensions_with("outputs", outputs).without_runs()
+        labels = Labels.of("outputs", outputs, self.grid, in_order=True)
+        return Conditioned.of(self.process, values, dimensions, labels)
 
     def checked_outputs(self, outputs: ArrayLike) -> Array:
         """One event's outputs, always with a channel axis."""
@@ -176,8 +187,14 @@ class InfiniteNO(FunctionDistribution):
     def _as_outputs(self, values: Array) -> Array:
         return jnp.broadcast_to(values, self.batch_shape + self._full_event).reshape(self.shape())
 
+    def _dimensions_with(self, name: str, outputs: ArrayLike) -> Dimensions:
+        roles = output_roles(self.grid, self.process.out_channels)
+        return self._dimensions.joined(name, outputs, roles)
+
     def _checked(self, name: str, values: ArrayLike) -> Array:
+        require_float64("InfiniteNO")
         array, observed = as_floats(name, values), self.process.observed
+        self._dimensions_with(name, values)
         check_event(name, array.shape, self.event_shape, self.grid)
         outputs = array.reshape(array.shape[: -self.event_dim] + self._full_event)
         if is_concrete((outputs, observed)):

@@ -13,7 +13,7 @@ from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.solvers import Solver
 
 # Noise of this many prior standard deviations keeps the covariance's root smooth in the kernel.
-RELATIVE_JITTER = {"float64": 1e-4, "float32": 1e-2}
+RELATIVE_JITTER = 1e-4
 LATENT_SITE = "latent_operator"
 
 
@@ -59,7 +59,7 @@ def sample_operator(
 
     variance = prior(1).process.covariance.diagonal().mean()
     tiny = jnp.finfo(variance.dtype).tiny ** 0.25
-    operator = prior(RELATIVE_JITTER[variance.dtype.name] * jnp.sqrt(variance + tiny))
+    operator = prior(RELATIVE_JITTER * jnp.sqrt(variance + tiny))
     normal = dist.Normal().expand(operator.event_shape).to_event(operator.event_dim)
     normals = numpyro.sample(f"{name}_white", normal, infer={LATENT_SITE: (name, operator)})
     if jnp.shape(normals) != operator.event_shape:

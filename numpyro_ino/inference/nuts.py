@@ -9,7 +9,7 @@ from numpyro import handlers
 from numpyro.infer import NUTS
 from numpyro.infer.util import constrain_fn
 
-from numpyro_ino.checks import check_count, check_precision, warn
+from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import seldom_collecting
 from numpyro_ino.device import Workers
 from numpyro_ino.inference.adaptation import compile_pilot, tune
@@ -24,6 +24,7 @@ from numpyro_ino.inference.modes import (
 from numpyro_ino.inference.potential import Potential, Programs
 from numpyro_ino.inference.skew import Skew
 from numpyro_ino.inference.tuned_nuts import WarmNUTS
+from numpyro_ino.precision import require_float64
 
 MOST_PARAMETERS = 2000
 
@@ -60,9 +61,9 @@ def warm_nuts(
     """
     check_count("starts", starts)
     kwargs = dict(model_kwargs or {})
-    check_precision()
+    require_float64("warm_nuts")
     # Concrete values let the model's own checks speak before anything is traced.
-    sites = handlers.trace(handlers.seed(model, seed)).get_trace(*args, **kwargs)
+    handlers.substitute(handlers.seed(model, seed), substitute_fn=_refuse_param)(*args, **kwargs)
     bound = jax.tree_util.Partial(lambda: model(*args, **kwargs))
     potential = Potential.of(bound, seed, Programs())
     if not potential.size:
@@ -72,11 +73,6 @@ def warm_nuts(
             f"The model has {potential.size} latent values, too many for a dense mass matrix. If "
             "you left out the observations, pass them as to MCMC.run. For latent functions, use "
             "numpyro.infer.NUTS(model)."
-        )
-    if params := [name for name, site in sites.items() if site["type"] == "param"]:
-        warn(
-            f"NUTS does not infer numpyro.param sites, so {', '.join(params)} will stay "
-            "at the initial value. Give each a prior with numpyro.sample, or optimise it with SVI."
         )
     with Workers(1) as background:
         background.submit(compile_pilot, potential)  # an error there would recur in the pilot
@@ -109,6 +105,16 @@ def centre_of_mass(potential: Potential, starts: int) -> tuple[Mode, Mode | None
     if heavier is None or (rival is not None and rival.distance(heavier.position) < 4):
         return (mode, rival) if heavier is None or rival is None else (rival, mode)
     return heavier, None
+
+
+def _refuse_param(site: Mapping[str, Any]) -> None:
+    """Raise ValueError at a `numpyro.param` that no handler has given a value."""
+    if site["type"] == "param" and site["value"] is None:
+        raise ValueError(
+            f"NUTS does not infer numpyro.param sites, so {site['name']!r} would stay at its "
+            "initial value. Give it a prior with numpyro.sample, or fix it with "
+            "numpyro.handlers.substitute(model, params), as at the params that SVI found."
+        )
 
 
 def _describe(values: Mapping[str, Any]) -> str:
