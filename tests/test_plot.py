@@ -35,6 +35,14 @@ def test_a_line_has_the_mean_the_band_and_the_truth(posterior):
         ino.plot.prediction(prediction, U)
 
 
+def test_calibration_counts_a_missed_wall_but_not_an_exact_one():
+    grid = ino.Grid(8, boundary="dirichlet", points="both")
+    prediction = ino.InfiniteNO(kernel(), F, grid, noise=0.1).condition(U * grid.free).predict(NEW)
+    for wall, share in (0, 1), (1, 6 / 8):
+        ax = ino.plot.calibration(prediction, prediction.mean + wall * ~grid.free)
+        close(ax.lines[0].get_ydata(), np.full(11, share))
+
+
 def test_maps_put_the_first_axis_across(rng):
     grid, (f, u) = ino.Grid((4, 3), boundary="open"), rng.normal(size=(2, 3, 4, 3))
     prediction = ino.InfiniteNO(ino.FourierConv(1), f, grid, noise=0.1).condition(u).predict(f[0])

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_SPECTRA = 200
+_ROUNDING = 1e-6
 
 
 def calibration(
@@ -29,14 +30,17 @@ def calibration(
     """The share of the true values inside each central band, against the band's probability.
 
     Honest bands lie on the diagonal, and bands that are too narrow below it. Use functions that the
-    surrogate was not fitted to. NaN values are left out.
+    surrogate was not fitted to. NaN values are left out, and so are fixed points that are exactly
+    right.
 
     Examples:
         >>> calibration(posterior.predict(test_inputs), test_outputs)  # doctest: +SKIP
     """
     truth = as_truth(prediction, truth)
     probs = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99])
-    counted = np.isfinite(truth) & (np.asarray(prediction.std) > 0)
+    mean, std = np.asarray(prediction.mean), np.asarray(prediction.std)
+    missed = np.abs(truth - mean) > _ROUNDING * np.nanmax(np.abs(mean))
+    counted = np.isfinite(truth) & ((std > 0) | missed)
     bands = (map(np.asarray, prediction.interval(prob)) for prob in probs)
     shares = [((lower <= truth) & (truth <= upper))[counted].mean() for lower, upper in bands]
     ax = one_axes(ax)
