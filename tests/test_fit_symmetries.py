@@ -64,9 +64,19 @@ def test_no_false_symmetry_is_kept(u, noise, rng):
     assert fit(u + noise * rng.normal(size=u.shape)).symmetries == []
 
 
-def test_a_contradicted_symmetry_is_kept_with_a_warning():
-    with pytest.warns(UserWarning, match="The data contradict"):
-        assert fit(ONE_SIDED, symmetries=[MIRROR]).symmetries == [MIRROR]
+@pytest.mark.parametrize("u", [ONE_SIDED, BURGERS + 3], ids=["shift", "level"])
+def test_a_contradicted_symmetry_is_refused(u):
+    with pytest.raises(ValueError, match=r"The data contradict.*Check the axes"):
+        fit(u, symmetries=[MIRROR])
+
+
+def test_a_true_symmetry_whose_images_are_unlike_the_runs_is_kept():
+    f = 0.3 * F + 1
+    u = f + np.tanh(f) * (np.roll(f, 1, 1) - np.roll(f, -1, 1))
+    with pytest.warns(UserWarning, match="cannot confirm"):
+        posterior = fit(u, f, symmetries=[MIRROR])
+    assert posterior.symmetries == [MIRROR]
+    close(posterior.predict(f[N:]).mean, u[N:], 0.02)
 
 
 @pytest.mark.slow
@@ -153,5 +163,5 @@ def test_a_mirror_is_found_although_its_images_lack_a_wall():
     test = ImageTest(
         search_for_mode(Trial.of(candidates.Local(), data, "auto", 0), Progress(False))
     )
-    assert test.contradiction(ino.Symmetry(flip=0)) is None
-    assert test.contradiction(ino.Symmetry(flip=0, outputs=-1)) > 2
+    assert not test.mispredicts(ino.Symmetry(flip=0))
+    assert test.mispredicts(ino.Symmetry(flip=0, outputs=-1))

@@ -24,6 +24,10 @@ from numpyro_ino.surrogate.scores import clearly_above, clearly_better, error_by
 from numpyro_ino.surrogate.search import Search
 from numpyro_ino.surrogate.selection import Selection, adopt, search_if_affordable
 
+# A true symmetry changes how the data are standardised, which can raise the held-out error a
+# little. A false one multiplies it by more than this, and adds more than this share of the spread.
+_HARMFUL_FACTOR, _HARMFUL_SHARE = 1.5, 0.02
+
 
 class ImageTest:
     """The errors of a surrogate on some of its runs: held out, and moved by a symmetry.
@@ -54,13 +58,11 @@ class ImageTest:
             return None
         return replace(symmetry, outputs=_as_signs(signs))
 
-    def contradiction(self, symmetry: Symmetry) -> float | None:
-        """How many times larger the errors on the images are, if that is more than luck."""
+    def mispredicts(self, symmetry: Symmetry) -> bool:
+        """Whether the errors on the images exceed the held-out ones by more than luck."""
         errors = self._truth - np.array(symmetry.outputs) * self._predictions(symmetry)
         own, moved = self._sizes(self._as_informed(symmetry), errors)
-        return (
-            moved.mean() / own.mean() if clearly_above(moved, own, budget.CONTRADICTION) else None
-        )
+        return clearly_above(moved, own, budget.CONTRADICTION)
 
     @property
     def _truth(self) -> np.ndarray:
@@ -135,14 +137,16 @@ def find_symmetries(selection: Selection, progress: Progress) -> Selection:
 def impose_symmetries(
     selection: Selection, symmetries: tuple[Symmetry, ...], progress: Progress
 ) -> Selection:
-    """The best prior that can take the user's `symmetries`. It warns of any that seems false."""
-    data = selection.best.trial.data
+    """The best prior that can take the user's `symmetries`. ValueError if any is plainly false."""
+    data, doubted = selection.best.trial.data, []
     if len(data.outputs) >= budget.FEWEST_FOR_SYMMETRY:
-        _warn_of_contradictions(ImageTest(selection.best), symmetries)
+        doubted = list(filter(ImageTest(selection.best).mispredicts, symmetries))
     symmetric, only = data.with_symmetries(symmetries), not selection.others
     for search in (selection.best, *selection.others):
         result = search_if_affordable(search, symmetric, progress, insist=only)
         if not isinstance(result, str):
+            if doubted:
+                _judge(doubted, search, result)
             name = search.trial.candidate.name
             progress.say(f"Gave the {name} prior {' and '.join(map(repr, symmetries))}.")
             return adopt(selection, result, progress)
@@ -161,14 +165,24 @@ def _real_group(test: ImageTest, progress: Progress) -> Group:
     return group
 
 
-def _warn_of_contradictions(test: ImageTest, symmetries: tuple[Symmetry, ...]) -> None:
-    for symmetry in symmetries:
-        if ratio := test.contradiction(symmetry):
-            warn(
-                f"The data contradict {symmetry}, or hold no runs like its images: those are "
-                f"predicted with {ratio:.3g} times the error on held-out runs. It is kept, as "
-                'you asked. Check its axes and signs, or pass symmetries="auto".'
-            )
+def _judge(doubted: list[Symmetry], plain: Search, symmetric: Search) -> None:
+    """Refuse symmetries whose images were mispredicted, if they also spoil the runs themselves.
+
+    If they do not, the images lie where there are no runs, and the data can say nothing of them.
+    """
+    data, names = plain.trial.data, " and ".join(map(repr, doubted))
+    before, after = plain.quick_errors(), symmetric.quick_errors()
+    worse = clearly_better(before, after, data, 1 / _HARMFUL_FACTOR, budget.CONTRADICTION)
+    if worse and score(after, data) > score(before, data) + _HARMFUL_SHARE:
+        raise ValueError(
+            f"The data contradict {names}: the held-out error rises from {score(before, data):.3g} "
+            f"to {score(after, data):.3g} of the outputs' spread. Check the axes and the signs, "
+            'which change about zero, or pass symmetries="auto".'
+        )
+    warn(
+        f"The data cannot confirm {names}, as they hold no runs like its images. Predictions for "
+        "such inputs rest on your word. To test it, add a few such runs."
+    )
 
 
 def _possible(data: Dataset) -> Iterator[Symmetry]:
