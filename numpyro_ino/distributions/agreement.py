@@ -73,7 +73,7 @@ class Dimensions:
     def runs(self) -> pandas.Index | None:
         """The labels of the runs, from the first argument that has any."""
         labelled = (x for x in self.known if x.role == RUNS and x.labels)
-        return next((pandas.Index(x.labels, name=x.name) for x in labelled), None)
+        return next((pandas.Index(x.labels) for x in labelled), None)
 
     def without_runs(self) -> "Dimensions":
         return Dimensions(tuple(x for x in self.known if x.role != RUNS))
