@@ -80,4 +80,5 @@ nav:
   - Project:
       - reference.md
       - architecture.md
+      - CHANGELOG.md
       - citing.md

@@ -1,4 +1,4 @@
-"""Bring the README and the executed notebooks, which live outside `docs/`, into the site."""
+"""Bring the README, the changelog and the executed notebooks, from outside `docs/`, into the site."""
 
 import re
 from pathlib import Path
@@ -14,6 +14,7 @@ def on_files(files, config):
         files.append(File.generated(config, name, content=content))
 
     add("index.md", (ROOT / "README.md").read_text())
+    add("CHANGELOG.md", (ROOT / "CHANGELOG.md").read_text())
     add("tutorials/README.md", (ROOT / "tutorials/README.md").read_text())
     for notebook in sorted(ROOT.glob("tutorials/*.ipynb")):
         naming = {"unique_key": notebook.stem}

@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from functools import cache
 from typing import Any
 
 import jax
@@ -181,17 +180,3 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INTERMEDIARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
-
-
-def check_precision() -> None:
-    """Warn, once, if JAX computes in float32."""
-    if jnp.result_type(float) != np.float64:
-        _warn_of_float32()
-
-
-@cache
-def _warn_of_float32() -> None:
-    warn(
-        "JAX computes in float32, which is too coarse for these covariances unless the noise is "
-        "large. Call numpyro.enable_x64() at the start of the program."
-    )

@@ -5,6 +5,8 @@ import warnings
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas
 import pytest
 from hypothesis import given
@@ -172,6 +174,34 @@ def test_rollouts_and_coarse_inputs_carry_that_error_too(fitted):
     assert 0.8 < paths.std(0).mean() / fitted.predict(start).std.mean() < 1.5
     prediction = fitted.predict(F[N:, ::3], input_grid=ino.Grid(4, 1.0))
     assert 0.86 < covered(prediction, U[N:]).mean() < 0.99
+
+
+@pytest.mark.parametrize("solver", ["spectral", "kronecker"])
+def test_a_rollouts_step_is_as_wide_as_a_prediction_after_training_with_gaps(solver, rng):
+    observed = (rng.random((10, 12)) > 0.3) & (np.arange(12) != 4)
+    kernel = ino.MaternConv(0.1, 1.5) if solver == "spectral" else ino.MaternIntegral(0.1, 1.5)
+
+    def model():
+        operator = ino.InfiniteNO(
+            kernel, F[:10], GRID, noise=0.01, observed=observed, solver=solver
+        )
+        numpyro.sample("u", operator, obs=U[:10])
+
+    posterior = ino.Posterior.from_samples(model, {})
+    paths = posterior.rollout(F[N], 1, key=KEY, count=1000)[:, 0]
+    np.testing.assert_allclose(paths.std(0), posterior.predict(F[N]).std, rtol=0.12)
+
+
+def test_a_posterior_refuses_walls_that_its_inferred_mean_misses():
+    def model():
+        loc = numpyro.sample("loc", dist.Normal())
+        operator = ino.InfiniteNO(prior(), F[:N], WALLS, loc=loc, noise=0.01)
+        doubled = dist.TransformedDistribution(operator, dist.transforms.AffineTransform(0, 2))
+        numpyro.sample("u", doubled, obs=2 * u)
+
+    u = 5 + F[:N, :1] * np.linspace(0, 1, 12)
+    with pytest.raises(ValueError, match="fixes the outputs at the point"):
+        ino.Posterior.from_samples(model, {"loc": np.array([5.0])})
 
 
 def test_update_refuses_inputs_whose_gaps_it_would_learn_as_true(fitted):

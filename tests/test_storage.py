@@ -95,7 +95,7 @@ class Renamed(ino.Kernel):
 
     gain: float
     shift: float = 0.5
-    structure, bind = ino.Linear.structure, ino.Linear.bind
+    structure, bind, twin = ino.Linear.structure, ino.Linear.bind, ino.Linear.twin
 
 
 def test_a_class_can_be_renamed_and_gain_a_field(saved, tmp_path, monkeypatch):

@@ -14,9 +14,8 @@ import xarray
 
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
-
-# Coordinates that were saved in float32 or as text differ by less than this share of a step.
-_ROUNDING = 0.01
+from numpyro_ino.labels.axes import direction, matching_order
+from numpyro_ino.labels.runs import is_default
 
 
 class Role(NamedTuple):
@@ -94,16 +93,11 @@ def input_roles(inputs: object, source: InputDomain, single: bool = False) -> li
 def _axes(values: object) -> list[tuple[Hashable, Sequence, bool]]:
     """Each axis's name, its labels, and whether those are pandas's default ones."""
     if isinstance(values, pandas.DataFrame | pandas.Series):
-        return [(x.name, x, _is_default(x)) for x in values.axes]
+        return [(x.name, x, is_default(x)) for x in values.axes]
     if isinstance(values, xarray.DataArray):
         made_up = values.dims == tuple(f"dim_{k}" for k in range(values.ndim))
         return [(None if made_up else x, values.indexes.get(x, ()), False) for x in values.dims]
     return []
-
-
-def _is_default(index: pandas.Index) -> bool:
-    plain = isinstance(index, pandas.RangeIndex) and index.name is None
-    return plain and (index.start, index.step) == (0, 1)
 
 
 def _check_labels(new: Dimension, old: Dimension) -> None:
@@ -123,7 +117,7 @@ def _agree(new: Dimension, old: Dimension) -> bool:
         return True
     here, there = new.role.domain, old.role.domain
     if here is not None and there is not None and not here.same_nodes(there):
-        return _direction(first) * _direction(second) >= 0
+        return direction(first) * direction(second) >= 0
     if len(first) != len(second):  # one broadcasts, or its shape is refused
         return True
     if new.numbered or old.numbered:
@@ -132,12 +126,5 @@ def _agree(new: Dimension, old: Dimension) -> bool:
         return False
     if first.inferred_type == second.inferred_type == "string":
         return set(first).isdisjoint(second)  # such as the columns f0, f1, … and u0, u1, …
-    if {first.dtype.kind, second.dtype.kind} <= set("iuf") and len(first) > 1:
-        step = np.abs(np.diff(second.to_numpy(float))).min()
-        return np.allclose(first, second, rtol=0, atol=_ROUNDING * step)
-    return False
-
-
-def _direction(labels: pandas.Index) -> int:
-    """1 if they ascend, -1 if they descend, and otherwise 0."""
-    return int(labels.is_monotonic_increasing) - int(labels.is_monotonic_decreasing)
+    order = matching_order(first, second)
+    return order is not None and bool(np.all(np.diff(order) == 1))

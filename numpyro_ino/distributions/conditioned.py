@@ -13,7 +13,7 @@ from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.prediction import Prediction
 from numpyro_ino.distributions.process import Process, singular_error
-from numpyro_ino.distributions.query import Query, read_new_inputs
+from numpyro_ino.distributions.query import Query, as_batch, as_layers_read
 from numpyro_ino.distributions.stacks import stack_of_one
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.labels import Labels
@@ -49,6 +49,7 @@ class Conditioned(eqx.Module):
         inputs: ArrayLike,
         *,
         grid: Domain | None = None,
+        input_grid: Domain | None = None,
         loc: ArrayLike | None = None,
         noise: ArrayLike | None = None,
         include_noise: bool = True,
@@ -59,20 +60,23 @@ class Conditioned(eqx.Module):
             inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
             grid: That of the new inputs and outputs, if it is not the training grid. Where the
                 inputs have a domain of their own, it moves only the outputs.
+            input_grid: That of the new inputs, if it is not the one that `grid` implies.
             loc, noise: Those of the new outputs. They are required where they varied by function
                 in training, and otherwise default to the training values.
             include_noise: False for the operator's own outputs, without noise or residual.
         """
         require_float64("InfiniteNO")
-        functions, read_on, single = read_new_inputs(inputs, grid, self.ensemble.processes)
-        query = Query.of(self.ensemble, functions, read_on, grid, loc, noise, include_noise)
         process = self.ensemble.processes
-        given = process.source.of_new(np.shape(inputs), grid, process.domain)
+        given = process.source.of_new(np.shape(inputs), grid, process.domain, input_grid)
+        functions, single = as_batch(inputs, given, process.inputs.shape[-1])
+        functions, read_on = as_layers_read(functions, given, grid, process)
+        query = Query.of(self.ensemble, functions, read_on, grid, loc, noise, include_noise)
         roles = input_roles(inputs, replace(process.source, given=given), single)
         dimensions = self._dimensions.joined("the new inputs", inputs, roles)
         roles = output_roles(query.domain, process.out_channels)
         dimensions.joined("the new loc", loc, roles).joined("the new noise", noise, roles)
-        return Prediction(Mixture((replace(query, single=single),)), self._labels, dimensions.runs)
+        labels = self._labels.moved(process.domain, query.domain)
+        return Prediction(Mixture((replace(query, single=single),)), labels, dimensions.runs)
 
     @jit(work=lambda self: self.ensemble.work)
     def loo(self) -> Array:

@@ -167,7 +167,7 @@ class InfiniteNO(FunctionDistribution):
         values = self.checked_outputs(outputs)
         check_boundary_values(self.process, values)
         dimensions = self._dimensions_with("outputs", outputs).without_runs()
-        labels = Labels.of("outputs", outputs, self.grid, in_order=True)
+        labels = Labels.by_position("outputs", outputs, self.grid)
         return Conditioned.of(self.process, values, dimensions, labels)
 
     def checked_outputs(self, outputs: ArrayLike) -> Array:

@@ -203,9 +203,14 @@ class Prediction(FunctionDistribution):
         orders = zip(data["mean"].dims[stack:], self._labels.order, strict=False)
         return data.isel({dim: np.argsort(order) for dim, order in orders if order})
 
-    def for_drawing(self, prob: float) -> xarray.Dataset:
-        """`to_xarray`, with the points in the grid's order, at coordinates that never jump back."""
+    def for_drawing(self, prob: float, truth: np.ndarray | None = None) -> xarray.Dataset:
+        """`to_xarray` with any `truth`, in the grid's order, at coordinates that never wrap."""
         data = self._dataset(prob)
+        if truth is not None:
+            data["truth"] = (
+                data["mean"].dims,
+                np.broadcast_to(self._labels.to_grid(truth), self.shape()),
+            )
         space = data["mean"].dims[len(self.batch_shape) :][: self.grid.ndim]
         axes = () if isinstance(self.grid, Mesh) else space
         return data.assign_coords({dim: drawable(data[dim], str(dim)) for dim in axes})

@@ -154,9 +154,8 @@ class Process(Pytree):
 
 def singular_error(process: Process) -> ValueError:
     """The error to raise when a factorisation has failed."""
-    precision = "" if process.noise.dtype == "float64" else ", or call numpyro.enable_x64()"
     return ValueError(
         f"The covariance is singular to working precision at noise={process.noise.min():.3g}. "
         "Repeated inputs, or a prior with no power at some frequencies, make it so. Raise noise "
-        f"to about 1e-4 of the prior's standard deviation or more{precision}."
+        "to about 1e-4 of the prior's standard deviation or more."
     )

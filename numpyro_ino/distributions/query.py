@@ -274,15 +274,6 @@ def as_batch(
     return functions, single
 
 
-def read_new_inputs(
-    inputs: Any, requested: Domain | None, process: Process
-) -> tuple[Array, Domain, bool]:
-    """New inputs as the layers read them, their domain, and whether they came as just one."""
-    given = process.source.of_new(np.shape(inputs), requested, process.domain)
-    functions, single = as_batch(inputs, given, process.inputs.shape[-1])
-    return *as_layers_read(functions, given, requested, process), single
-
-
 def as_layers_read(
     functions: Array, given: Domain, requested: Domain | None, process: Process
 ) -> tuple[Array, Domain]:

@@ -45,10 +45,17 @@ class InputDomain:
         """The domain on which the layers read the inputs."""
         return self.other_region or outputs
 
-    def of_new(self, shape: tuple[int, ...], requested: Domain | None, outputs: Domain) -> Domain:
+    def of_new(
+        self,
+        shape: tuple[int, ...],
+        requested: Domain | None,
+        outputs: Domain,
+        stated: Domain | None = None,
+    ) -> Domain:
         """That of new inputs of this `shape`, if their outputs are `requested` on some domain.
 
-        They lie on that too, unless it is only some probes, or their shape rules it out.
+        Unless it is `stated`, they lie on that too; but not if that is only some probes, or if
+        their shape rules it out.
 
         Raises:
             ValueError: If they could lie on either.
@@ -59,7 +66,14 @@ class InputDomain:
 
         if requested is not None:
             outputs.check_same_domain(requested)
-        if self.crosses or requested is None:
+        if stated is not None:
+            if not (isinstance(stated, Domain) and self.given.covers(stated)):
+                raise ValueError(
+                    f"input_grid={stated} does not span the domain of the training inputs, "
+                    f"{self.given}. Give the inputs on a Grid or a Mesh of that whole domain."
+                )
+            return stated
+        if self.crosses or requested is None or not shape:
             return self.given
         if isinstance(outputs, Grid) and outputs.same_points(self.given):
             return requested

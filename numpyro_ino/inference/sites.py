@@ -11,6 +11,7 @@ from numpyro_ino.checks import as_floats
 from numpyro_ino.distributions import InfiniteNO
 from numpyro_ino.distributions.arguments import with_all_axes
 from numpyro_ino.distributions.batching import without_true_mask
+from numpyro_ino.distributions.boundary_values import check_boundary_values
 from numpyro_ino.distributions.latent import LATENT_SITE
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Affine, Transform, Warp
@@ -62,6 +63,7 @@ def operator_site(sites: Mapping[str, Any], name: str | None) -> tuple[str, Oper
                 f"Site {name!r} has values that its transform cannot produce, such as 0 under "
                 "ExpTransform. Correct them, or mark them missing with observed=."
             )
+    check_boundary_values(process, outputs)
     return name, OperatorSite(process, outputs, transform)
 
 

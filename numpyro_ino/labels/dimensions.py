@@ -70,6 +70,11 @@ class Labels:
         coordinates, dtypes = _stored([known.get(dim) for dim in own])
         return cls(run, own, coordinates, dtypes, functions.name and str(functions.name), orders)
 
+    @classmethod
+    def by_position(cls, name: str, functions: Any, grid: Domain) -> "Labels":
+        """Those of functions that are read as they stand, as `InfiniteNO` reads them."""
+        return replace(cls.of(name, functions, grid, in_order=True), order=())
+
     def moved(self, trained: Domain, domain: Domain) -> "Labels":
         """The labels of functions on `domain`, if these are of functions on `trained`."""
         if trained.same_nodes(domain):

@@ -63,7 +63,7 @@ def labels_along(values: xarray.DataArray, dim: Any) -> pandas.Index | None:
 
 def is_default(labels: Any) -> bool:
     """Whether these are the labels that pandas makes up: 0, 1, 2 and so on, without a name."""
-    unnamed = labels.name is None and labels.dtype.kind in "iu"
+    unnamed = labels.nlevels == 1 and labels.name is None and labels.dtype.kind in "iu"
     return unnamed and np.array_equal(labels, np.arange(len(labels)))
 
 

@@ -55,10 +55,9 @@ def prediction(
         >>> ax = ino.plot.prediction(prior.condition(f).predict(f), f, index=2)
     """
     check_drawable(grid := prediction.grid)
-    data = prediction.to_xarray(prob)
     if truth is not None:
         truth = as_truth(prediction, truth, prediction.event_shape)
-        data["truth"] = data["mean"].dims, np.broadcast_to(truth, prediction.shape())
+    data = prediction.for_drawing(prob, truth)
     dims = data["mean"].dims[len(prediction.batch_shape) :][: grid.ndim]
     channels, name = (
         math.prod(prediction.event_shape) // grid.size,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +22,7 @@ from numpyro_ino.inference.replay import Replay, without_repeats
 from numpyro_ino.inference.thinning import affordable, evenly
 from numpyro_ino.inference.validation import Validation
 from numpyro_ino.labels import Labels, Names
-from numpyro_ino.precision import in_float64, to_numpy
+from numpyro_ino.precision import to_numpy
 from numpyro_ino.preprocessing.units import ModelUnits
 
 
@@ -47,15 +46,13 @@ def replayed_fields(
         sizes = dict(zip(axes, shape, strict=True))
         own = {dim: draws.labels(dim, size) for dim, size in sizes.items() if dim in draws.coords}
         example = xarray.DataArray(np.broadcast_to(0, shape), own, axes, replay.site)
-        labels = Labels.of(replay.site, example, process.domain, in_order=True)
+        labels = Labels.by_position(replay.site, example, process.domain)
     arguments = [*args, *(model_kwargs or {}).values()]
-    of_inputs = _input_labels(arguments, process, labels)
-    # `InfiniteNO` takes the points in the order in which they come.
-    names = Names(replace(of_inputs, order=()), replace(labels, order=()))
+    names = Names(_input_labels(arguments, process, labels), labels)
     return {
         "_ensemble": ensemble,
         "_draws": draws,
-        "_used": evenly(len(draws), in_float64(affordable)(ensemble)),
+        "_used": evenly(len(draws), affordable(ensemble)),
         "_site": replay.site,
         "_units": ModelUnits.of(process, names, replay.transform),
         "_prior_draws": replay.prior_draws(),
@@ -70,7 +67,7 @@ def _input_labels(arguments: list, process: Process, outputs: Labels) -> Labels:
         if labelled and values.shape in (inputs.shape, inputs.shape[:-1]):
             with suppress(TypeError, ValueError):  # a table of something else
                 if np.allclose(as_floats("inputs", values).ravel(), inputs.ravel()):
-                    return Labels.of("inputs", values, given, in_order=True)
+                    return Labels.by_position("inputs", values, given)
     alike = given == process.domain and inputs.shape[-1] == 1 and not process.out_channels
     return outputs if alike else Labels()
 

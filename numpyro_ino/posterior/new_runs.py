@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pandas
 
-from numpyro_ino.checks import check_domain
 from numpyro_ino.distributions.query import as_batch
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.inference.thinning import evenly
@@ -96,7 +95,7 @@ class NewRuns:
         units = training.units
         units.check_arguments(inputs, parameters)
         inputs = units.names.inputs.transposed(name, inputs)
-        domain = _input_domain(units, np.shape(inputs), grid, input_grid)
+        domain = units.source.of_new(np.shape(inputs), grid, units.domain, input_grid)
         labels = units.names.inputs.moved(units.input_domain, domain)
         arguments = {
             "outputs": outputs,
@@ -173,17 +172,3 @@ class NewRuns:
             missed = self.domain.interpolate(missed.reshape(-1, *given.shape[1:]), self.read_on)
             errors = errors + to_numpy(missed).reshape(errors.shape)
         return for_few_examples(len(examples), self.training.count) * errors
-
-
-def _input_domain(
-    units: Units, shape: tuple[int, ...], grid: Domain | None, input_grid: Domain | None
-) -> Domain:
-    if input_grid is None:
-        return units.source.of_new(shape, grid, units.domain) if shape else units.input_domain
-    check_domain(input_grid, "input_grid")
-    if not units.input_domain.covers(input_grid):
-        raise ValueError(
-            f"input_grid={input_grid} does not span the domain of the training inputs, "
-            f"{units.input_domain}. Give the inputs on the whole of that domain."
-        )
-    return input_grid

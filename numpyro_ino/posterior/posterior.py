@@ -112,6 +112,7 @@ class Posterior:
     _growing: bool = False  # after an update, which others may follow
 
     @classmethod
+    @in_float64
     def from_mcmc(
         cls,
         mcmc: MCMC,
@@ -144,6 +145,7 @@ class Posterior:
         return cls(method="mcmc", **parts)._holding_out(groups, calibrate)
 
     @classmethod
+    @in_float64
     def from_samples(
         cls,
         model: Callable,
@@ -162,6 +164,7 @@ class Posterior:
         return cls(method="samples", **parts)._holding_out(groups, calibrate)
 
     @classmethod
+    @in_float64
     def from_svi(
         cls,
         svi: SVI,
@@ -523,7 +526,6 @@ class Posterior:
         given = {"loc": loc, "noise": noise}
         return [at_draws(name, x, samples, partial(align, name)) for name, x in given.items()]
 
-    @in_float64
     def _holding_out(self, groups: Any, calibrate: bool) -> "Posterior":
         """With these groups of functions, and if `calibrate` a calibration by holding each out."""
         posterior = replace(self, _groups=as_groups(groups, self._ensemble.outputs.shape[1]))

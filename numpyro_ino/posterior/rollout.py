@@ -17,6 +17,7 @@ from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.stacks import merge_channel_sets
 from numpyro_ino.inference.calibration import Calibration
+from numpyro_ino.linalg.matrices import safe_sqrt
 from numpyro_ino.memory import require_memory, require_memory_for_draws, split_evenly
 from numpyro_ino.posterior.to_user import ToUser
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
@@ -165,8 +166,16 @@ def _paths(
                 one_set, (paths, factors, noise_by_set, normals)
             )
             mean, variance = with_prior_mean(mean, inputs), jnp.moveaxis(variance, 0, -1)
+            deviation = merge_channel_sets(deviation)
+            if process.missing:  # A path takes the training gaps as known. What they add is white.
+                whole = process.map_sets(
+                    lambda c, x: x.predict(c, inputs, c.domain, domain, False).variance, factors
+                )
+                added = jnp.maximum(jnp.moveaxis(whole, 0, -1) - variance, 0)
+                white = jax.random.normal(jax.random.fold_in(key, 2), states.shape)
+                variance, deviation = variance + added, deviation + safe_sqrt(added) * white
             gaussian = to_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
-            deviation = gaussian.output_scale * merge_channel_sets(deviation) * moving
+            deviation = gaussian.output_scale * deviation * moving
             centre = mean_step(states, parameters) if widened else gaussian.mean
             if to_user.wall_spread is not None:
                 on_walls = jax.random.normal(jax.random.fold_in(key, 1), states.shape)
