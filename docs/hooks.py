@@ -1,4 +1,4 @@
-"""Bring the README, the changelog and the executed notebooks, from outside `docs/`, into the site."""
+"""Bring the README, the changelog and the executed notebooks from outside `docs/` into the site."""
 
 import re
 from pathlib import Path

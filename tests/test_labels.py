@@ -217,6 +217,7 @@ def test_a_region_across_the_dateline_is_one_axis_and_keeps_its_stored_order(tmp
     assert posterior.grid == ino.Grid.from_coordinates(labels, boundary="open")
     plain, stored_order = fit(F[:N], U[:N], posterior.grid), np.r_[6:12, 0:6]
     expected = plain.predict(F[N:])
+    close(posterior.predict(inputs[N].values[:, None]).mean, expected.mean[0, stored_order])
     for new in (inputs[N:], inputs[N:].values):
         prediction = posterior.predict(new)
         close(prediction.interval(), [x[:, stored_order] for x in expected.interval()])

@@ -175,20 +175,22 @@ class Labels:
             return Runs(as_floats(name, values), _labels_by_axis(values)[0])
         return self.read(name, values, domain)
 
-    def to_grid(self, values: Any) -> Any:
-        """An array that ends in these dimensions, from the user's order to the grid's."""
-        return self._permuted(values, [np.array(order, int) for order in self.order])
+    def to_grid(self, values: Any, first: int | None = None) -> Any:
+        """An array from the user's order of the points to the grid's. It may broadcast.
+
+        Args:
+            first: Its axis for the first of `dims`. By default it ends in those.
+        """
+        return self._permuted(values, [np.array(order, int) for order in self.order], first)
 
     def to_user(self, values: Any) -> Any:
         """The inverse of `to_grid`."""
-        return self._permuted(values, [np.argsort(order) for order in self.order])
+        return self._permuted(values, [np.argsort(order) for order in self.order], None)
 
-    def _permuted(self, values: Any, orders: list[np.ndarray]) -> Any:
+    def _permuted(self, values: Any, orders: list[np.ndarray], first: int | None) -> Any:
         for k, order in enumerate(orders):
             if order.size and values is not None:
-                axis = values.ndim - len(self.dims) + k
-                # An axis of one channel may have been added.
-                axis -= values.shape[-1:] == (1,) and values.shape[axis - 1 : axis] == order.shape
+                axis = k + (values.ndim - len(self.dims) if first is None else first)
                 if axis >= 0 and values.shape[axis] == order.size:
                     values = values.take(order, axis)
         return values

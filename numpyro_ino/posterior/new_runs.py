@@ -106,8 +106,8 @@ class NewRuns:
         functions, scalars, single, gaps = None, None, False, None
         if training.examples is not None:
             channels, allowed = training.examples.shape[-1], units.gaps is not None
-            given = labels.to_grid(values[name])
-            functions, single = as_batch(given, domain, channels, allowed, name)
+            functions, single = as_batch(values[name], domain, channels, allowed, name)
+            functions = labels.to_grid(functions, 1)
         if functions is not None and units.gaps is not None:
             if screen:
                 filled = holds(functions, training.fill_values)

@@ -375,7 +375,7 @@ class Posterior:
         labels, notes = self._units.names.outputs, list(self.notes)
         given = labels.read("outputs", outputs, self.grid)
         runs = NewRuns.of(self._training_inputs, inputs, parameters, outputs=given, screen=screen)
-        values = new_outputs(labels.to_grid(given.values), runs, self._ensemble)
+        values = labels.to_grid(new_outputs(given.values, runs, self._ensemble), 1)
         values = screened(values, runs, self._ensemble, notes.append) if screen else values
         check_still_constant(values, self._ensemble, self._units)
         loc, noise = self._at_draws(np.arange(len(self)), loc, noise, labels, self.grid, runs)

@@ -10,7 +10,7 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.mesh.cells import outer_facets
 from numpyro_ino.domains.mesh.mesh import Mesh
-from numpyro_ino.preprocessing.gaps import complete_outputs
+from numpyro_ino.preprocessing.gaps import interpolate_gaps
 
 # A jump at the seam is plain when it is this many times the largest step elsewhere.
 _PLAIN_JUMP = 3
@@ -30,7 +30,7 @@ def as_the_data_show(domain: Domain, outputs: np.ndarray, say: Say) -> Domain:
     seam they jump, and frees a wall or fixed nodes at which they vary. `say` notes each change.
     """
     observed = np.isfinite(outputs)
-    values = complete_outputs(np.nan_to_num(outputs), observed, domain)
+    values = interpolate_gaps(np.nan_to_num(outputs), observed, domain)
     every = tuple(range(domain.ndim + 1))
     size = np.abs(values - values.mean(0)).max(every)
     values = (values - values.mean(every)) / np.where(size > 0, size, np.inf)

@@ -62,10 +62,11 @@ class TrainingData:
         # Shapes come first, as transposed data would also have the wrong labels for their runs.
         outputs = names.outputs.read("outputs", outputs, grid)
         shape = np.shape(outputs.values)
-        values, observed = as_outputs(names.outputs.to_grid(outputs.values), grid)
+        values, observed = (names.outputs.to_grid(x, 1) for x in as_outputs(outputs.values, grid))
         inputs = names.inputs.read("inputs", inputs, source.given)
-        if (functions := names.inputs.to_grid(inputs.values)) is not None:
-            inputs = Runs(as_inputs("inputs", functions, source.given, gaps=True), inputs.labels)
+        if inputs.values is not None:
+            functions = as_inputs("inputs", inputs.values, source.given, gaps=True)
+            inputs = Runs(names.inputs.to_grid(functions, 1), inputs.labels)
         given, labels = paired(
             outputs=outputs,
             inputs=inputs,
