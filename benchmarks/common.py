@@ -12,8 +12,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-import numpyro_ino as ino
-
 NO_FNO = {"--no-fno": {"action": "store_true", "help": "leave out the peer, which needs PyTorch"}}
 
 
@@ -52,29 +50,6 @@ def relative_errors(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 def relative_error(predicted: np.ndarray, truth: np.ndarray) -> float:
     return float(relative_errors(predicted, truth).mean())
-
-
-def band_scores(prediction: ino.Prediction, truth: np.ndarray, clean: np.ndarray) -> dict:
-    """How honest the bands are. The steepest points are those of the noise-free `clean`."""
-    grid = prediction.grid
-    lower, upper = map(np.asarray, prediction.interval(0.9))
-    inside = ((lower <= truth) & (truth <= upper))[:, grid.free]
-    slopes = np.zeros_like(clean)
-    for k, axis in enumerate(grid.axes, start=1):
-        around = (np.roll(clean, -1, k) - np.roll(clean, 1, k)) / 2
-        slopes += (np.gradient(clean, axis=k) if axis.walled else around) ** 2
-    steepest = np.argsort(-slopes[:, grid.free], axis=1)[:, : max(1, round(0.05 * grid.free.sum()))]
-    errors = (np.asarray(prediction.mean) - truth)[:, grid.free]
-    variance = np.asarray(prediction.variance)[:, grid.free]
-    return {
-        "coverage": inside.mean(),
-        "steep_coverage": np.take_along_axis(inside, steepest, 1).mean(),
-        # Against the constant width that is best for these very errors, in nats a value.
-        "log_density_gain": np.mean(
-            1 + np.log(np.mean(errors**2) / variance) - errors**2 / variance
-        )
-        / 2,
-    }
 
 
 def peak_gigabytes() -> float:

@@ -1,6 +1,6 @@
-"""A hierarchical model of the Canadian weather, with a mean for each region, beside two baselines.
+"""A hierarchical model of the Canadian weather, with a mean for each region.
 
-It is written as a user would write it, and cross-validated on the folds of `measured.py`.
+It is written as a user would write it, and cross-validated on the folds of the accuracy benchmark.
 """
 
 import time
@@ -11,11 +11,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from common import command_line, load, report
-from measured import MEASURED, pca_with_gaussian_processes, ridge, test_sets
+from rows import folds
 
 import numpyro_ino as ino
 
-YEAR = ino.Grid(MEASURED["weather"]["grid"].shape, length=1.0)
+YEAR = ino.Grid(73, length=1.0)
 REGIONS = 4
 
 
@@ -40,10 +40,10 @@ def model(f, region, u):
     numpyro.sample("u", ino.InfiniteNO(kernel, f, YEAR, **options), obs=u)
 
 
-def one_fold(x, y, region, test, draws):
+def one_fold(x, y, region, train, test, draws):
     """The test errors and which of them the 90% bands hold, with the sampler's diagnostics."""
-    f, u = ((z - z[~test].mean(0)) / (z[~test] - z[~test].mean(0)).std() for z in (x, y))
-    training = f[~test], region[~test], u[~test]
+    f, u = ((z - z[train].mean(0)) / (z[train] - z[train].mean(0)).std() for z in (x, y))
+    training = f[train], region[train], u[train]
     sampler = ino.warm_nuts(model, *training)
     options = {"num_chains": 4, "chain_method": "sequential", "progress_bar": False}
     mcmc = numpyro.infer.MCMC(sampler, num_warmup=50, num_samples=draws, **options)
@@ -53,7 +53,7 @@ def one_fold(x, y, region, test, draws):
     lower, upper = prediction.interval(0.9)
     table = az.summary(posterior.idata, round_to="none")
     return {
-        "errors": np.asarray(prediction.mean - u[test]) * (y[~test] - y[~test].mean(0)).std(),
+        "errors": np.asarray(prediction.mean - u[test]) * (y[train] - y[train].mean(0)).std(),
         "inside": np.asarray((lower <= u[test]) & (u[test] <= upper)),
         "r_hat": [table["r_hat"].max()],
         "effective_draws": [table["ess_bulk"].min()],
@@ -67,16 +67,12 @@ def main():
     x, y = load(arguments.data, "weather")
     with np.load(arguments.data / "weather.npz") as arrays:
         region = np.unique(arrays["region"], return_inverse=True)[1]
-    tests = test_sets("weather", len(x))[: 1 if arguments.quick else None]
+    splits, draws = (folds({"y": y})[:1], 20) if arguments.quick else (folds({"y": y}), 500)
     start = time.perf_counter()
-    folds = [one_fold(x, y, region, test, 20 if arguments.quick else 500) for test in tests]
+    results = [one_fold(x, y, region, *split, draws) for split in splits]
     numbers = {"seconds": time.perf_counter() - start}
-    pooled = {name: np.concatenate([fold[name] for fold in folds]) for name in folds[0]}
-    errors = {"error": pooled.pop("errors")}
-    for name, baseline in {"ridge": ridge, "pca_gp": pca_with_gaussian_processes}.items():
-        errors[name] = np.concatenate([baseline(x[~k], y[~k], x[k]) - y[k] for k in tests])
-    numbers |= {name: np.sqrt(np.mean(values**2)) for name, values in errors.items()}
-    numbers["ratio"] = numbers["error"] / min(numbers["ridge"], numbers["pca_gp"])
+    pooled = {name: np.concatenate([fold[name] for fold in results]) for name in results[0]}
+    numbers["error"] = np.sqrt(np.mean(pooled.pop("errors") ** 2))
     numbers["coverage"] = pooled.pop("inside").mean()
     report(arguments, "regions", "weather", numbers | {k: x.round(3) for k, x in pooled.items()})
 

@@ -13,7 +13,6 @@ import numpyro
 import numpyro.distributions as dist
 import speed
 from common import (
-    band_scores,
     command_line,
     in_child,
     load,
@@ -23,6 +22,7 @@ from common import (
     to_json,
 )
 from fno import train_fno
+from measure import band_scores, marginals
 
 import numpyro_ino as ino
 
@@ -60,7 +60,7 @@ def surrogate(problem, arguments, **options):
     prediction = posterior.predict(f[-test:])
     return {
         "error": relative_error(prediction.mean, u[-test:]),
-        "coverage": band_scores(prediction, u[-test:], u[-test:])["coverage"],
+        "coverage": band_scores(marginals(prediction), u[-test:], grid.free)["coverage"],
         "seconds": time.perf_counter() - start,
         "peak_gb": peak_gigabytes(),
         "prior": posterior.prior,

@@ -1,61 +1,15 @@
-"""The peers on meshes: kernel ridge regression, and an FNO on a grid that covers the mesh."""
+"""The trained peer on meshes: an FNO on a grid that covers the mesh."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from common import relative_errors
 from matplotlib.tri import Triangulation
 from scipy import sparse
 
-FOLDS = 10
-# Widths are multiples of the median distance between the training inputs.
-WIDTHS, RIDGES = 2.0 ** np.arange(-6, 6.5, 0.5), 10.0 ** np.arange(-12, 2)
 BATCH = 10
 
 Predict = Callable[[np.ndarray], np.ndarray]
-
-
-def train_ridge(inputs: np.ndarray, outputs: np.ndarray) -> tuple[Predict, dict]:
-    """Fit scikit-learn's kernel ridge regression, and return its `predict` and its settings.
-
-    One RBF kernel compares whole inputs `(n, ...)`, and the outputs `(n, m)` are centred. The width
-    and the ridge are those with the least relative error in ten-fold cross-validation.
-    """
-    from sklearn.kernel_ridge import KernelRidge
-    from sklearn.metrics.pairwise import euclidean_distances
-    from sklearn.model_selection import KFold
-
-    def squared_distances(new):
-        return euclidean_distances(*(x.reshape(len(x), -1) for x in (new, inputs)), squared=True)
-
-    def regress(gram, targets, ridge):
-        mean = targets.mean(axis=0)
-        model = KernelRidge(alpha=ridge, kernel="precomputed").fit(gram, targets - mean)
-        return lambda cross: mean + model.predict(cross)
-
-    start, distances = time.perf_counter(), squared_distances(inputs)
-    distances /= (median := np.median(distances[np.triu_indices(len(inputs), 1)]))
-    # A rotation onto the span of the outputs keeps every error, and leaves at most n columns.
-    rotated = np.linalg.qr(outputs.T, mode="r").T
-    folds = list(KFold(FOLDS, shuffle=True, random_state=0).split(inputs))
-
-    def held_out_error(width, ridge):
-        gram, predicted = np.exp(-distances / (2 * width**2)), np.empty_like(rotated)
-        for kept, held in folds:
-            predicted[held] = regress(gram[kept][:, kept], rotated[kept], ridge)(
-                gram[held][:, kept]
-            )
-        return relative_errors(predicted, rotated).mean()
-
-    _, width, ridge = min((held_out_error(w, r), w, r) for w in WIDTHS for r in RIDGES)
-    fitted = regress(np.exp(-distances / (2 * width**2)), outputs, ridge)
-
-    def predict(new_inputs):
-        return fitted(np.exp(-squared_distances(new_inputs) / (2 * median * width**2)))
-
-    return predict, {"width": width, "penalty": ridge, "seconds": time.perf_counter() - start}
 
 
 @dataclass
@@ -100,10 +54,10 @@ def train_masked_fno(
     raster: Raster,
     free: np.ndarray,
     *,
-    epochs: int,
-    centred: bool,
-) -> tuple[Predict, dict]:
-    """Train `neuraloperator`'s FNO on a `raster`, and return its `predict` and its settings.
+    epochs: int = 200,
+    centred: bool = False,
+) -> Predict:
+    """Train `neuraloperator`'s FNO on a `raster`, and return its `predict` function.
 
     It reads the standardised inputs `(n, m[, channels])`, the domain's mask and the coordinates. It
     predicts the outputs `(n, m)` at the `free` nodes. It has four layers of width 32, with 16 modes
@@ -139,7 +93,6 @@ def train_masked_fno(
 
     optimiser = torch.optim.AdamW(model.parameters(), lr=5e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs)
-    start = time.perf_counter()
     for _ in range(epochs):
         for rows in torch.randperm(len(x)).split(BATCH):
             loss = ((forward(x[rows]) - y[rows]).norm(dim=1) / y[rows].norm(dim=1)).mean()
@@ -147,13 +100,10 @@ def train_masked_fno(
             loss.backward()
             optimiser.step()
         schedule.step()
-    seconds = time.perf_counter() - start
     model.eval()
 
     def predict(new_inputs):
         with torch.no_grad():
             return torch.cat([forward(part) for part in images(new_inputs).split(BATCH)]).numpy()
 
-    training_error = relative_errors(predict(inputs), outputs).mean()
-    settings = {"grid": raster.shape, "epochs": epochs, "training_error": training_error}
-    return predict, settings | {"seconds": seconds}
+    return predict
