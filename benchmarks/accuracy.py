@@ -82,7 +82,8 @@ def run(arguments):
     commit = short_hash(arguments.commit)
     prefix = arguments.method, commit if arguments.method in FITS else ""
     recorded = {} if arguments.again else record.read(arguments.record)
-    names = [name for name in chosen_rows(arguments) if (*prefix, name) not in recorded]
+    done = {key for key, x in recorded.items() if key[0] in PEERS or record.is_complete(x)}
+    names = [name for name in chosen_rows(arguments) if (*prefix, name) not in done]
     files = {file for name in names for file in ROWS[name].files}
     given = sorted(files - set(simulations.SIMULATIONS))
     if missing := [f"{x}.npz" for x in given if not data_path(x, arguments).exists()]:

@@ -49,6 +49,11 @@ def store(path, results):
     unfinished.replace(path)
 
 
+def is_complete(result):
+    """Whether the runner measured it. Otherwise it holds only errors and coverages."""
+    return "seconds" in result or "failure" in result
+
+
 def compare(results, rows, old, new):
     """A report of `fit`'s change from commit `old` to `new`, over rows that both answer."""
     header = f"{'row':22}{old:>10}{new:>10}{'ratio':>7}"
@@ -57,7 +62,8 @@ def compare(results, rows, old, new):
     for row in rows:
         sides = {commit: results.get(("fit", commit, row), {}) for commit in (old, new)}
         a, b = sides[old], sides[new]
-        if "error" in a and "error" in b:
+        answered = {commit for commit, x in sides.items() if "error" in x and is_complete(x)}
+        if answered == {old, new}:
             pairs[row] = a, b
             lines.append(
                 f"{row:22}{a['error']:10.3g}{b['error']:10.3g}{b['error'] / a['error']:7.2f}"
@@ -69,7 +75,7 @@ def compare(results, rows, old, new):
             left_out += [
                 f"{row} is left out. At {commit}: {result.get('failure', 'not recorded')}"
                 for commit, result in sides.items()
-                if "error" not in result
+                if commit not in answered
             ]
     if not pairs:
         return "\n".join([*left_out, f"No row has an answer at both {old} and {new}."])

@@ -51,16 +51,19 @@ def test_a_table_tells_answers_from_failures_and_from_rows_not_recorded():
 
 def test_rows_without_two_answers_stay_out_of_a_comparison():
     old = {"a": answer(1.0), "b": answer(2.0), "c": answer(1.0, 500), "d": answer(1.0)}
+    old["e"] = {"error": 1.0, "coverage": 0.9}
     new = {"a": answer(2.0, 20), "b": answer(0.25, 80, 0.5), "c": {"failure": "Refused"}}
+    new["e"] = answer(9.0)
     results = {
         ("fit", k, row): x for k, own in (("old", old), ("new", new)) for row, x in own.items()
     }
-    report = record.compare(results, list("abcd"), "old", "new")
+    report = record.compare(results, list("abcde"), "old", "new")
     assert "Error ratio: geometric mean 0.500, worst 2.000 (a)" in report
     assert "Time ratio: geometric mean 4.000, worst 8.000 (b)" in report
     assert "old: 20 s in all" in report
     assert "new: 100 s in all; coverage 50.0% to 90.0%; outside 85% to 95%: b" in report
     assert "c is left out. At new: Refused" in report
+    assert "e is left out. At old: not recorded" in report
     assert "d is left out. At new: not recorded" in report
 
 
