@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpyro.distributions import transforms
 from numpyro.infer import SVI, Trace_ELBO
-from numpyro.infer.autoguide import AutoDelta, AutoNormal
+from numpyro.infer.autoguide import AutoDelta, AutoLaplaceApproximation, AutoNormal
 from problems import GRID, NEW, F, U, close, joint, kernel, model, smooth_pairs
 from scipy import optimize, special, stats
 
@@ -229,6 +229,19 @@ def test_svi_leads_to_a_posterior():
     params = point.get_params(point.init(jax.random.key(0), F, U))
     samples = ino.Posterior.from_svi(point, params, F, U).samples
     close(samples["noise"], params["noise_auto_loc"][None])
+
+
+@pytest.mark.slow
+def test_a_laplace_guide_gives_draws_with_the_posteriors_spread():
+    def with_mean(f, u):
+        loc = numpyro.sample("loc", dist.Normal())
+        numpyro.sample("u", ino.InfiniteNO(kernel(), f, GRID, noise=0.5, loc=loc), obs=u)
+
+    svi = SVI(with_mean, AutoLaplaceApproximation(with_mean), optax.adam(0.1), Trace_ELBO())
+    result = svi.run(jax.random.key(0), 200, F, U, progress_bar=False)
+    draws = ino.Posterior.from_svi(svi, result, F, U, num_samples=400).samples["loc"]
+    covariance = kernel().covariance(F, F, GRID).reshape(U.size, -1) + 0.25 * np.eye(U.size)
+    close(draws.std(), (1 + np.linalg.inv(covariance).sum()) ** -0.5, 0.12)
 
 
 def test_fit_trains_many_parameters_with_adam(monkeypatch):

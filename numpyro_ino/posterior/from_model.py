@@ -11,6 +11,7 @@ import pandas
 import xarray
 from numpyro import handlers
 from numpyro.infer import SVI, Predictive
+from numpyro.infer.autoguide import AutoLaplaceApproximation
 
 from numpyro_ino.checks import as_floats, check_count
 from numpyro_ino.compiling import jit
@@ -98,10 +99,17 @@ def svi_samples(
             "noise a floor, and run it again."
         )
     model = handlers.substitute(partial(svi.model, **svi.static_kwargs), dict(params))
-    guided = Predictive(
-        partial(svi.guide, **svi.static_kwargs), params=dict(params), num_samples=count
-    )
-    latent = to_numpy(guided(jax.random.key(seed), *args, **kwargs))
+    key = jax.random.key(seed)
+    if isinstance(svi.guide, AutoLaplaceApproximation):  # which, when called, gives only its mode
+        if not np.any(svi.guide.get_transform(dict(params)).scale_tril):
+            raise ValueError(
+                "The Laplace approximation has no covariance: SVI did not end at a mode. Run it "
+                "for more steps, or use the guide AutoMultivariateNormal."
+            )
+        latent = svi.guide.sample_posterior(key, dict(params), sample_shape=(count,))
+    else:
+        guide = partial(svi.guide, **svi.static_kwargs)
+        latent = Predictive(guide, params=dict(params), num_samples=count)(key, *args, **kwargs)
 
     def recorded(draw: dict[str, Any]) -> dict[str, Any]:
         run = handlers.substitute(handlers.seed(model, 0), draw)
@@ -112,7 +120,7 @@ def svi_samples(
             if hasattr(site["value"], "shape")  # a network's weights stay in the model
         }
 
-    samples = to_numpy(jit(jax.vmap(recorded, axis_size=count))(latent))
+    samples = to_numpy(jit(jax.vmap(recorded, axis_size=count))(to_numpy(latent)))
     if all(len(without_repeats(x)) == 1 for x in samples.values()):
         samples = {name: x[:1] for name, x in samples.items()}
     return model, samples
