@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -22,6 +23,11 @@ def as_floats(name: str, values: Any) -> Any:
     dtype = jnp.result_type(float)
     if not is_concrete(values):
         return jnp.asarray(values, dtype)
+    if isinstance(values, Mapping):
+        raise TypeError(
+            f"{name} is a {type(values).__name__}, but must be one array. Pick a variable; join "
+            "several as channels, as to_dataarray('channel') does; for scalars, use a DataFrame."
+        )
     if isinstance(values, list | tuple | np.ma.MaskedArray):
         values = jax.tree.map(_masked_to_nan, values)
     try:

@@ -54,7 +54,7 @@ def fitted():
 
 
 @pytest.mark.parametrize("where", [7, (7, 3), (slice(None), 2)], ids=["run", "value", "node"])
-@pytest.mark.parametrize("fill", [-99.9, -9999, 32767, 1e20, np.float32(9.96921e36)])
+@pytest.mark.parametrize("fill", [np.float32(-99.9), -9999, 32767, 1e20, np.float32(9.96921e36)])
 def test_a_fill_value_is_a_gap(fill, where):
     notes = []
     filled = dataset(u=changed(U[:N], where, fill), say=notes.append)
@@ -67,8 +67,27 @@ def test_a_fill_value_is_a_gap(fill, where):
 
 def test_a_fill_value_near_the_data_is_data():
     assert dataset(u=changed(9000 * U[:N], (7, 3), -9999)).observed.all()
-    sweep = np.geomspace(1e14, 1e20, N)
-    close(dataset(parameters=sweep).parameters[:, 0], sweep, 0)
+    for sweep in (
+        np.geomspace(1e14, 1e20, N),
+        np.resize([1e3, 1e4, 1e5], N),
+        np.r_[F[: N - 1, 0], 1e3],
+    ):
+        close(dataset(parameters=sweep).parameters[:, 0], sweep, 0)
+
+
+@pytest.mark.parametrize("level", [1e3, 1e4, 1e5, 1e6, 1e7, 32768, 65536])
+def test_round_numbers_are_no_fill_values(level):
+    f, u = (changed(x[:N] * level / 100, (slice(None), 0), level) for x in (F, U))
+    data = dataset(f, u, ino.Grid(12, boundary="open"))
+    close((data.inputs[..., 0], data.outputs[..., 0]), (f, u), 0)
+
+
+@pytest.mark.parametrize("fill", [-5555, -1e10, 1e15])
+def test_any_value_that_recurs_very_far_out_is_a_gap(fill, rng):
+    marked = rng.random((N, 12)) < 0.1
+    assert (dataset(u=changed(U[:N] / 2, marked, fill)).observed[..., 0] == ~marked).all()
+    constant = np.stack([U[:N], changed(np.ones((N, 12)), marked, -9999)], -1)
+    assert (dataset(u=constant).observed[..., 1] == ~marked).all()
 
 
 def test_update_and_predict_take_a_fill_value_as_a_gap(fitted):
@@ -91,9 +110,22 @@ def test_update_and_predict_take_a_fill_value_as_a_gap(fitted):
         {"f": changed(F[:N], 7, 3 * F[7]), "u": changed(U[:N], 7, 1e12 * U[7])},
         {"f": changed(F[:N], (7, 3), 3e7)},
         {"parameters": changed(F[:N, 0] + 300, 7, -999)},
-        {"u": changed(U[:N], slice(7, 20), 1e15 * U[7:20])},
+        {"u": changed(U[:N], slice(7, 20), 1e5 * U[7:20])},
+        {"u": changed(U[:N], slice(7, 20), 0)},
+        {"f": None, "u": changed(U[:N] + 3, slice(7, 20), 0), "parameters": np.arange(N)},
     ],
-    ids=["blank", "spike", "half", "both", "unstable", "input", "parameter", "many"],
+    ids=[
+        "blank",
+        "spike",
+        "half",
+        "both",
+        "unstable",
+        "input",
+        "parameter",
+        "many",
+        "blanks",
+        "sweep",
+    ],
 )
 def test_a_run_that_blew_up_or_is_blank_is_refused_by_number(data):
     with pytest.raises(ValueError, match=r"of runs? 7\b.*screen=False"):
@@ -126,6 +158,12 @@ def test_honest_extremes_pass(seed):
         dataset(None, u[:1] * sizes**2, parameters=sizes)
         dataset(f * moving, u * moving)
         dataset(None, np.outer(amplitudes, u[0]), parameters=amplitudes)
+        dataset(
+            None, np.outer(np.maximum(amplitudes - 0.1, 0) ** 0.5, u[0]), parameters=1 + amplitudes
+        )
+        dataset(
+            f * (1 + 1e4 * (amplitudes > 0.7))[:, None], u * (1 + 1e4 * (amplitudes > 0.7))[:, None]
+        )
         dataset(f, u * (1 + 100 * rare[:, None]), parameters=rare)
         dataset(f, np.maximum(u - rng.uniform(0, 3), 0))
         dataset(f, np.round(3 * u + rng.random()))
@@ -245,6 +283,13 @@ def test_a_wall_that_varies_a_little_gets_a_band(transform, rng, tmp_path):
     posterior.update(F[N:50], u[N:50])
     with pytest.raises(ValueError, match=r"new run 1 differ on the walls.*call fit"):
         posterior.update(F[N:50], changed(u[N:50], (1, 0), 3))
+
+
+def test_points_that_no_run_has_get_a_band_for_their_interpolated_mean():
+    (x,), unseen = WALLS.coordinates, np.isin(np.arange(12), (4, 5, 6))
+    f, u = F[:, :1] + 0 * x, (100 + F[:, :1]) * np.sin(np.pi * x) ** 3
+    posterior = fit(f[:N], np.where(unseen, np.nan, u[:N]), WALLS, prior="linear")
+    assert covered(posterior.predict(f[N:]), u[N:])[:, unseen].mean() > 0.85
 
 
 def test_a_boundary_that_the_data_contradict_is_corrected(rng):

@@ -12,7 +12,7 @@ from problems import close, smooth_pairs
 
 import numpyro_ino as ino
 from numpyro_ino.labels import Labels
-from numpyro_ino.labels.axes import matching_order, restored, stored
+from numpyro_ino.labels.axes import drawable, matching_order, restored, stored
 from numpyro_ino.preprocessing.training_data import TrainingData
 
 F, U, GRID = smooth_pairs(30)
@@ -112,6 +112,34 @@ def test_runs_that_cannot_be_paired_are_refused():
         read(groups=["a", "b"] * 14 + ["a", None])
 
 
+def test_levels_and_coordinates_that_are_no_index_label_too():
+    levels = pandas.MultiIndex.from_product([range(5), range(5)], names=["case", "seed"])
+    swapped = table(F[:25], levels).swaplevel().sort_index()
+    close(read(swapped, table(U[:25], levels)).pairs.inputs[..., 0], F[:25], 0)
+    coordinates = {"run": ("sample", RUNS), "lon": ("i", LONGITUDES)}
+    inputs, outputs = (xarray.DataArray(x, coordinates, ("sample", "i")) for x in (F, U))
+    close((data := read(inputs[::-1], outputs)).pairs.inputs[..., 0], F, 0)
+    rolled = inputs.assign_coords(lon=inputs.lon - 360).roll(i=3, roll_coords=True)
+    close(data.names.inputs.read("inputs", rolled, GRID).values, F, 0)
+
+
+def test_the_grids_points_in_another_order_are_refused_after_plain_arrays():
+    labelled = array(F, "x", GRID.coordinates[0])
+    close(Labels().read("inputs", labelled, GRID).values, F, 0)
+    with pytest.raises(ValueError, match="the grid's points in another order"):
+        Labels().read("inputs", labelled[:, ::-1], GRID)
+
+
+def test_arviz_gets_the_runs_labels_and_a_time_zone_is_saved(tmp_path):
+    days = pandas.date_range("2001-03-20", periods=12, tz="Europe/Paris")
+    inputs, outputs = (array(x, "time", days) for x in (F, U))
+    posterior = fit(inputs[:N], outputs[:N])
+    posterior.update(inputs[N:][::-1], outputs[N:][::-1]).save(tmp_path / "zoned.nc")
+    loaded = ino.load(tmp_path / "zoned.nc")
+    close(loaded.idata.observed_data["outputs"].sel(run=RUNS).values, U)
+    assert loaded.predict(inputs[:1]).to_xarray().indexes["time"].equals(days)
+
+
 def test_later_tables_are_aligned_and_their_labels_are_saved(from_tables, tmp_path):
     from_tables.save(tmp_path / "tables.nc")
     expected = from_tables.predict(F[N:], parameters=TABLE[N:].to_numpy())
@@ -136,6 +164,7 @@ def test_later_tables_are_aligned_and_their_labels_are_saved(from_tables, tmp_pa
         (F[:5].T, TABLE[:5], r"pass inputs\.T"),
         (F, TABLE.replace("tin", "lead"), r"'lead'.*categories \['steel', 'tin', 'zinc'\]"),
         (F, TABLE.T, r"Pass parameters\.T"),
+        (F, TABLE.assign(load=-9999), "run 0 hold the fill value -9999"),
     ],
 )
 def test_later_tables_that_differ_are_refused(from_tables, inputs, parameters, message):
@@ -254,6 +283,7 @@ def test_real_axes_form_a_grid_and_survive_a_file(labels):
     close(data.pairs.outputs[..., 0], U, 0)
     close(data.names.inputs.read("inputs", inputs[:, ::-1], data.grid).values, F, 0)
     assert restored(*stored(inputs.indexes["time"])).equals(inputs.indexes["time"])
+    assert drawable(inputs.time, "time").dtype.kind in "iufMm"
     finer = ino.Grid(23, data.grid.length, origin=data.grid.origin, boundary="open", points="both")
     assert len(data.names.outputs.moved(data.grid, finer).axes(finer, None)["time"]) == 23
 

@@ -25,7 +25,8 @@ class Gaussian:
         latent_variance: The process's variance.
         noise_variance: Before `domain.noise_factor`.
         predictive: The process's, stacked over channel sets; None unless asked for.
-        wall_variance: That of a further term at the fixed nodes, independent between them.
+        unlearnt_variance: That of a further term, independent between nodes. It is for the
+            nodes that densities leave out, and they ignore it.
         columns: `(*mean.shape, k)`. A further term is their sum with standard normal weights.
     """
 
@@ -35,14 +36,14 @@ class Gaussian:
     noise_variance: Array
     output_scale: Array
     predictive: PredictiveCovariance | None
-    wall_variance: Array | None = None
+    unlearnt_variance: Array | None = None
     columns: Array | None = None
 
     @property
     def variance(self) -> Array:
         total = self.latent_variance + self.noise_variance * self.domain.noise_factor[..., None]
         total = self.output_scale**2 * total
-        total += 0 if self.wall_variance is None else self.wall_variance
+        total += 0 if self.unlearnt_variance is None else self.unlearnt_variance
         total += 0 if self.columns is None else jnp.sum(self.columns**2, -1)
         return jnp.broadcast_to(total, self.mean.shape)
 
@@ -77,8 +78,8 @@ class Gaussian:
         event = self.mean.shape[1:]
         draws = self._by_channel(lambda each, *given: each.sample(*given), normals(event))
         draws = self.mean[..., None] + self.output_scale[..., None] * jnp.moveaxis(draws, 0, -2)
-        if self.wall_variance is not None:
-            draws += safe_sqrt(self.wall_variance)[..., None] * normals(event, 1)
+        if self.unlearnt_variance is not None:
+            draws += safe_sqrt(self.unlearnt_variance)[..., None] * normals(event, 1)
         if self.columns is not None:
             weights = normals(self.columns.shape[-1:], 2)
             draws += jnp.einsum("j...k,jks->j...s", self.columns, weights)
@@ -89,8 +90,8 @@ class Gaussian:
         functionals = self.output_scale[..., None] * jnp.moveaxis(matrix, 0, -1)
         covariance = self._by_channel(lambda each, *given: each.project(*given), functionals).sum(0)
         rows, count = matrix.reshape(len(matrix), -1), len(self.mean)
-        if self.wall_variance is not None:
-            walls = jnp.broadcast_to(self.wall_variance, self.mean.shape).reshape(count, 1, -1)
+        if self.unlearnt_variance is not None:
+            walls = jnp.broadcast_to(self.unlearnt_variance, self.mean.shape).reshape(count, 1, -1)
             covariance += (rows * walls) @ rows.T
         if self.columns is not None:
             seen = rows @ self.columns.reshape(count, rows.shape[1], -1)

@@ -215,7 +215,8 @@ class Grid(Domain):
         return sparse.csr_array(laplacian @ laplacian)
 
     def shape_hint(self, name: str, shape: tuple[int, ...]) -> str:
-        return "Give the grid one entry per axis of a function, in the same order."
+        other = " If they lie on another grid, pass it as input_grid=." * (name == "inputs")
+        return "Give the grid one entry per axis of a function, in the same order." + other
 
     def squared_gradient(self, functions: Array) -> Array:
         squares = jnp.zeros_like(functions)

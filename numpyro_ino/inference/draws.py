@@ -104,6 +104,18 @@ class Draws:
                     )
         return replace(self, dims={name: list(axes) for name, axes in dims.items()}, coords=labels)
 
+    def with_more_labels(self, dim: str | None, labels: Any) -> "Draws":
+        """With these further labels along the runs' dimension `dim`. Either may be None."""
+        if dim is None or labels is None or any(dim in axes for axes in self.dims.values()):
+            return self
+        dtype, added = _as_labels(labels)
+        before, values = self.coords.get(dim, (dtype, ()))
+        return (
+            replace(self, coords=self.coords | {dim: (dtype, values + added)})
+            if before == dtype
+            else self
+        )
+
     def labels(self, dim: Any, size: int) -> np.ndarray:
         """Those along an axis of this length; by default 0, 1, 2…"""
         dtype, values = self.coords.get(dim, ("", ()))

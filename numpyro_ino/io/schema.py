@@ -224,7 +224,7 @@ SCHEMA: dict[str, Row] = {
             "transform": "transform",
         },
         defaults={"transform": Transform()},
-        unsaved=("gaps", "wall_spread"),
+        unsaved=("gaps", "unlearnt_spread"),
     ),
     "Units": Row(
         StandardUnits,
@@ -240,7 +240,7 @@ SCHEMA: dict[str, Row] = {
             "stage": "stage",
             "predictions": "predictions",
             "transform": "transform",
-            "wall_spread": "wall_spread",
+            "unlearnt_spread": "unlearnt_spread",
         },
         defaults={
             "crosses": False,
@@ -248,7 +248,7 @@ SCHEMA: dict[str, Row] = {
             "gaps": None,
             "stage": None,
             "predictions": None,
-            "wall_spread": None,
+            "unlearnt_spread": None,
             "transform": Transform(),
         },
     ),

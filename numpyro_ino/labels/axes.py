@@ -10,7 +10,7 @@ import xarray
 from numpyro_ino.domains.coordinates import POSITION_TOLERANCE, unevenness
 
 _LONGITUDE_NAMES = r"(.*_)?x?lon(g|s|gitudes?)?(_.*)?"
-_SECONDS_PER_DAY, _DAYS_PER_YEAR = 86_400, 365.25
+_SECONDS_PER_DAY = 86_400
 # How the type of a stored date starts, before its calendar, if it is one of cftime's.
 _CFTIME = "cftime:"
 
@@ -111,13 +111,16 @@ def resampled(labels: pandas.Index, name: str, old: np.ndarray, new: np.ndarray)
 
 
 def drawable(labels: Any, name: str) -> pandas.Index:
-    """An axis's labels for a plot: longitudes do not wrap round, and cftime's dates are years."""
+    """An axis's labels for a plot: ordinary local dates, or longitudes that do not wrap round."""
     index = as_index(labels)
     if isinstance(index, xarray.CFTimeIndex):
-        start = index[0].year + (index[0].dayofyr - 1) / _DAYS_PER_YEAR
-        return pandas.Index(
-            start + (index.asi8 - index.asi8[0]) / 1e6 / _SECONDS_PER_DAY / _DAYS_PER_YEAR
-        )
+        months = np.array(12 * (index.year - 1970) + index.month - 1, "datetime64[M]")
+        lengths = ((months + 1).astype("datetime64[D]") - months).astype(int)
+        seconds = (index.day - 1) * _SECONDS_PER_DAY + 3600 * index.hour + 60 * index.minute
+        squeezed = (seconds + index.second) * np.minimum(lengths / index.days_in_month, 1)
+        return pandas.Index(months + squeezed.astype("timedelta64[s]"))
+    if isinstance(index, pandas.DatetimeIndex):
+        return index.tz_localize(None)
     wraps = index.dtype.kind in "iuf" and is_longitude(labels, name)
     return pandas.Index(np.unwrap(index, period=360)) if wraps else index
 

@@ -62,12 +62,15 @@ class Labels:
             others = set(dims) - set(space)
             first, *channel = sorted(others, key=lambda d: (d not in shared, dims.index(d)))
             dims = (first, *space, *channel)
-        run, own, known = dims[0], dims[1:], functions.indexes
+        run, own = dims[0], dims[1:]
+        known = {dim: labels_along(functions, dim) for dim in own}
         orders = tuple(
-            _grid_order(functions[dim], dim, grid) if dim in known else ()
+            _grid_order(functions[x.name or dim], str(x.name or dim), grid)
+            if (x := known[dim]) is not None
+            else ()
             for dim in own[: grid.ndim]
         )
-        coordinates, dtypes = _stored([known.get(dim) for dim in own])
+        coordinates, dtypes = _stored(list(known.values()))
         return cls(run, own, coordinates, dtypes, functions.name and str(functions.name), orders)
 
     @classmethod
@@ -160,6 +163,9 @@ class Labels:
             several = array.ndim == len(self.dims) + 1
         else:
             several = array.ndim > 0 and array.shape[1 : domain.ndim + 1] == domain.shape
+        for k, points in enumerate(domain.axis_coordinates):
+            if not (self.dims and self.coordinates[k]) and k + several < array.ndim:
+                _check_not_rearranged(name, labels[k + several], points)
         return Runs(array, labels[0] if several else None)
 
     def read_broadcast(self, name: str, values: Any, domain: Domain) -> Runs:
@@ -207,8 +213,9 @@ class Labels:
         if (given := labels[axis]) is None or not self.coordinates[k]:
             return None
         dim, wanted = self.dims[k], self._index(k)
-        source = values[values.dims[axis]] if isinstance(values, xarray.DataArray) else given
-        order = axes.matching_order(given, wanted, axes.is_longitude(source, dim))
+        source = getattr(values, "coords", {}).get(given.name, given)
+        longitude = any(axes.is_longitude(source, str(x)) for x in (dim, given.name))
+        order = axes.matching_order(given, wanted, longitude)
         if order is not None or is_default(given) or (self.table and is_default(wanted)):
             return order
         remedy = "Give the same ones, in any order; for other points, pass their grid too."
@@ -232,6 +239,17 @@ def dimension_names(values: Any) -> tuple[str, ...]:
 
 def _is_labelled(values: Any) -> bool:
     return isinstance(values, pandas.DataFrame | pandas.Series) or bool(dimension_names(values))
+
+
+def _check_not_rearranged(name: str, given: pandas.Index | None, points: np.ndarray) -> None:
+    """After training on plain arrays, nothing says whether those had the grid's order too."""
+    order = None if given is None else axes.matching_order(given, points)
+    if order is not None and np.any(np.diff(order) != 1):
+        raise ValueError(
+            f"{name} has the grid's points in another order, {axes.preview(given)}, and the "
+            "training data had no labels. To read it by label, sort it. If the training data "
+            "had this order too, pass a plain array."
+        )
 
 
 def _stored(indexes: list[pandas.Index | None]) -> tuple[tuple[tuple, ...], tuple[str, ...]]:

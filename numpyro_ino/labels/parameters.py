@@ -101,7 +101,8 @@ def _in_order(
     table: pandas.DataFrame, names: tuple[str, ...], one_column: bool
 ) -> pandas.DataFrame:
     """A table with its columns in the training order. Without `names` that is 0, 1, 2 and so on."""
-    if one_column or (is_default(table.columns) and not set(names) & {"0"}):
+    unnamed = one_column and not (len(names) == 1 and isinstance(table.columns[0], str))
+    if unnamed or (is_default(table.columns) and not set(names) & {"0"}):
         return table
     order = matching_order(table.columns, names or range(table.shape[1]))
     if order is None and names:
@@ -124,7 +125,7 @@ def _categories(column: pandas.Series) -> tuple[str, ...]:
         )
     if not declared and pandas.to_numeric(known, errors="coerce").notna().any():
         return ()
-    levels = tuple(sorted(set(map(str, known))))
+    levels = tuple(sorted(set(map(_category, known))))
     if len(levels) == len(column) > 1:
         raise ValueError(
             f"The column {column.name!r} of parameters is text that differs in every run: "
@@ -132,6 +133,11 @@ def _categories(column: pandas.Series) -> tuple[str, ...]:
             f"{column.name!r}). If it holds numbers, convert it."
         )
     return levels
+
+
+def _category(value: object) -> str:
+    """A category's name, which is the same for 4 and 4.0."""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
 def _encoded(column: pandas.Series, levels: tuple[str, ...]) -> np.ndarray:
@@ -143,7 +149,7 @@ def _encoded(column: pandas.Series, levels: tuple[str, ...]) -> np.ndarray:
             "complete: fill it in, or leave that run out."
         )
     if levels:
-        indicators = np.array([[str(x) == level for level in levels] for x in column], float)
+        indicators = np.array([[_category(x) == level for level in levels] for x in column], float)
         if (new := ~indicators.any(1)).any():
             raise ValueError(
                 f"{name} holds {column[new].iloc[0]!r}, but the surrogate was fitted with the "

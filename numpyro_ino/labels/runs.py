@@ -6,7 +6,7 @@ import numpy as np
 import pandas
 import xarray
 
-from numpyro_ino.labels.axes import as_numbers, preview
+from numpyro_ino.labels.axes import as_index, as_numbers, preview
 
 
 class Runs(NamedTuple):
@@ -55,10 +55,13 @@ def paired(**arguments: Runs) -> tuple[dict[str, Any], pandas.Index | None]:
 
 
 def labels_along(values: xarray.DataArray, dim: Any) -> pandas.Index | None:
-    """The labels along a dimension, if it has any. A name that xarray made up is dropped."""
-    if dim not in values.indexes:
-        return None
-    return values.indexes[dim].set_names([None]) if dim == "dim_0" else values.indexes[dim]
+    """The labels along a dimension: its index, or else its only coordinate that tells all apart."""
+    if dim in values.indexes:  # A name that xarray made up is dropped.
+        index = values.indexes[dim]
+        return index.set_names([None]) if dim == "dim_0" and index.nlevels == 1 else index
+    own = [as_index(x.values).rename(k) for k, x in values.coords.items() if x.dims == (dim,)]
+    distinct = [x for x in own if x.is_unique]
+    return distinct[0] if len(distinct) == 1 else None
 
 
 def is_default(labels: Any) -> bool:
@@ -71,7 +74,11 @@ def _order(
     given: pandas.Index | None, wanted: pandas.Index | None, name: str, other: str
 ) -> np.ndarray | None:
     """Where each of the runs `wanted` stands among those `given`; None if they are in order."""
-    if given is None or wanted is None or given.equals(wanted):
+    if given is None or wanted is None:
+        return None
+    if given.nlevels > 1 and None not in given.names and set(given.names) == set(wanted.names):
+        given = given.reorder_levels(wanted.names)
+    if given.equals(wanted):
         return None
     if is_default(given) or is_default(wanted):
         names = (name, other) if is_default(given) else (other, name)
@@ -116,6 +123,6 @@ def _check_beside_default(
     raise ValueError(
         f"{name} has pandas's default index, while the runs of {other} are labelled "
         f"{preview(labels)}, as after sorting or dropping rows. They could be paired by label or "
-        f"by position. For labels, name the index: {name}.rename_axis('run'). For position, pass "
-        f"{name}.to_numpy()."
+        f"by position. For labels, name the default index, with .rename_axis('run'). For "
+        "position, pass plain arrays."
     )

@@ -12,6 +12,7 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.labels.runs import Runs, paired
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
+from numpyro_ino.preprocessing.failed_runs import KEEP_THEM
 from numpyro_ino.preprocessing.few_runs import for_few_examples
 from numpyro_ino.preprocessing.fill_values import fill_values_far_from, holds
 from numpyro_ino.preprocessing.units import Units, as_parameters
@@ -26,26 +27,31 @@ class TrainingInputs:
 
     Attributes:
         examples: Some training functions, where the layers read them; None if there are none.
-        fill_values: Those that lie far from all the training functions, by channel.
-        width: The number of scalars in a run, counting each category as one.
+        fill_values, scalar_fill_values: Those that lie far from all the training functions, and
+            from all their scalars: `(fill values, channels or scalars)`.
         count: The number of training runs.
     """
 
     units: Units
     examples: np.ndarray | None
     fill_values: np.ndarray
-    width: int
+    scalar_fill_values: np.ndarray
     count: int
 
     @classmethod
     def of(cls, units: Units, standard: np.ndarray) -> "TrainingInputs":
         """From the process's inputs."""
         functions, scalars = units.restore_inputs(standard)
-        width = 0 if scalars is None else scalars.shape[-1]
-        if functions is None:
-            return cls(units, None, np.zeros(0), width, len(standard))
-        examples = functions[evenly(len(functions), _EXAMPLES)]
-        return cls(units, examples, fill_values_far_from(functions), width, len(standard))
+        fills = [
+            np.zeros((0, 0)) if x is None else fill_values_far_from(x) for x in (functions, scalars)
+        ]
+        examples = None if functions is None else functions[evenly(len(functions), _EXAMPLES)]
+        return cls(units, examples, fills[0], fills[1], len(standard))
+
+    @property
+    def width(self) -> int:
+        """The number of scalars in a run, counting each category as one."""
+        return self.scalar_fill_values.shape[1]
 
     @property
     def example_count(self) -> int:
@@ -120,6 +126,8 @@ class NewRuns:
             count = None if functions is None else len(functions)
             scalars, alone = as_parameters(values["parameters"], count, training.width)
             single = alone if functions is None else single
+            if screen and is_concrete(scalars):
+                _check_no_fill_value(np.asarray(scalars), training.scalar_fill_values)
         return cls(training, functions, scalars, domain, single, runs, gaps)
 
     @property
@@ -172,3 +180,11 @@ class NewRuns:
             missed = self.domain.interpolate(missed.reshape(-1, *given.shape[1:]), self.read_on)
             errors = errors + to_numpy(missed).reshape(errors.shape)
         return for_few_examples(len(examples), self.training.count) * errors
+
+
+def _check_no_fill_value(scalars: np.ndarray, fill_values: np.ndarray) -> None:
+    if (found := holds(scalars, fill_values)).any():
+        raise ValueError(
+            f"The parameters of run {found.any(1).argmax()} hold the fill value "
+            f"{scalars[found][0]:g}. Correct it, or leave that run out. {KEEP_THEM}"
+        )

@@ -78,7 +78,7 @@ class OtherPoints(Pytree):
         if shape is not None:
             white = self._noise_share(gaussian, noise) * own + _WHITE_SHARE * error + given
             result = self._correlated(replace(shape, mean=mean), white, variance * ~fixed)
-        return replace(result, columns=columns, wall_variance=variance * fixed)
+        return replace(result, columns=columns, unlearnt_variance=variance * fixed)
 
     def _correlated(self, shape: Gaussian, white: Array, variance: Array) -> Gaussian:
         """`shape`'s correlation, or the held-out errors', with this `variance` and `white` part."""

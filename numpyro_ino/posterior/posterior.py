@@ -260,7 +260,7 @@ class Posterior:
         units = self._units
         units.check_arguments(inputs, parameters, loc)
         grid = units.requested(grid)
-        self.grid.check_same_domain(domain := grid or self.grid)
+        self.grid.check_same_domain(domain := self.grid if grid is None else grid)
         runs = NewRuns.of(
             self._training_inputs, inputs, parameters, grid, input_grid, screen=screen
         )
@@ -300,7 +300,7 @@ class Posterior:
             ones. Above 2, `predict` and `rollout` warn that the bands cannot be trusted.
         """
         grid = self._units.requested(grid)
-        runs = NewRuns.of(self._training_inputs, inputs, parameters, grid, input_grid)
+        runs = NewRuns.of(self._training_inputs, inputs, parameters, grid, input_grid, screen=False)
         distances = self._input_range.distance(np.asarray(self._standard_inputs(runs)))
         return distances[0] if runs.single else distances
 
@@ -392,7 +392,8 @@ class Posterior:
             added = ensemble.outputs.shape[1] - len(groups)
             groups = np.concatenate([groups, groups.max() + 1 + np.arange(added)])
         updated = replace(self, _ensemble=to_numpy(ensemble), _partners=partners, _groups=groups)
-        return replace(updated, notes=tuple(notes), _prior_draws=None, _growing=True)
+        draws = self._draws.with_more_labels(labels.run, runs.labels)
+        return replace(updated, notes=tuple(notes), _draws=draws, _prior_draws=None, _growing=True)
 
     def thin(self, count: int) -> "Posterior":
         """A posterior of `count` evenly spaced draws, all of which its predictions mix over."""
@@ -504,7 +505,7 @@ class Posterior:
         calibration = calibration and calibration.on(self.grid, nodes)
         return replace(
             query,
-            to_user=ToUser(outputs, calibration, units.wall_spread),
+            to_user=ToUser(outputs, calibration, units.unlearnt_spread),
             columns=output_spread(runs, predictor, units),
             single=runs.single,
         )

@@ -85,7 +85,7 @@ def roll_out(
     tiles, tile = split_evenly(each, min(_TILE_BYTES // size, 256))
     index = (np.arange(tiles * tile) % len(states)).reshape(tiles, tile)
     starts = jax.tree.map(lambda x: x[index], (states, parameters))
-    to_user = ToUser(units.outputs, calibration, units.wall_spread)
+    to_user = ToUser(units.outputs, calibration, units.unlearnt_spread)
     options = draws, steps, include_noise, bool((scale > 1).any())
     paths = to_numpy(
         _paths(ensemble, units, to_user, (*starts, index), errors, key, scale, *options)
@@ -177,9 +177,9 @@ def _paths(
             gaussian = to_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
             deviation = gaussian.output_scale * deviation * moving
             centre = mean_step(states, parameters) if widened else gaussian.mean
-            if to_user.wall_spread is not None:
-                on_walls = jax.random.normal(jax.random.fold_in(key, 1), states.shape)
-                centre += to_user.wall_spread * on_walls
+            if to_user.unlearnt_spread is not None:
+                unlearnt = jax.random.normal(jax.random.fold_in(key, 1), states.shape)
+                centre += to_user.unlearnt_spread * unlearnt
             states = units.transform(centre + scale * deviation)
             guides = units.transform(gaussian.mean + deviation) if widened else states
             return (paths, guides, states), states

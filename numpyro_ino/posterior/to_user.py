@@ -20,16 +20,16 @@ class ToUser(Pytree):
     """Maps the `Gaussian` that the process predicts to the one that the user sees.
 
     Attributes:
-        wall_spread: The standard deviation at the fixed nodes; None if it is 0.
+        unlearnt_spread: As in `Units`.
     """
 
     outputs: Affine
     calibration: Calibration | None
-    wall_spread: Array | None = None
+    unlearnt_spread: Array | None = None
 
     def __call__(self, gaussian: Gaussian) -> Gaussian:
-        walls = None if self.wall_spread is None else self.wall_spread**2
-        return replace(self._restore(gaussian), wall_variance=walls)
+        walls = None if self.unlearnt_spread is None else self.unlearnt_spread**2
+        return replace(self._restore(gaussian), unlearnt_variance=walls)
 
     def _restore(self, gaussian: Gaussian) -> Gaussian:
         domain, calibration = gaussian.domain, self.calibration

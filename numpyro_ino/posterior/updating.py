@@ -65,7 +65,7 @@ def check_still_constant(outputs: np.ndarray, ensemble: Ensemble, units: Units) 
             f"{run} differs. An update infers nothing again, so call fit with all the runs."
         )
     if domain.fixed.any():
-        spread = 0 if units.wall_spread is None else units.wall_spread
+        spread = 0 if units.unlearnt_spread is None else units.unlearnt_spread
         spread = spread * np.exp(units.transform.log_slope(0 * standard[:1]))
         allowed = rounding**2 + _FURTHEST**2 * np.mean(spread[:, domain.fixed] ** 2, 1)
         if (moved := squares[:, domain.fixed].mean(1) > allowed).any():

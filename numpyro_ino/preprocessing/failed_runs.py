@@ -10,20 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas
+from scipy.stats import rankdata
 
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.labels.axes import preview
-from numpyro_ino.preprocessing.fill_values import find_fill_values
+from numpyro_ino.preprocessing.fill_values import find_fill_values, find_sentinels
 
 # A run is wild if it lies this many times further from the median run than any ordinary one does.
 _WILD_RATIO = 30
-# Fewer runs than this do not show what is ordinary, and only a far wilder run is refused.
-_FEWEST_RUNS, _BLOWN_UP_RATIO = 5, 1e6
+# Among fewer runs than this, or if wild runs are not rare, it takes this ratio.
+_FEWEST_RUNS, _BLOWN_UP_RATIO = 5, 1000
 # An honest output may grow as this power of its input, or the input as that of its output.
-_STEEPEST_POWER = 4
-# What more than this share of the runs do is ordinary.
+_STEEPEST_POWER, _MOST_EXCUSED = 4, 1e6
+# What at most this share of the runs do is rare.
 _RARE = 0.2
 
 KEEP_THEM = "If the values are real, pass screen=False."
@@ -45,7 +46,12 @@ def without_fill_values(
     Args:
         known: Earlier functions, whose values are all real.
     """
-    if not (found := find_fill_values(functions, known)).any():
+    found = find_fill_values(functions, known)
+    rest = np.where(found, np.nan, functions)
+    # A huge positive input may be meant, as a rigid material's stiffness is.
+    signs = (-1, 1) if name == "outputs" else (-1,)
+    found |= find_sentinels(rest if known is None else np.r_[rest, known], signs)[: len(rest)]
+    if not found.any():
         return functions
     runs = np.flatnonzero(found.reshape(len(found), -1).any(1))
     say(
@@ -75,8 +81,8 @@ def check_runs(
     for side, failed, reason in failures:
         if (runs := np.flatnonzero(failed[first:])).size:
             raise ValueError(
-                f"The {side} of {named(runs)} {reason}, as a failed run's do. Leave such runs out, "
-                f"or mark them missing, as in outputs[{runs[0]}] = np.nan. {KEEP_THEM}"
+                f"The {side} of {named(runs)} {reason}, as a failed run's do. {KEEP_THEM} If not, "
+                f"leave such runs out, or mark them missing, as in outputs[{runs[0]}] = np.nan."
             )
     if len(zeros) >= _FEWEST_RUNS and (runs := np.flatnonzero(zeros[first:])).size:
         warn(
@@ -96,12 +102,11 @@ def _failures(pairs: Pairs, domain: Domain) -> Iterator[tuple[str, np.ndarray, s
     at_rest = _at_rest(inputs)
     for values in outputs:
         flat = _flat(values)
-        idle = at_rest | _switched_off(parameters, flat)
+        idle = at_rest | _switched_off(parameters, flat) | _approached(parameters, values, flat)
         yield "outputs", flat & ~idle, "are one value throughout, unlike any other run's"
         yield "outputs", _wild(values, inputs + parameters), wild
-    for side, channels in ("inputs", inputs), ("parameters", parameters):
-        for values in channels:
-            yield side, _wild(values, outputs), wild
+    for values in inputs:
+        yield "inputs", _wild(values, outputs), wild
 
 
 def _channels(values: np.ndarray | None, kept: np.ndarray) -> list[np.ndarray]:
@@ -141,19 +146,19 @@ def _wild(values: np.ndarray, other_side: list[np.ndarray]) -> np.ndarray:
     real = ranked[:-1] > 1e-9 * np.nanmedian(np.nanmax(np.abs(values), 1))
     if not (gaps := np.flatnonzero((ranked[1:] > ratio * ranked[:-1]) & real)).size:
         return np.zeros(len(values), bool)
-    excess = np.ones(len(values))
+    excess, ordinary = np.ones(len(values)), deviations <= ranked[gaps[0]]
     for other in map(_deviations, other_side):
-        excess = np.fmax(excess, other / np.quantile(other, 1 - _RARE))
-    allowed = np.minimum(_WILD_RATIO * excess**_STEEPEST_POWER, _BLOWN_UP_RATIO)
+        excess = np.fmax(excess, other / np.quantile(other[ordinary], 1 - _RARE))
+    allowed = np.minimum(_WILD_RATIO * excess**_STEEPEST_POWER, _MOST_EXCUSED)
     return deviations > allowed * ranked[gaps[0]]
 
 
 def _flat(values: np.ndarray) -> np.ndarray:
-    """Rare runs that are constant in space, at a level at which the others do not linger."""
+    """A minority of runs that are constant in space, at a level where the others do not linger."""
     ranges = np.nanmax(values, 1) - np.nanmin(values, 1)
     flat = (ranges == 0) & (np.isfinite(values).sum(1) > 3)
     others = ranges[ranges > 0]
-    if not 0 < flat.sum() <= max(_RARE * len(values), 1) or len(others) < _FEWEST_RUNS - 1:
+    if not 0 < flat.sum() < len(others) or len(others) < _FEWEST_RUNS - 1:
         return np.zeros(len(values), bool)
     lingers = np.isin(values[~flat], np.nanmax(values[flat], 1)).mean() > _RARE
     return flat & (not lingers) & (others.min() > 1e-4 * np.median(others))
@@ -175,6 +180,18 @@ def _switched_off(parameters: list[np.ndarray], flat: np.ndarray) -> np.ndarray:
     """Runs in which a parameter, such as an amplitude, is 0, if all such runs are `flat`."""
     zeros = [values[:, 0] == 0 for values in parameters]
     return np.any([np.zeros_like(flat), *(x for x in zeros if flat[x].all())], axis=0)
+
+
+def _approached(parameters: list[np.ndarray], values: np.ndarray, flat: np.ndarray) -> np.ndarray:
+    """`flat` runs beyond a threshold: the run with the nearest parameters is nearly flat too."""
+    approached, others = np.zeros_like(flat), ~flat & np.isfinite(values).any(1)
+    if parameters and flat.any():
+        ranks = rankdata(np.hstack(parameters), axis=0, nan_policy="omit")
+        for run in np.flatnonzero(flat):
+            sizes = np.nanmax(np.abs(values[others] - np.nanmax(values[run])), 1)
+            nearest = sizes[np.linalg.norm(ranks[others] - ranks[run], axis=1).argmin()]
+            approached[run] = nearest <= min(np.quantile(sizes, _RARE), np.median(sizes) / 2)
+    return approached
 
 
 def _dropped(channel: np.ndarray, domain: Domain) -> np.ndarray:

@@ -59,6 +59,19 @@ def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Domain) -> 
     )
 
 
+def refilling_error(filled: np.ndarray, gaps: np.ndarray, grid: Domain) -> np.ndarray:
+    """How `filled` functions change in their shared `gaps` if those are filled from further out.
+
+    That exceeds the error of the first filling. `gaps` is `(1, *grid.shape, channels)`.
+    """
+    neighbours = (grid.bending_energy() < 0) @ gaps.reshape(grid.size, -1)
+    known = ~(gaps | neighbours.reshape(gaps.shape)) | grid.fixed[..., None]
+    known = np.broadcast_to(
+        np.where(known.any(tuple(range(grid.ndim + 1))), known, ~gaps), filled.shape
+    )
+    return (interpolate_gaps(filled * known, known, grid) - filled) * gaps
+
+
 def regular_energy(grid: Domain) -> sparse.csr_array:
     """The bending energy, with enough on its diagonal to fill a part that has no value at all."""
     return sparse.csr_array(grid.bending_energy() + 1e-10 * sparse.eye_array(grid.size))

@@ -45,8 +45,9 @@ class Units(Pytree):
         input_domain, crosses: The fields of `source`.
         transform: What follows `outputs` on the way to the user.
         gaps: How to complete the input functions; None if they must be complete.
-        wall_spread: How much the outputs at the fixed nodes differ between runs, as a standard
-            deviation before `transform`, `(1, *domain.shape, channels)`; None if they do not.
+        unlearnt_spread: The standard deviation, before `transform`, of what the process cannot
+            learn at fixed nodes and at those that no run has: `(1, *domain.shape, channels)`, or
+            None for none.
     """
 
     outputs: Affine
@@ -56,7 +57,7 @@ class Units(Pytree):
     names: Names = eqx.field(static=True)
     transform: Transform = eqx.field(default=Transform(), kw_only=True)
     gaps: InputGaps | None = eqx.field(default=None, kw_only=True)
-    wall_spread: Any = eqx.field(default=None, kw_only=True)
+    unlearnt_spread: Any = eqx.field(default=None, kw_only=True)
 
     @property
     def source(self) -> InputDomain:

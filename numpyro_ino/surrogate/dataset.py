@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas
 
 from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.action import Action, first_points_on_walls
@@ -50,6 +51,7 @@ class Dataset:
         outputs: With their gaps interpolated. `observed` is false at those.
         noise: The known standard deviation, with the outputs' axes.
         groups: `(n,)`, labels from 0 of functions that are held out together.
+        run_labels: The user's own for the runs that were kept, if there are any.
         symmetries: Those that the operator is taken to have.
         logarithmic: Whether the process models the outputs' logarithm.
     """
@@ -65,6 +67,7 @@ class Dataset:
     input_gaps: InputGaps | None
     out_channels: int | None
     names: Names
+    run_labels: pandas.Index | None
     symmetries: tuple[Symmetry, ...] = ()
     logarithmic: bool = False
     earlier: Earlier | None = None
@@ -118,6 +121,7 @@ class Dataset:
             input_gaps,
             given.out_channels,
             given.names,
+            None if given.labels is None else given.labels[kept],
         )
 
     @property

@@ -160,7 +160,7 @@ def fit(
     )
     posterior = Posterior(
         main.sample.ensemble,
-        main.sample.draws,
+        main.sample.draws.with_more_labels(data.names.outputs.run, data.run_labels),
         main.used,
         SITE,
         main.sample.method,

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_ino.distributions.transforms import Affine
+from numpyro_ino.preprocessing.gaps import refilling_error
+from numpyro_ino.preprocessing.input_gaps import mask_on
 from numpyro_ino.preprocessing.similarity import varying_channels
 from numpyro_ino.preprocessing.units import StandardUnits
 from numpyro_ino.surrogate.dataset import Dataset
@@ -73,8 +75,24 @@ def standard_units(data: Dataset, per_point: PerPoint) -> StandardUnits:
         predictions,
         transform=data.transform,
         gaps=data.input_gaps,
-        wall_spread=data.wall_spread,
+        unlearnt_spread=_unlearnt_spread(data, outputs),
     )
+
+
+def _unlearnt_spread(data: Dataset, outputs: Affine) -> np.ndarray | None:
+    """The walls' spread; and at nodes that no run has, how far off the filled-in `outputs` are."""
+    unseen = ~data.observed.any(0, keepdims=True) & data.grid.free[..., None]
+    if (
+        data.input_gaps is not None
+        and data.input_gaps.inside is not None
+        and not data.source.crosses
+    ):
+        unseen &= mask_on(data.input_gaps.inside, data.source.given, data.grid)[..., None]
+    if not unseen.any():
+        return data.wall_spread
+    maps = np.concatenate([x * np.ones(unseen.shape) for x in (outputs.offset, outputs.scale)])
+    errors = np.linalg.norm(refilling_error(maps, unseen, data.grid), axis=0, keepdims=True)
+    return errors if data.wall_spread is None else errors + data.wall_spread
 
 
 def _affine(
