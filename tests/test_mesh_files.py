@@ -234,3 +234,49 @@ def test_a_thin_twisted_shell_in_any_order(read):
     mesh = read(points[order], [("hexahedron", order.argsort()[cells])], fixed="boundary")
     assert_array_equal(mesh.fixed, on_walls(box[order]))
     assert_allclose(mesh.volume, 2e-4)
+
+
+@pytest.mark.parametrize("precision", [np.float32, float])
+def test_blocks_in_text_of_six_digits_are_joined(read, precision):
+    (a, left), (b, right) = boxes(X, X), boxes(X + 1, np.linspace(0, 1, 9))
+    exact = np.r_[a, b] @ [[0.8, 0.6], [-0.6, 0.8]] * 1.2345678 + 1
+    points = np.vectorize(lambda x: precision(f"{x:g}"))(exact).astype(precision)
+    mesh = read(points, [("quad", np.r_[left, right + len(a)])], fixed="boundary")
+    assert_array_equal(mesh.fixed, on_walls(np.r_[a, b][mesh.file_nodes]))
+
+
+def test_abaqus_blocks_and_sets_add_up_and_parts_are_refused(tmp_path):
+    def read_back(text, fixed=None):
+        (path := tmp_path / "job.inp").write_text(text.replace("|", "\n") + "\n")
+        return ino.Mesh.from_file(path, fixed=fixed, drop_unused=True)
+
+    square = "*Node|1,0,0|2,1,0|*Node|3,1,1|4,0,1|*Element, type=S4|1,1,2,3,4|"
+    job = f"{square}*Node|9,5,5,0|*Nset, nset=a|1|*Nset, nset=a|3|*Nset, nset=b|2|*Nset, nset=b|a"
+    assert_array_equal(read_back(job, "a").fixed, [1, 0, 1, 0])
+    with pytest.raises(ValueError, match="no group or set 'b'"):
+        read_back(job, "b")
+    for parts in (square * 2, square + "*Instance, name=a|*Instance, name=b"):
+        with pytest.raises(ValueError, match="several parts"):
+            read_back(parts)
+
+
+def test_xdmf_with_times_and_tags_is_read_and_blocks_are_refused(tmp_path):
+    def item(kind, shape, values):
+        return f'<DataItem Format="XML" DataType="{kind}" Dimensions="{shape}">{values}</DataItem>'
+
+    def read_back(grids):
+        (path := tmp_path / "a.xmf").write_text(f"<Xdmf><Domain>{grids}</Domain></Xdmf>")
+        return ino.Mesh.from_file(path)
+
+    cells = f'<Topology TopologyType="Triangle">{item("Int", "1 3", "0 1 2")}</Topology>'
+    points = f"<Geometry>{item('Float', '3 3', '0 0 0 1 0 0 0 1 0')}</Geometry>"
+    grid = f'<Grid><Time Value="0"/>{cells}{points}</Grid>'
+    series, moved = (
+        f'<Grid CollectionType="Temporal">{grid * 2}</Grid>',
+        grid.replace("0 1 0<", "0 2 0<"),
+    )
+    for grids in (grid, series * 2, f"{grid}<Grid>{cells}</Grid>"):
+        assert_allclose(read_back(grids).volume, 0.5)
+    for grids in (grid + moved, f"<Grid>{grid * 2}</Grid>"):
+        with pytest.raises(ValueError, match="several meshes"):
+            read_back(grids)

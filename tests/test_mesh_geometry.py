@@ -197,3 +197,15 @@ def test_a_saved_cloud_keeps_the_rules_that_it_was_fitted_under():
     for cloud in (old, new):
         assert decode(encode(cloud, "grid", arrays := {}), arrays) == cloud
         assert pickle.loads(pickle.dumps(cloud)) == cloud
+
+
+def test_the_tip_of_a_sliver_does_not_hang_on_the_cell_beyond():
+    points = [(0, 0), (1, 0), (0.5, 1), (0.5, -1e-7)]
+    assert len(ino.Mesh(points, [(0, 1, 2), (0, 3, 1)]).cells) == 2
+
+
+def test_a_cloud_whose_axes_have_wildly_different_units_is_refused():
+    points = simplices(L(0, 86400, 5), L(0, 0.01, 4))[0]
+    with pytest.raises(ValueError, match="Rescale"):
+        ino.Mesh(points)
+    assert ino.Mesh(points / np.ptp(points, axis=0)).volume == pytest.approx(1)

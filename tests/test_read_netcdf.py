@@ -96,6 +96,8 @@ INVALID = [
     ),
     ("i2", [-1, 0, 3], {"valid_min": np.int16(0), "scale_factor": -2.0}, [NAN, 0, -6]),
     ("i1", [1, -56, -3], {"_Unsigned": "true", "valid_range": np.int8([0, -6])}, [1, 200, NAN]),
+    ("i2", [-1, 0, 10, 11], {"valid_range": "0, 10"}, [NAN, 0, 10, NAN]),
+    ("f4", [-1, 0, 10, 11], {"valid_max": "1e1f", "valid_min": "none"}, [-1, 0, 10, NAN]),
     ("i1", [1, -56, -3], {"_Unsigned": "true", "valid_max": np.int16(250)}, [1, 200, NAN]),
     ("i2", [-2, -32767], {"_Unsigned": "true", **PACKED}, [32867, NAN]),
     ("i2", [2, -32767, -32768], PACKED, [101, NAN, -16284]),
@@ -283,3 +285,17 @@ def test_cdf5_gets_its_remedy(path):
 def test_truncated_files_are_refused(path, rng, write):
     write(dict.fromkeys("xy", (("run", "r"), rng.random((30, 8)))))
     assert_refuses_truncation(path)
+
+
+def test_a_valid_range_of_other_units_is_refused_but_many_flags_are_gaps(path, rng):
+    def read_back(values, limits):
+        xr.Dataset({"v": (("time", "lat"), values, {"valid_range": limits})}).to_netcdf(path)
+        return read(path, inputs="v", outputs="v")[0]
+
+    celsius = rng.normal(10, size=(5, 20))
+    with pytest.raises(ValueError, match=r"Nearly all.*185.*`valid_range`"):
+        read_back(celsius, [185.0, 330.0])
+    land = np.arange(20) > 0
+    assert_allclose(read_back(np.where(land, -99, celsius), [-5, 40]), np.where(land, NAN, celsius))
+    counts = np.uint8([[0, 200, 254, 255]] * 2)
+    assert_allclose(read_back(counts, np.int8([0, -2]))[0], [0, 200, 254, NAN])

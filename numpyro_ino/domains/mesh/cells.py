@@ -9,8 +9,9 @@ from scipy.spatial import KDTree
 
 # Points lie in a plane if they leave it by less than this share of their extent, as float32 does.
 _FLAT_POINTS = 1e-6
-# Single precision, or six digits of text, move a coordinate by less than this share of its size.
-_ROUNDING = 2.0**-20
+# Two copies of a point differ by less than this share of its size in single precision, and by less
+# than the second share in text of six digits.
+_ROUNDING, _SIX_DIGITS = 2.0**-20, 2e-5
 
 
 class Simplices:
@@ -58,6 +59,12 @@ def pairs(lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def rounding(points: np.ndarray) -> float:
     """How far apart rounding may have put two copies of a point."""
     size, single = np.abs(points).max(), (points == points.astype(np.float32)).all()
+    # Text may be read into single precision. Round numbers, which need fewer digits, are exact.
+    sample = points[:: 1 + len(points) // 100].ravel()
+    four, six = ([float(f"{x:.{digits}g}") for x in sample] for digits in (4, 6))
+    cut = 2 * np.not_equal(four, six).sum() > np.count_nonzero(sample)
+    if cut and np.allclose(six, sample, rtol=2.0**-24, atol=0):
+        return _SIX_DIGITS * float(size)
     # Coordinates that are far from the origin are stored with the digits that they need.
     return _ROUNDING * float(size if single else min(size, 10 * np.ptp(points, axis=0).max()))
 

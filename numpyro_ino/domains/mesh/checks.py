@@ -54,6 +54,11 @@ def check_distinct(points: np.ndarray, cells: np.ndarray | None) -> None:
             "return_inverse=True)`, and pass points[kept], new[cells] and values[:, kept]. If they "
             "are the two sides of a crack, move them apart by a fiftieth of a cell."
         )
+    if len(np.unique(flattened(points), axis=0)) < len(points) > 1:
+        raise ValueError(
+            "Some nodes differ only along an axis a million times shorter than the longest. "
+            "Rescale the coordinates to like ranges, as in points / np.ptp(points, axis=0)."
+        )
 
 
 def checked_cells(cells: Any, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

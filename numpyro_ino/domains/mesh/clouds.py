@@ -73,8 +73,8 @@ def curve(points: np.ndarray) -> np.ndarray:
 
 def _solid(points: np.ndarray) -> Cover:
     """Delaunay's cells, for points that fill a part of their plane or space."""
-    hull = Delaunay(points - _SHEAR * points.sum(1, keepdims=True))
-    return Cover(hull.simplices[_inside(points, hull.simplices, hull)])
+    cells = Delaunay(points - _SHEAR * points.sum(1, keepdims=True)).simplices
+    return Cover(cells[_inside(points, cells)])
 
 
 def _surface(points: np.ndarray) -> Cover:
@@ -126,12 +126,12 @@ def _tangent_planes(offsets: np.ndarray, distances: np.ndarray) -> tuple[np.ndar
     return planes, np.where(across.any(1), distances[rows, first], np.inf)
 
 
-def _inside(points: np.ndarray, cells: np.ndarray, hull: Delaunay | None = None) -> np.ndarray:
+def _inside(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """Mask the Delaunay `cells` that are no slivers and span no hole. Each point keeps one.
 
     A cell spans a hole if its circumscribed ball, which is empty, is larger than its corners'
     neighbourhoods, and none of them has like room on its far side, as it has in stretched cells.
-    A short cell whose ball lies beyond the `hull` of all the cells spans none.
+    A short cell whose ball lies beyond the convex hull of a solid cloud spans none.
     """
     tree, corners = KDTree(points), points[cells]
     edges, sizes = corners[:, 1:] - corners[:, :1], volumes(corners)
@@ -142,9 +142,9 @@ def _inside(points: np.ndarray, cells: np.ndarray, hull: Delaunay | None = None)
     large = np.flatnonzero(~kept)
     behind = corners[large] - (corners[large, :1] + to_centre[large, None])
     kept[large] = (tree.query(corners[large] + behind / _GROWTH)[1] == cells[large]).any(1)
-    if hull is not None:
+    if cells.shape[1] > points.shape[1]:
         short = np.flatnonzero(~kept & (longest_edges(corners) <= 2 * reach[cells].max(1)))
-        kept[short] = hull.find_simplex(corners[short, 0] + to_centre[short]) < 0
+        kept[short] = _beyond_hull(points, corners[short, 0] + to_centre[short])
 
     def best(scores: np.ndarray) -> np.ndarray:
         """The highest score of any cell at each corner."""
@@ -157,3 +157,14 @@ def _inside(points: np.ndarray, cells: np.ndarray, hull: Delaunay | None = None)
     roundness = sizes / radii ** (cells.shape[1] - 1)
     alone = best(kept * 1.0) == 0
     return kept | (alone & (roundness[:, None] == best(roundness))).any(1)
+
+
+def _beyond_hull(points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Mask the `targets` outside the convex hull of `points`.
+
+    `Delaunay.find_simplex` would search all the cells of a lattice for each target.
+    """
+    beyond = np.zeros(len(targets), bool)
+    for plane in np.unique(ConvexHull(points).equations, axis=0):
+        beyond |= targets @ plane[:-1] + plane[-1] > 0
+    return beyond

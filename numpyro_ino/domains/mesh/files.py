@@ -1,39 +1,18 @@
 """The nodes, the cells and the named groups in a mesh file."""
 
-import contextlib
-import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest import mock
-from xml.etree import ElementTree
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from numpyro_ino.domains.mesh import elements
+from numpyro_ino.domains.mesh import elements, formats
 from numpyro_ino.domains.mesh.checks import checked_points
 from numpyro_ino.domains.mesh.seams import first_copies, parts
 
 if TYPE_CHECKING:
     import meshio
-
-# meshio 5.3 reads these cells, but lacks their dimensions.
-_DIMENSIONS = {"wedge15": 3, "pyramid13": 3, "tetra4": 3}
-# Abaqus's common elements that meshio 5.3 lacks: plane, axisymmetric and for heat transfer.
-_ABAQUS_TYPES = {
-    f"{family}{nodes}{variant}": kind
-    for families, kinds in (
-        (
-            ("CPS", "CPE", "CAX", "DC2D", "DCAX"),
-            {3: "triangle", 4: "quad", 6: "triangle6", 8: "quad8"},
-        ),
-        (("DC3D",), {4: "tetra", 6: "wedge", 8: "hexahedron", 10: "tetra10", 20: "hexahedron20"}),
-    )
-    for family in families
-    for nodes, kind in kinds.items()
-    for variant in ("", "R", "H", "RH", "I", "M")
-} | {"M3D9": "quad9", "C3D5": "pyramid", "C3D27": "hexahedron27"}
 
 
 class MeshFile(NamedTuple):
@@ -75,16 +54,7 @@ def read_mesh(
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
-    # meshio prints each reader's complaint, and ends the process if none succeeds.
-    with contextlib.redirect_stdout(io.StringIO()) as complaints:
-        try:
-            mesh = _read(path, file_format)
-        except (Exception, SystemExit) as error:
-            cause = complaints.getvalue().strip() if isinstance(error, SystemExit) else repr(error)
-            raise ValueError(
-                f"meshio cannot read {path}{f': {cause}' * bool(cause)}. Check that the file is "
-                'whole. If its ending does not tell its format, pass file_format=, as in "gmsh".'
-            ) from error
+    mesh = formats.read(path, file_format)
     points, blocks = checked_points(mesh.points), [x for x in mesh.cells if len(x)]
     if not (dimension := max((block.dim for block in blocks), default=0)):
         nodes = np.arange(len(points))
@@ -94,7 +64,7 @@ def read_mesh(
     first = _used_copies(points, cells)
     if (first[cells] != cells).any():
         # An STL file does not say which corners are one node, so it cannot mean a crack.
-        if not (merge or _format(path, file_format) == "stl"):
+        if not (merge or formats.name(path, file_format) == "stl"):
             _check_no_crack(path, first, cells)
         cells, owners = elements.split(points, [(kind, first[x]) for kind, x in highest])
     counted = np.concatenate([np.full(len(x), x.dim == dimension) for x in blocks])
@@ -104,48 +74,12 @@ def read_mesh(
     return MeshFile(points[kept], new[cells], kept, new, by_count, _groups(mesh))
 
 
-def _format(path: Path, file_format: str | None) -> str:
-    return file_format or path.suffix[1:].lower()
-
-
 def _used_copies(points: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """For each node, its first copy that a cell uses: the others may hold no values."""
     first, used, chosen = first_copies(points, cells), np.unique(cells), np.arange(len(points))
     copies, where = np.unique(first[used], return_index=True)
     chosen[copies] = used[where]
     return chosen[first]
-
-
-def _read(path: Path, file_format: str | None) -> "meshio.Mesh":
-    """`meshio.read`, with mends for the ordinary files on which meshio 5.3 fails."""
-    import meshio
-    from meshio.abaqus import _abaqus
-
-    if _format(path, file_format) in ("xdmf", "xmf") and (
-        ElementTree.parse(path).find("Domain/Grid[@CollectionType='Temporal']") is not None
-    ):
-        with meshio.xdmf.TimeSeriesReader(path) as series:
-            return meshio.Mesh(*series.read_points_cells())
-
-    def without_tags(*arguments: Any, **fields: Any) -> "meshio.Mesh":
-        """Gmsh 4.1's tags are refused unless every entity has one. Its sets say the same."""
-        return meshio.Mesh(*arguments, **fields | {"cell_data": None})
-
-    with (
-        np.errstate(over="ignore"),  # in the test for a binary STL file
-        mock.patch.dict(meshio._mesh.topological_dimension, _DIMENSIONS),
-        mock.patch.dict(_abaqus.abaqus_to_meshio_type, _ABAQUS_TYPES),
-        mock.patch.object(meshio.gmsh._gmsh41, "Mesh", without_tags),
-        mock.patch.object(_abaqus, "_read_cells", wraps=_abaqus._read_cells) as read_cells,
-    ):
-        mesh = meshio.read(path, file_format)
-    # A set that is named on Abaqus's *ELEMENT line may be given to the wrong block.
-    names = [call.args[1].get("ELSET") for call in read_cells.call_args_list]
-    for name in set(names) - {None}:
-        mesh.cell_sets[name] = [
-            np.arange(len(x) * (own == name)) for x, own in zip(mesh.cells, names, strict=False)
-        ]
-    return mesh
 
 
 def _groups(mesh: "meshio.Mesh") -> dict[str, np.ndarray]:

@@ -61,11 +61,16 @@ def split_at_hanging_nodes(points: np.ndarray, cells: np.ndarray) -> tuple[np.nd
     rows, targets, shares = _touching(points, cells[hosts], points[outer])
     corners = np.count_nonzero(shares, axis=1)
     hanging = (corners > 1) & (corners <= flattened(points).shape[1] + (cells.shape[1] == 2))
-    guests = defaultdict(list)
+    guests, cells_at = defaultdict(list), defaultdict(set)
+    involved = np.isin(cells, np.r_[outer[targets[hanging]], cells[hosts[rows[hanging]]].ravel()])
+    for row, node in zip(np.nonzero(involved)[0].tolist(), cells[involved].tolist(), strict=True):
+        cells_at[node].add(row)
     for row, node, at in zip(
         hosts[rows[hanging]], outer[targets[hanging]], shares[hanging], strict=True
     ):
-        guests[row].append((node, at))
+        # If the side and the node make a cell, however thin, they are joined already.
+        if not set.intersection(*(cells_at[k] for k in (node, *cells[row][at > 0]))):
+            guests[row].append((node, at))
     # Neighbours split the face between them alike, as both take its nodes in ascending order.
     pieces = {row: _split(cells[row], sorted(x, key=lambda x: x[0])) for row, x in guests.items()}
     counts = np.ones(len(cells), int)

@@ -18,15 +18,11 @@ import psutil
 import scipy.io
 import xarray
 
-from numpyro_ino.io.readers.missing import decode, is_written
+from numpyro_ino.io.readers.missing import Refusal, decode, is_written
 from numpyro_ino.memory import host_limit
 
 # The increasing positions to read on each axis. At most one axis has a list.
 Selection = Sequence[range | list[int]]
-
-
-class Refusal(ValueError):
-    """A reason not to read a file, whose message names the cause and the remedy."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Entries of a file that hold no data: those marked as missing, and those never written."""
 
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,12 @@ _DEFAULT_FILLS = {
     **{"i2": 1 - 2**15, "i4": 1 - 2**31, "i8": 2 - 2**63},
     **{"u2": 2**16 - 1, "u4": 2**32 - 1, "u8": 2**64 - 2},
 }
+# So many distinct values outside a valid range may be flags, and not data.
+_FLAGS = 10
+
+
+class Refusal(ValueError):
+    """A reason not to read a file, whose message names the cause and the remedy."""
 
 
 def decode(stored: np.ndarray, attributes: Mapping[str, Any], netcdf: bool) -> np.ndarray:
@@ -35,11 +42,35 @@ def decode(stored: np.ndarray, attributes: Mapping[str, Any], netcdf: bool) -> n
     fill = _DEFAULT_FILLS.get(stored.dtype.str[1:])
     if fill and "_FillValue" not in encoding and (netcdf or floats):
         values[stored == fill] = np.nan
-    limits = attributes.get("valid_range", map(attributes.get, ("valid_min", "valid_max")))
+    limits, invalid = _limits(attributes), np.zeros(values.shape, bool)
     for limit, beyond in zip(limits, (np.less, np.greater), strict=True):
         if limit is not None:
-            values[beyond(*_comparable(stored, values, np.asarray(limit), encoding))] = np.nan
+            invalid |= beyond(*_comparable(stored, values, limit, encoding, beyond is np.greater))
+    # Flags may be most of the entries, as on land, but they take few values.
+    outside = len(np.unique(values[invalid]))
+    if outside > _FLAGS and outside > _FLAGS * len(np.unique(values[~invalid])):
+        raise Refusal(
+            f"Nearly all of a variable's values, from {np.nanmin(values):g} to "
+            f"{np.nanmax(values):g}, lie outside its valid range, {limits[0]} to {limits[1]}. That "
+            "happens if it was unpacked or converted but kept its attributes. Correct or delete "
+            "its `valid_range`, `valid_min` and `valid_max`."
+        )
+    values[invalid] = np.nan
     return values
+
+
+def _limits(attributes: Mapping[str, Any]) -> list[np.ndarray | None]:
+    """The lowest and the highest valid value. Some writers give them as text."""
+
+    def numbers(name: str, count: int) -> list[np.ndarray | None]:
+        found = list(np.ravel(attributes.get(name, [])))
+        if found and isinstance(found[0], str | bytes):
+            words = re.findall(r"-?\.?\d[\d.]*(?:[eE][-+]?\d+)?", " ".join(np.array(found, str)))
+            found = [int(x) if x.lstrip("-").isdigit() else float(x) for x in words]
+        return list(map(np.asarray, found)) if len(found) == count else [None] * count
+
+    both = numbers("valid_range", 2)
+    return numbers("valid_min", 1) + numbers("valid_max", 1) if both[0] is None else both
 
 
 def _unpack(stored: np.ndarray, encoding: Mapping[str, Any]) -> np.ndarray:
@@ -52,7 +83,11 @@ def _unpack(stored: np.ndarray, encoding: Mapping[str, Any]) -> np.ndarray:
 
 
 def _comparable(
-    stored: np.ndarray, values: np.ndarray, limit: np.ndarray, encoding: Mapping[str, Any]
+    stored: np.ndarray,
+    values: np.ndarray,
+    limit: np.ndarray,
+    encoding: Mapping[str, Any],
+    upper: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the values and one limit of their valid range, on the same scale."""
     if stored.dtype.kind == "f":
@@ -62,6 +97,8 @@ def _comparable(
         return np.where(np.abs(values - limit) <= rounding, limit, values), limit
     sign = {name: encoding[name] for name in encoding.keys() & {"_Unsigned"}}
     alike = limit.dtype.itemsize == stored.dtype.itemsize
+    if alike and stored.dtype.kind == "u":  # Limits from classic files are signed, as 0 to -2 is.
+        return stored, limit.astype(stored.dtype) if upper else limit
     return _unpack(stored, sign), _unpack(limit, sign) if alike else limit
 
 
