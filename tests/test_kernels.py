@@ -469,3 +469,10 @@ def test_coordinates_in_place_of_a_grid_are_refused():
 def test_a_job_too_large_is_refused(kernel, size, way_out):
     with pytest.raises(MemoryError, match=rf"needs about [\d,.]+ GB.*{way_out}"):
         kernel.covariance(np.ones((2, size)), np.ones((2, size)), Grid(size))
+
+
+@pytest.mark.parametrize("fn", [jax.nn.softmax, np.tanh])
+def test_an_activation_must_be_an_elementwise_jax_function(fn):
+    f = np.ones((1, 4))
+    with pytest.raises(TypeError, match="each number alone"):
+        (Linear() >> Activation(fn) >> Linear()).covariance(f, f, Grid(4))

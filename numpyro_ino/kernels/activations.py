@@ -271,6 +271,13 @@ class Activation(Nonlinearity):
         return self.fn(x)
 
     def summarise(self, variance: Array) -> Array:
+        try:
+            jax.eval_shape(lambda x: self.fn(x), 0.0)
+        except (TypeError, ValueError, IndexError) as error:
+            raise TypeError(
+                f"{self} needs a function that JAX can apply to each number alone, such as "
+                "jnp.tanh. Write it with jax.numpy, and do not mix values, as softmax does."
+            ) from error
         return self._series(self.fn, variance, "")
 
     def summarise_derivative(self, variance: Array) -> Array:

@@ -33,9 +33,13 @@ class Groups:
         axes = {run: draws.labels(run, ensemble.outputs.shape[1])}
         axes |= labels.in_grid_order().axes(domain, ensemble.processes.out_channels)
         taken = site, "chain", "draw"  # such as a site "y" on a grid of x and y
-        self._coordinates = {f"{k}_dim" if k in taken else k: x for k, x in axes.items()}
+        self._coordinates: dict[str, Any] = {
+            f"{k}_dim" if k in taken else k: x for k, x in axes.items()
+        }
         # netCDF has no time zones.
-        zoned = {k: x for k, x in self._coordinates.items() if getattr(x, "tz", None)}
+        zoned: dict[str, Any] = {
+            k: x for k, x in self._coordinates.items() if getattr(x, "tz", None)
+        }
         self._coordinates |= {k: x.tz_convert(None) for k, x in zoned.items()}
         self._shape = tuple(map(len, self._coordinates.values()))
 
