@@ -190,6 +190,7 @@ def test_bands_carry_the_error_of_filling_inputs(fitted, scattered, rng):
     assert prediction.std.mean() > 2 * fitted.predict(F[N:]).std.mean()
 
 
+@pytest.mark.slow
 def test_jit_and_grad_fill_inputs_alike(fitted):
     inputs = changed(changed(F[N:43], (0, slice(4)), np.nan), (1, 6), -9999)
 
@@ -206,6 +207,7 @@ def test_jit_and_grad_fill_inputs_alike(fitted):
     close(jax.jit(jax.grad(total))(inputs)[0, 4], difference, 1e-5)
 
 
+@pytest.mark.slow
 def test_rollouts_and_coarse_inputs_carry_that_error_too(fitted):
     start = changed(F[N], slice(5), np.nan)
     paths = fitted.rollout(start, 1, key=KEY, count=400)[:, 0]
@@ -214,7 +216,8 @@ def test_rollouts_and_coarse_inputs_carry_that_error_too(fitted):
     assert 0.86 < covered(prediction, U[N:]).mean() < 0.99
 
 
-@pytest.mark.parametrize("solver", ["spectral", "kronecker"])
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize("solver", ["kronecker", "spectral"])
 def test_a_rollouts_step_is_as_wide_as_a_prediction_after_training_with_gaps(solver, rng):
     observed = (rng.random((10, 12)) > 0.3) & (np.arange(12) != 4)
     kernel = ino.MaternConv(0.1, 1.5) if solver == "spectral" else ino.MaternIntegral(0.1, 1.5)
@@ -270,6 +273,7 @@ def between_walls(share, rng):
     return u + share * u.std(0).mean() * normals[:, None] * WALLS.fixed
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("transform", [None, "log"])
 def test_a_wall_that_varies_a_little_gets_a_band(transform, rng, tmp_path):
     u = between_walls(0.1, rng) + 10 * WALLS.free

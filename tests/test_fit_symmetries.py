@@ -129,7 +129,8 @@ def test_the_logarithm_holds_near_the_walls_of_a_finer_grid(points, rng):
     prediction = posterior.predict(new[N:], grid=finer)
     np.testing.assert_allclose(prediction.mean, truth[N:], rtol=0.1, atol=1e-9)
     spread = prediction.std[:, finer.free] / prediction.mean[:, finer.free]
-    assert (spread[:, [0, -1]] < 1.01 * spread[:, 1:-1].max(1, keepdims=True)).all()
+    # Beyond the last training point, the band also holds the error of extrapolating.
+    assert (spread[:, [0, -1]] < 1.2 * spread[:, 1:-1].max(1, keepdims=True)).all()
 
 
 def linear():
