@@ -173,7 +173,7 @@ def _graphs():
     return {
         "tree": sparse.coo_array((np.ones(510), (children, (children - 1) // 2)), (511, 511)),
         "star": sparse.coo_array((np.ones(510), (children, 0 * children)), (511, 511)),
-        "rings": sparse.block_diag([ring] * 40),
+        "rings": sparse.block_diag([sparse.csr_array(ring)] * 40),
     }
 
 

@@ -48,6 +48,7 @@ def test_a_new_process_predicts_the_same(posterior, saved, tmp_path):
         assert draws["noise"].values.tolist() == [[0.1, 0.4]]
 
 
+@pytest.mark.slow(after=14)
 @pytest.mark.parametrize("path", sorted(FILES.glob("*.nc")), ids=lambda path: path.stem)
 def test_released_files_predict_what_they_did(path, tmp_path):
     """`files/README.md` says what they hold. They must open in every later release."""

@@ -115,7 +115,7 @@ def drawable(labels: Any, name: str) -> pandas.Index:
     index = as_index(labels)
     if isinstance(index, xarray.CFTimeIndex):
         months = np.array(12 * (index.year - 1970) + index.month - 1, "datetime64[M]")
-        lengths = ((months + 1).astype("datetime64[D]") - months).astype(int)
+        lengths = ((months + np.timedelta64(1, "M")).astype("datetime64[D]") - months).astype(int)
         seconds = (index.day - 1) * _SECONDS_PER_DAY + 3600 * index.hour + 60 * index.minute
         squeezed = (seconds + index.second) * np.minimum(lengths / index.days_in_month, 1)
         return pandas.Index(months + squeezed.astype("timedelta64[s]"))
