@@ -159,8 +159,9 @@ def as_index(labels: Any) -> pandas.Index:
         return index.to_timestamp()
     if index.inferred_type in ("date", "datetime"):
         return pandas.DatetimeIndex(index)
-    # This recognises cftime's dates.
-    return xarray.IndexVariable("labels", index).to_index() if index.dtype == object else index
+    if index.dtype == object:  # xarray recognises cftime's dates.
+        return xarray.IndexVariable("labels", index).to_index().set_names(index.names)
+    return index
 
 
 def preview(labels: Any) -> str:
