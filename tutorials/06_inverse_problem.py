@@ -48,7 +48,8 @@ basis = (components.S[:, None] * components.Vh)[:16]
 def inverse(readings):
     weights = numpyro.sample("weights", dist.Normal().expand([16]).to_event(1))
     initial = numpyro.deterministic("initial", centre + weights @ basis)
-    numpyro.sample("readings", surrogate.predict(initial).project(sensors, noise), obs=readings)
+    final = surrogate.predict(initial, screen=False)  # it has no gaps, so this compiles faster
+    numpyro.sample("readings", final.project(sensors, noise), obs=readings)
 
 
 mcmc = MCMC(ino.warm_nuts(inverse, readings), **sizes)
