@@ -289,6 +289,7 @@ def test_a_wall_that_varies_a_little_gets_a_band(transform, rng, tmp_path):
         posterior.update(F[N:50], changed(u[N:50], (1, 0), 3))
 
 
+@pytest.mark.slow
 def test_points_that_no_run_has_get_a_band_for_their_interpolated_mean():
     (x,), unseen = WALLS.coordinates, np.isin(np.arange(12), (4, 5, 6))
     f, u = F[:, :1] + 0 * x, (100 + F[:, :1]) * np.sin(np.pi * x) ** 3

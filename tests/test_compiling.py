@@ -86,6 +86,7 @@ def test_updates_compile_nothing_and_match_conditioning_afresh(kernel, grid, obs
     np.testing.assert_allclose(ours.std, afresh.std, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_quick_fit_is_the_mode_of_two_priors_and_a_second_compiles_nothing(capsys):
     outputs = np.tanh(F) + 0.3 * U
 

@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import numpyro_ino as ino
 from numpyro_ino import device
@@ -28,6 +29,7 @@ with jax.default_device(second), jax.enable_x64(True):
 """
 
 
+@pytest.mark.slow
 def test_a_fit_keeps_to_the_default_device():
     result = subprocess.run([sys.executable, "-c", ON_THE_SECOND], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

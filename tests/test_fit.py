@@ -189,6 +189,7 @@ def test_a_rollout_starts_on_either_grid():
     close(*(posterior.rollout(start[N], 2, key=KEY, count=1) for start in (f, F)), 1e-8)
 
 
+@pytest.mark.slow
 def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
     monkeypatch.setattr(budget, "INDUCING_POINTS", 100)
     monkeypatch.setattr(budget, "INDUCING_SUBSET", 150)
@@ -305,6 +306,7 @@ def test_calibration_recovers_a_known_rescaling(rng):
     assert np.quantile(np.abs(np.log(ratios)), 0.9) < 0.2
 
 
+@pytest.mark.slow
 def test_real_burgers_data(real_data):
     x, y = real_data("burgers_16")
     posterior = fit(x[:100], y[:100, -1], ino.Grid(16, length=1.0), prior="stationary")

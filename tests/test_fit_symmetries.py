@@ -91,6 +91,7 @@ def test_a_wall_on_the_first_point_and_parameters_keep_the_symmetry(rng):
     assert np.std(plain - u[N:]) < 0.5 * u.std()
 
 
+@pytest.mark.slow
 def test_the_logarithm_is_kept_where_it_pays_and_predictions_are_log_normal(tmp_path):
     u = np.exp(np.roll(F, 1, 1))
     posterior = fit(u, symmetries=None)

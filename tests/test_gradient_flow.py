@@ -94,6 +94,7 @@ def test_a_singular_tangent_kernel_gives_least_squares_of_least_norm():
     close(flow.critical_learning_rate, 2 / np.linalg.eigvalsh(gram)[-1])
 
 
+@pytest.mark.slow
 def test_wide_operators_follow_it_under_gradient_descent():
     f, u, new, grid, steps = F[:2, :5], 2 * U[:2, :5], NEW[:2, :5], NEUMANN, 40
     flow = ino.gradient_flow(GENERAL, f, u, grid)

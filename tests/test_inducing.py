@@ -78,6 +78,7 @@ def test_with_every_point_it_equals_the_dense_solver(name, rng):
     close(*(jax.jit(results, static_argnums=0)(s) for s in ("inducing", "dense")), 1e-7)
 
 
+@pytest.mark.slow
 def test_a_padded_operator_predicts_on_a_grid_with_walls(rng):
     walls = ino.Grid(6, 3.0, boundary="dirichlet")
     f, u = rng.normal(size=(2, 3, 6))

@@ -83,6 +83,7 @@ def test_it_is_a_pytree_under_jit_vmap_and_scan():
     close(log_density(scanned, (), {}, {})[0], expected.sum())
 
 
+@pytest.mark.slow
 def test_predictive_log_likelihood_svi_and_vectorised_chains():
     draws = Predictive(model, num_samples=3)(KEY, F)
     assert draws.pop("u").shape == (3, 6, 8)

@@ -238,6 +238,7 @@ def test_nodes_are_matched_by_their_numbers(rng):
     close(read(F, array(U, "x", x).sortby("x"), line).pairs.outputs[..., 0], U, 0)
 
 
+@pytest.mark.slow
 def test_a_region_across_the_dateline_is_one_axis_and_keeps_its_stored_order(tmp_path):
     labels = 150 + 5.0 * np.arange(12)
     inputs, outputs = (west_to_east(array(x, labels=labels)) for x in (F, U))

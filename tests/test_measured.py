@@ -71,6 +71,7 @@ def test_it_finds_the_slope_and_covers_values_and_averages(posterior):
     assert np.nanmean(quiet.std) < 0.5 * np.nanmean(prediction.std)
 
 
+@pytest.mark.slow
 def test_land_is_nan_and_is_skipped(posterior):
     prediction, truth = posterior.predict(BEFORE[N:]), AFTER[N:].values
     samples = np.asarray(prediction.sample(KEY, (300,)))
@@ -102,6 +103,7 @@ def test_names_and_a_descending_axis_go_in_and_come_out(posterior):
     close(labels["latitude"].values, np.array([20, 15, 10, 5, 0]))
 
 
+@pytest.mark.slow
 def test_an_average_is_saved_updated_and_rolled_out(posterior, tmp_path):
     posterior.save(tmp_path / "sea.nc")
     loaded = ino.load(tmp_path / "sea.nc")

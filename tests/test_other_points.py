@@ -42,6 +42,7 @@ def on_mesh():
     return ino.fit(u[:N] - 2, u[:N], mesh, prior="linear", **QUIET)
 
 
+@pytest.mark.slow
 def test_a_finer_grid_gets_the_interpolated_mean_and_honest_bands():
     coarse, fine = walls(9), walls(33)
     u, truth = waves(coarse.nodes), waves(fine.nodes)[N:]

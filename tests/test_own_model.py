@@ -211,6 +211,7 @@ def test_optax_trains_a_kernel_to_the_optimum(optimiser):
     assert by_logarithms(np.log([lengthscale, variance, noise])) < best + 0.02
 
 
+@pytest.mark.slow
 def test_svi_leads_to_a_posterior():
     def with_param(f, u):
         slope = numpyro.param("slope", 0.0)

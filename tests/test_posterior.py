@@ -178,6 +178,7 @@ def test_each_step_of_a_path_is_drawn_given_the_earlier_ones(solver):
     assert matches_normal(whitened(paths[:, 0]), np.zeros(24), np.eye(24))
 
 
+@pytest.mark.slow
 def test_a_latent_operator_has_the_prior_and_predicts():
     def counts(f, y=None):
         rate = ino.sample_operator("log_rate", kernel(), f, GRID)

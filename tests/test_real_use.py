@@ -136,6 +136,7 @@ def test_coordinates_keep_their_length(length):
     assert found == pytest.approx(length, rel=1e-12)
 
 
+@pytest.mark.slow
 def test_a_param_is_optimised_and_few_laplace_draws_have_a_finite_k():
     def prior():
         return fixed(numpyro.param("variance", 30.0, constraint=constraints.positive))
@@ -164,6 +165,7 @@ def test_a_large_job_has_a_log_likelihood_at_every_draw():
     assert idata.log_likelihood["u"].shape == (1, 300, 300)
 
 
+@pytest.mark.slow
 def test_calibrated_bands_are_smooth_at_a_flat_input():
     posterior, sensors = fit(), np.eye(12)[::3]
 
@@ -205,6 +207,7 @@ def test_paths_that_are_too_narrow_on_held_out_trajectories_are_widened(rng):
     assert 1.8 < path_scale(posterior._ensemble, posterior._units, 3, roll)[0] < 2.4
 
 
+@pytest.mark.slow
 def test_rollouts_take_the_factor_from_held_out_trajectories(monkeypatch):
     states = smooth_pairs(12)[0][:, None] * 0.9 ** np.arange(3)[:, None]
     posterior = fit(*(x.reshape(-1, 12) for x in (states[:, :-1], states[:, 1:])))

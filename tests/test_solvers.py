@@ -211,6 +211,7 @@ def test_spectral_equals_dense_on_another_grid(grid, other, gaps, rng):
     close(*(jax.jit(predict, static_argnums=0)(solver) for solver in ("spectral", "dense")))
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_tiles_or_threads(monkeypatch):
     grid = ino.Grid(9)
     f, u = problem(grid, n=61)
@@ -235,8 +236,8 @@ def test_results_do_not_depend_on_tiles_or_threads(monkeypatch):
         assert threadpoolctl.threadpool_info() == pools
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["odd", "walls-1"])
-@pytest.mark.slow(after=1)
 def test_results_do_not_depend_on_the_memory_that_is_there(name, monkeypatch):
     grid = GRIDS[name]
     f, u = problem(grid, n=5)

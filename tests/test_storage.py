@@ -36,6 +36,7 @@ def saved(posterior, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same(posterior, saved, tmp_path):
     script = (
         "import sys, numpy as np, numpyro_ino as ino;"

@@ -225,6 +225,7 @@ def test_the_gradient_and_the_band(rng):
     close(conditioned.loo()[2], rest.condition(u[:2]).predict(f[2]).log_prob(u[2]))
 
 
+@pytest.mark.slow
 def test_samples_and_wide_twins_have_the_covariance(rng):
     grid, f = ino.Grid(4, 2.0, boundary="dirichlet"), rng.normal(size=(2, 4))
     kernel, keys = stationary().equivariant(ODD), jax.random.split(jax.random.key(0), 3000)

@@ -71,6 +71,7 @@ def located(y):
     numpyro.sample("y", dist.Normal(mean).to_event(1), obs=y)
 
 
+@pytest.mark.slow
 def test_a_normal_posterior_takes_long_steps_in_the_data_of_each_run():
     sampler = ino.warm_nuts(located, np.zeros(4), starts=1)
     assert sampler.tuning.target_accept_prob == 0.8

@@ -150,6 +150,10 @@ def _labelled(ax: "Axes", layout: Line, name: str) -> "Axes":
     ax.set(xlabel=layout.label, ylabel=name)
     if not layout.joined:
         ax.locator_params("x", integer=True)
+    if layout.x.dtype.kind == "M":
+        from matplotlib.dates import ConciseDateFormatter
+
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
     return ax
 
 
