@@ -1,6 +1,6 @@
 """Infinitely wide neural operators as NumPyro distributions."""
 
-from numpyro_ino import datasets, plot
+from numpyro_ino import datasets, plot, priors
 from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sample_operator
 from numpyro_ino.distributions.flow import GradientFlow, gradient_flow
 from numpyro_ino.domains import Grid, Mesh
@@ -34,6 +34,9 @@ from numpyro_ino.kernels import (
     Tanh,
 )
 from numpyro_ino.posterior import Posterior, load
+from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, average, calibrate
+from numpyro_ino.posterior.infer import ConvergenceError, infer
+from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Dense, Inducing, Kronecker, Spectral
 from numpyro_ino.surrogate.fit import fit
 
@@ -43,6 +46,7 @@ __all__ = [
     "Activation",
     "Bias",
     "Conditioned",
+    "ConvergenceError",
     "Coordinates",
     "Dense",
     "Erf",
@@ -59,6 +63,7 @@ __all__ = [
     "LeakyReLU",
     "Linear",
     "LocalConv",
+    "Logarithm",
     "MaternConv",
     "MaternIntegral",
     "MaternPool",
@@ -71,14 +76,21 @@ __all__ = [
     "Sigmoid",
     "Sin",
     "Spectral",
+    "Stage",
+    "Standardisation",
     "Symmetry",
     "Tanh",
+    "TrainingData",
+    "average",
+    "calibrate",
     "datasets",
     "fit",
     "gradient_flow",
+    "infer",
     "keep_positive",
     "load",
     "plot",
+    "priors",
     "read",
     "sample_operator",
     "warm_nuts",

@@ -13,7 +13,7 @@ import pandas
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import SCALARS
 from numpyro_ino.domains.pairing import InputDomain
-from numpyro_ino.precision import is_concrete
+from numpyro_ino.precision import array_module, is_concrete, to_numpy
 
 _INTERMEDIARIES = ("numpyro_ino.", "numpyro.", "jax.", "equinox.", "contextlib", "functools")
 
@@ -80,7 +80,7 @@ def check_domain(domain: Any, name: str = "grid") -> None:
 def output_domain(grid: Any, input_grid: Any, has_inputs: bool = True) -> Domain:
     """The domain that the argument `grid` names, after checking it and `input_grid`."""
     if input_grid is not None:
-        check_domain(input_grid, "input_grid")
+        check_domain(getattr(input_grid, "given", input_grid), "input_grid")
     elif grid is None and has_inputs:
         raise TypeError(
             "grid=None means that the outputs are scalars, so the input functions need a grid of "
@@ -142,6 +142,65 @@ def as_inputs(name: str, values: Any, domain: Domain, gaps: bool = False) -> Any
 def read_inputs(name: str, values: Any, source: InputDomain, outputs: Domain) -> Any:
     """As `as_inputs`, moved from the domain that they come on to where the layers read them."""
     return source.given.interpolate(as_inputs(name, values, source.given), source.read_on(outputs))
+
+
+def as_parameters(values: Any, count: int | None, width: int | None) -> tuple[Any, bool]:
+    """Scalars as `(n, p)`, and whether they came as one row. `count` is n, and `width` p."""
+    values = as_floats("parameters", values)
+    check_finite("parameters", values)
+    given = values.shape
+    alone = values.ndim == 0 or (values.ndim == 1 and width not in (None, 1))
+    if values.ndim < 2:
+        values = values.reshape((1, -1) if alone else (-1, 1))
+    if alone and count:
+        values = values * np.ones((count, 1))
+    if values.shape != (count or len(values), width or values.shape[1]) or not values.size:
+        raise ValueError(
+            f"parameters has shape {given}, but must be ({count or 'n'}, {width or 'p'}): a row "
+            "for each function, and a column for each scalar."
+        )
+    return values, alone
+
+
+def as_channels(functions: Any, scalars: Any, domain: Domain) -> Any:
+    """`functions`, and then `scalars` `(n, p)` as constant channels. Either may be None."""
+    if scalars is None:
+        return functions
+    constants = scalars[:, *[None] * domain.ndim] * np.ones((*domain.shape, 1))
+    parts = to_numpy([constants] if functions is None else [functions, constants])
+    return array_module(parts).concatenate(parts, -1)
+
+
+def split_channels(channels: np.ndarray, parameters: int) -> tuple[Any, Any]:
+    """The inverse of `as_channels`, given the number of `parameters`."""
+    functions, constants = np.split(channels, [channels.shape[-1] - parameters], -1)
+    scalars = constants.reshape(len(channels), channels[0, ..., 0].size, parameters)[:, 0]
+    return functions if functions.size else None, scalars if parameters else None
+
+
+def read_channels(
+    inputs: Any, parameters: Any, source: InputDomain, outputs: Domain
+) -> tuple[Any, int]:
+    """All that the layers read, `(n, *shape, channels)`, and how many channels are parameters."""
+    if inputs is None and parameters is None:
+        raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
+    functions = None if inputs is None else read_inputs("inputs", inputs, source, outputs)
+    if parameters is None:
+        return functions, 0
+    scalars, _ = as_parameters(parameters, None if functions is None else len(functions), None)
+    return as_channels(functions, scalars, source.read_on(outputs)), scalars.shape[1]
+
+
+def check_given(inputs: Any, parameters: Any, has_inputs: bool, has_parameters: bool) -> None:
+    """Refuse new runs that lack `inputs` or `parameters`, or have one that training lacked."""
+    for name, given, own in (
+        ("inputs", inputs, has_inputs),
+        ("parameters", parameters, has_parameters),
+    ):
+        if given is None and own:
+            raise ValueError(f"The operator was fitted with {name}, so pass {name}= here too.")
+        if given is not None and not own:
+            raise ValueError(f"The operator was fitted without {name}, so leave {name}=None.")
 
 
 def as_outputs(outputs: Any, domain: Domain) -> tuple[np.ndarray, np.ndarray]:

@@ -33,7 +33,7 @@ def model(u, solver="auto"):
 def at(noise, u=U, **options):
     samples = {"noise": np.asarray(noise), "effect": np.zeros((len(noise), 2))}
     with numpyro.validation_enabled(False):
-        return ino.Posterior.from_samples(model, samples, u, **options)
+        return ino.Posterior.from_samples(model, samples, u, calibrate=False, **options)
 
 
 def left_out(i, noise):
@@ -109,7 +109,7 @@ def test_a_site_may_have_the_name_of_an_axis(name):
     def named(u):
         numpyro.sample(name, ino.InfiniteNO(kernel(), F, GRID, noise=0.5), obs=u)
 
-    observed = ino.Posterior.from_samples(named, {}, U).idata.observed_data[name]
+    observed = ino.Posterior.from_samples(named, {}, U, calibrate=False).idata.observed_data[name]
     assert f"{name}_dim" in observed.dims
     close(observed.values, U)
 

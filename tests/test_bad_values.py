@@ -18,7 +18,6 @@ import numpyro_ino as ino
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.preprocessing.similarity import find_trajectories, first_copies
 from numpyro_ino.solvers.predictive import PointCovariance
-from numpyro_ino.surrogate.dataset import Dataset
 
 F, U, GRID = smooth_pairs(240)
 N, KEY = 40, jax.random.key(0)
@@ -34,7 +33,10 @@ def fit(f=F[:N], u=U[:N], grid=GRID, **options):
 
 
 def dataset(f=F[:N], u=U[:N], grid=GRID, parameters=None, say=print, screen=True):
-    return Dataset.of(f, u, grid, None, parameters, None, None, say, screen)
+    data = ino.TrainingData.from_arrays(f, u, grid, parameters=parameters, screen=screen)
+    for note in data.notes:
+        say(note)
+    return data
 
 
 def changed(values, where, value):
@@ -59,7 +61,7 @@ def test_a_fill_value_is_a_gap(fill, where):
     notes = []
     filled = dataset(u=changed(U[:N], where, fill), say=notes.append)
     marked = dataset(u=changed(U[:N], where, np.nan))
-    close((filled.outputs, filled.observed * 1), (marked.outputs, marked.observed * 1), 0)
+    close((filled.values, filled.observed * 1), (marked.values, marked.observed * 1), 0)
     assert "fill values" in notes[0]
     assert dataset(u=changed(U[:N], (7, 3), fill), screen=False).outputs[7, 3] == fill
     close(*(dataset(changed(F[:N], (7, 3), x)).inputs for x in (fill, np.nan)), 0)
@@ -79,7 +81,7 @@ def test_a_fill_value_near_the_data_is_data():
 def test_round_numbers_are_no_fill_values(level):
     f, u = (changed(x[:N] * level / 100, (slice(None), 0), level) for x in (F, U))
     data = dataset(f, u, ino.Grid(12, boundary="open"))
-    close((data.inputs[..., 0], data.outputs[..., 0]), (f, u), 0)
+    close((data.inputs[..., 0], data.outputs), (f, u), 0)
 
 
 @pytest.mark.parametrize("fill", [-5555, -1e10, 1e15])

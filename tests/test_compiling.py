@@ -74,14 +74,14 @@ def test_updates_compile_nothing_and_match_conditioning_afresh(kernel, grid, obs
         outputs = outputs if observed is None else np.where(observed[rows], outputs, np.nan)
         return posterior.update(F[rows], outputs)
 
-    first = grown(ino.Posterior.from_samples(model, {}, 4), slice(4, 5))
+    first = grown(ino.Posterior.from_samples(model, {}, 4, calibrate=False), slice(4, 5))
     first.predict(F[20:]).interval(), first.predict(F[20:]).std
     with compiled() as names:
         second = grown(first, slice(5, 8))
         ours = second.predict(F[23:])
         ours.interval(), ours.std
     assert not names
-    afresh = replace(second, _growing=False).predict(F[23:])
+    afresh = replace(second, predictor=replace(second.predictor, growing=False)).predict(F[23:])
     np.testing.assert_allclose(ours.mean, afresh.mean, atol=1e-9)
     np.testing.assert_allclose(ours.std, afresh.std, atol=1e-9)
 

@@ -9,9 +9,8 @@ import pytest
 
 import numpyro_ino as ino
 from numpyro_ino import device
-from numpyro_ino.surrogate.candidates import Stationary
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.trial import Trial
+from numpyro_ino.inference.models import Bound
+from numpyro_ino.inference.search import Problem
 
 ON_THE_SECOND = """
 import jax, numpy as np
@@ -37,10 +36,13 @@ def test_a_fit_keeps_to_the_default_device():
 
 def test_an_accelerator_infers_from_more_functions(monkeypatch):
     f, u = np.random.default_rng(0).normal(size=(2, 300, 64))
-    data = Dataset.of(f, u, ino.Grid(64), None, None, None, None, print)
-    on_cpu = Trial.of(Stationary(), data, "auto", 0).plan.cheap.functions
+    model = ino.priors.model(
+        ino.priors.stationary, ino.TrainingData.from_arrays(f, u, ino.Grid(64))
+    )
+    problem = Problem.of(Bound.of(model, (), {}), None, 0)
+    on_cpu = problem.within(7e8).plan.functions
     monkeypatch.setattr(device, "on_cpu", lambda: False)
-    assert Trial.of(Stationary(), data, "auto", 0).plan.cheap.functions > 2 * on_cpu
+    assert problem.within(7e8).plan.functions > 2 * on_cpu
 
 
 def test_plain_jax_takes_little_more_memory_than_the_packed_blocks():

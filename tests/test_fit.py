@@ -13,11 +13,9 @@ from hypothesis import strategies as st
 from problems import close, smooth_pairs
 
 import numpyro_ino as ino
-from numpyro_ino.inference import calibration
+from numpyro_ino.predictors import calibration
 from numpyro_ino.preprocessing.bandwidth import bandwidth
-from numpyro_ino.surrogate import budget
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.standardising import keeping_shifts, shrinking_at_walls, standard_units
+from numpyro_ino.preprocessing.folds import Folds
 
 F, U, GRID = smooth_pairs(60)
 N = 24
@@ -42,10 +40,6 @@ def error(prediction, truth):
 def coverage(prediction, truth):
     lower, upper = prediction.interval(0.9)
     return np.mean((lower <= truth) & (truth <= upper))
-
-
-def dataset(f=F, u=U, grid=GRID, parameters=None, groups=None):
-    return Dataset.of(f, u, grid, None, parameters, None, groups, print)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +95,8 @@ def test_it_predicts_on_other_grids_and_is_updated_and_rolled_out(fitted):
 def test_nuts_and_laplace_find_the_noise(rng):
     noisy = 50 * (U[:N] + 0.2 * rng.normal(size=(N, 12)))
     nuts, laplace = fit(u=noisy, method="nuts"), fit(u=noisy, method="laplace")
-    assert nuts.idata.posterior["noise"].shape == (2, 150)
+    assert (nuts.method, laplace.method) == ("nuts", "laplace")
+    assert nuts.summary()["r_hat"].max() <= 1.02
     assert abs(nuts.samples["noise"].mean() / 10 - 1) < 0.2
     assert laplace.pareto_k < 0.7
     for name in ("noise", "variance"):
@@ -116,23 +111,20 @@ def test_progress_is_shown_only_if_asked(capsys):
     notes = fit(progress=True).notes
     shown = capsys.readouterr().err
     assert notes
-    assert all(text in shown for text in ("starts", "gradients", "Conditioning", *notes))
+    assert all(
+        text in shown for text in ("custom: error", "starts", "gradients", "Calibrating", *notes)
+    )
 
 
-@pytest.mark.slow
-def test_a_poor_run_is_warned_of(rng):
-    with pytest.warns(UserWarning, match=".") as caught:
-        fit(
-            u=rng.normal(size=(N, 12)),
-            method="nuts",
-            num_warmup=3,
-            num_samples=6,
-            target_accept_prob=0.01,
-        )
-    messages = " ".join(str(warning.message) for warning in caught)
-    assert "hardly better" in messages
-    assert "target_accept_prob=" in messages
-    assert "R-hat" in messages
+def test_unconverged_chains_raise_an_error_that_carries_the_surrogate(rng):
+    with (
+        pytest.warns(UserWarning, match="hardly better"),
+        pytest.raises(ino.ConvergenceError, match="effective draws") as caught,
+    ):
+        fit(u=100 + rng.normal(size=(N, 12)), method="nuts", num_samples=20, max_samples=20)
+    posterior = caught.value.posterior
+    assert posterior.idata.posterior["noise"].shape == (2, 20)
+    assert abs(posterior.predict(F[N:]).mean.mean() - 100) < 1
 
 
 def test_channels_gaps_duplicates_and_other_input_grids(rng):
@@ -147,15 +139,19 @@ def test_channels_gaps_duplicates_and_other_input_grids(rng):
     assert np.isnan(posterior.idata.observed_data["outputs"]).sum() == np.isnan(gappy).sum()
 
 
-def test_many_gaps_and_many_functions_take_cheaper_routes(monkeypatch, rng):
-    monkeypatch.setattr(budget, "MOST_EXACT_GAPS", 10)
-    monkeypatch.setattr(budget, "SAMPLING_WORK", 1)
-    monkeypatch.setattr(budget, "MODE_WORK", 1)
-    noisy = U[:50] + 0.2 * rng.normal(size=(50, 12))
-    posterior = fit(F[:50], np.where(rng.random(noisy.shape) < 0.3, np.nan, noisy))
+def test_many_gaps_and_many_functions_take_cheaper_routes(rng):
+    f, u, _ = smooth_pairs(100)
+    noisy, observed = u + 0.2 * rng.normal(size=u.shape), rng.random(u.shape) > 0.3
+
+    def model():
+        noise = numpyro.sample("noise", dist.LogNormal())
+        operator = ino.InfiniteNO(quick_prior(), f, GRID, noise=noise, observed=observed)
+        numpyro.sample("u", operator, obs=noisy)
+
+    posterior = ino.infer(model, method="map", budget=1, calibrate=False, progress=False)
     assert "one draw (map)." in repr(posterior)
     assert "cheaper route" in repr(posterior)
-    assert "32 of the 50 functions" in repr(posterior)
+    assert "32 of the 100 functions" in repr(posterior)
     assert abs(posterior.samples["noise"][0] / 0.2 - 1) < 0.25
 
 
@@ -190,38 +186,24 @@ def test_a_rollout_starts_on_either_grid():
 
 
 @pytest.mark.slow
-def test_a_local_operator_gets_the_local_prior(monkeypatch, rng):
-    monkeypatch.setattr(budget, "INDUCING_POINTS", 100)
-    monkeypatch.setattr(budget, "INDUCING_SUBSET", 150)
-    monkeypatch.setitem(budget.LIMITS, "position", budget.Limits(most_work=0))
-    for name in ("residual", "filter", "linear", "pooled"):
-        monkeypatch.setitem(budget.LIMITS, name, budget.Limits(needless_below=9))
+def test_a_local_operator_gets_the_local_prior(rng):
     grid = ino.Grid(12, boundary="dirichlet", points="both")
     f = rng.normal(size=(24, 12))
     u = np.sin(2 * f) * grid.free
-    posterior = fit(f[:16], u[:16], grid, prior=None, groups=np.arange(16) // 2)
+    posterior = fit(
+        f[:16],
+        u[:16],
+        grid,
+        prior=["stationary", "local"],
+        solver=ino.Inducing(100, 150),
+        groups=np.arange(16) // 2,
+    )
     assert (posterior.prior, posterior.solver.exact) == ("local", False)
     assert set(posterior.scores) == {"stationary", "local", "mean"}
-    assert "Skipped the position prior, as the job is too large" in repr(posterior)
     prediction = posterior.predict(f[16:])
     assert error(prediction, u[16:]) < 0.5
     assert np.abs(prediction.sample(KEY)[:, [0, -1]]).max() < 1e-12
     assert np.abs(posterior.rollout(f[16], 2, key=KEY, count=2)[..., [0, -1]]).max() < 1e-12
-
-
-@pytest.mark.slow
-def test_the_layered_prior_learns_a_filtered_nonlinearity_and_is_saved(tmp_path, rng):
-    f = rng.normal(size=(30, 12))
-    u = np.roll(np.sin(2 * f), 1, 1) - np.roll(np.abs(f), -1, 1) + f**2 / 2
-    posterior = fit(f[:20], u[:20], prior="layered", method="nuts", num_samples=25)
-    assert (posterior.method, posterior.solver.name) == ("laplace", "dense")
-    assert np.ptp(posterior.samples["narrow_radius"]) == 0 < np.ptp(posterior.samples["skip"])
-    mean = posterior.predict(f[20:]).mean
-    assert np.std(mean - u[20:]) < 0.6 * np.std(u[20:])
-    last = [x for x in posterior.kernel().layers() if isinstance(x, ino.LocalConv)][-1]
-    close(*(last.power(GRID.torus.refined([k]))[0][0] for k in (1, 4)), 0.05)
-    posterior.save(tmp_path / "layered.nc")
-    close(ino.load(tmp_path / "layered.nc").predict(f[20:]).mean, mean)
 
 
 def test_an_edited_prior_is_not_mistaken_for_the_old_one():
@@ -264,7 +246,10 @@ def test_groups_are_held_out_together():
         ({"prior": ino.Linear()}, "lambda: kernel"),
         ({"prior": "smooth"}, "stationary"),
         ({"f": None, "parameters": F[:N, :2], "prior": "deep"}, "needs input functions"),
-        ({"prior": "layered", "solver": "inducing"}, "cannot evaluate"),
+        ({"prior": "deep", "solver": "inducing"}, "cannot evaluate"),
+        ({"prior": "layered"}, "stages=2"),
+        ({"prior": []}, "or a list of those"),
+        ({"order": ["May", "June"] * 12}, "holds text"),
         ({"noise": -1}, "standard deviation"),
         ({"input_grid": ino.Grid(12)}, "not on the domain"),
     ],
@@ -277,15 +262,9 @@ def test_bad_input_is_named(options, message):
 @given(st.floats(-6, 6), st.floats(-1e3, 1e3), st.booleans())
 def test_standardised_data_do_not_depend_on_units(exponent, shift, local):
     grid = ino.Grid(12, boundary="open")
-    per_point = shrinking_at_walls if local else keeping_shifts
-    one, other = dataset(grid=grid), dataset(u=10**exponent * (U + shift), grid=grid)
-    close(
-        *(
-            standard_units(data, per_point(data)).outputs.standardise(data.outputs)
-            for data in (one, other)
-        ),
-        1e-9,
-    )
+    one, other = (ino.TrainingData.from_arrays(F, u, grid) for u in (U, 10**exponent * (U + shift)))
+    prior = "local" if local else "stationary"
+    close(*(ino.Standardisation(data, prior).data.outputs for data in (one, other)), 1e-9)
 
 
 def test_the_band_ends_with_the_energy_unless_there_is_noise(rng):
@@ -301,7 +280,9 @@ def test_calibration_recovers_a_known_rescaling(rng):
     slopes = np.gradient(mean, axis=1) ** 2
     variance = 9 * (0.3 + 0.7 * slopes / slopes.mean(1, keepdims=True))
     errors = np.sqrt(variance) * rng.normal(size=mean.shape)
-    found = calibration.fit_calibration(mean, errors, 1 + 0 * mean, 0 * mean, grid, True)
+    found = calibration.fit_calibration(
+        calibration.HeldOut(mean, errors, 1 + 0 * mean, 0 * mean), grid, Folds(np.arange(400)), True
+    )
     ratios = found.variance(mean, 1 + 0 * mean, 0 * mean, grid) / variance
     assert np.quantile(np.abs(np.log(ratios)), 0.9) < 0.2
 
@@ -326,7 +307,7 @@ def test_a_mirrored_angle_is_no_rival_optimum_but_a_second_well_is(
         start = np.array([0.7, 0.3])  # the noise's angle, and the root
         return [start, np.where(np.arange(2) == site, mirror - start, start)]
 
-    monkeypatch.setattr("numpyro_ino.surrogate.search.starting_points", either_side)
+    monkeypatch.setattr("numpyro_ino.inference.search.starting_points", either_side)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(u=U[:N] + 0.3 * rng.normal(size=U[:N].shape), prior=two_wells)

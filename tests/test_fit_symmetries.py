@@ -9,12 +9,6 @@ from problems import close, smooth_pairs
 from scipy import stats
 
 import numpyro_ino as ino
-from numpyro_ino.surrogate import candidates, catalogue
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.search import search_for_mode
-from numpyro_ino.surrogate.symmetries import ImageTest
-from numpyro_ino.surrogate.trial import Trial
 
 F, ONE_SIDED, GRID = smooth_pairs(60)
 N, KEY = 20, jax.random.key(0)
@@ -28,23 +22,22 @@ def mirrored(functions):
 
 
 def fit(u, f=F, grid=GRID, **options):
-    return ino.fit(f[:N], u[:N], grid, **{"method": "map", "progress": False} | options)
+    plain = {"prior": "stationary", "symmetries": "auto", "transform": "auto", "method": "map"}
+    return ino.fit(f[:N], u[:N], grid, progress=False, **plain | options)
+
+
+def kept(posterior):
+    return set(posterior.decisions.query("kept")["name"])
 
 
 def error(posterior, truth):
     return np.std(posterior.predict(F[N:]).mean - truth[N:]) / np.std(truth[N:])
 
 
-@pytest.fixture(autouse=True)
-def one_candidate(monkeypatch):
-    monkeypatch.setattr(catalogue, "_FOR_SIMULATIONS", (candidates.Stationary(),))
-    monkeypatch.setattr(catalogue, "_FOR_MEASUREMENTS", ())
-
-
 def test_a_real_symmetry_is_found_obeyed_and_saved(tmp_path):
     posterior = fit(BURGERS)
     assert posterior.symmetries == [MIRROR]
-    assert f"Kept {MIRROR}" in repr(posterior)
+    assert kept(posterior) == {"stationary", "symmetries"}
     assert error(posterior, BURGERS) < 0.8 * error(fit(BURGERS, symmetries=None), BURGERS)
     plain, moved = posterior.predict(F[N:]), posterior.predict(mirrored(F[N:]))
     close(moved.mean, mirrored(plain.mean), 1e-9)
@@ -95,14 +88,14 @@ def test_a_wall_on_the_first_point_and_parameters_keep_the_symmetry(rng):
 def test_the_logarithm_is_kept_where_it_pays_and_predictions_are_log_normal(tmp_path):
     u = np.exp(np.roll(F, 1, 1))
     posterior = fit(u, symmetries=None)
-    assert "Fitted the outputs' logarithm" in repr(posterior)
+    assert "logarithm" in kept(posterior)
     assert error(posterior, u) < 0.1 * error(fit(u, symmetries=None, transform=None), u)
-    assert "Fitted the outputs' logarithm" not in repr(fit(ONE_SIDED + 8, symmetries=None))
+    assert "logarithm" not in kept(fit(ONE_SIDED + 8, symmetries=None))
 
     noisy = u * np.exp(0.2 * np.random.default_rng(0).normal(size=u.shape))
     on_logs, on_outputs = (
-        fit(np.log(noisy), prior=linear),
-        fit(noisy, prior=linear, transform="log"),
+        fit(np.log(noisy), prior=linear, symmetries=None),
+        fit(noisy, prior=linear, symmetries=None, transform="log"),
     )
     normal, prediction = on_logs.predict(F[N:]), on_outputs.predict(F[N:])
     expected = stats.lognorm(normal.std, scale=np.exp(normal.mean))
@@ -126,7 +119,7 @@ def test_the_logarithm_holds_near_the_walls_of_a_finer_grid(points, rng):
         return sizes + 0 * x, np.exp(sizes) * x * (1 - x), grid
 
     (f, u, grid), (new, truth, finer) = runs(8), runs(24)
-    posterior = fit(u, f, grid, prior="local", transform="log", solver="inducing")
+    posterior = fit(u, f, grid, prior="local", transform="log", symmetries=None, solver="inducing")
     prediction = posterior.predict(new[N:], grid=finer)
     np.testing.assert_allclose(prediction.mean, truth[N:], rtol=0.1, atol=1e-9)
     spread = prediction.std[:, finer.free] / prediction.mean[:, finer.free]
@@ -161,9 +154,9 @@ def test_bad_options_are_named(options, message):
 def test_a_mirror_is_found_although_its_images_lack_a_wall():
     grid, f = ino.Grid(8, boundary="dirichlet"), np.random.default_rng(0).normal(size=(40, 9))
     u = (np.roll(f, 1, 1) + np.roll(f, -1, 1))[:, :8] * grid.free
-    data = Dataset.of(f[:, :8], u, grid, None, None, None, None, print)
-    test = ImageTest(
-        search_for_mode(Trial.of(candidates.Local(), data, "auto", 0), Progress(False))
+    options = {"prior": "local", "method": "map", "progress": False}
+    assert (
+        ino.Symmetry(flip=0) in ino.fit(f[:, :8], u, grid, symmetries="auto", **options).symmetries
     )
-    assert not test.mispredicts(ino.Symmetry(flip=0))
-    assert test.mispredicts(ino.Symmetry(flip=0, outputs=-1))
+    with pytest.raises(ValueError, match="contradict"):
+        ino.fit(f[:, :8], u, grid, symmetries=ino.Symmetry(flip=0, outputs=-1), **options)

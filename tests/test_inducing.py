@@ -10,7 +10,6 @@ from scipy.stats import multivariate_normal
 
 import numpyro_ino as ino
 from numpyro_ino.covariance.operator import CovarianceOperator
-from numpyro_ino.inference.validation import validate
 
 GRIDS = {
     "periodic": ino.Grid((4, 3), length=(2.0, 3.0)),
@@ -103,17 +102,6 @@ def test_it_converges_on_the_dense_solver_as_points_are_added(rng):
     exact = mean("dense")
     few, many = (np.std(mean(ino.Inducing(count)) - exact) / np.std(exact) for count in (10, 160))
     assert many < min(few / 3, 0.02)
-
-
-def test_held_out_variances_are_those_of_predictions(rng):
-    # With so many functions, leaving one out hardly changes what the inducing points say.
-    f = rng.normal(size=(300, 8)) * rng.lognormal(-1, 1, size=(300, 1))
-    prior = ino.InfiniteNO(local(0.3), f, ino.Grid(8), noise=0.01, solver=ino.Inducing(12))
-    operator = prior.condition(np.tanh(f))
-    held_out = validate(operator.ensemble, None)
-    ratios = (held_out.latent_variance + held_out.noise_variance)[..., 0]
-    ratios = ratios / operator.predict(f).variance
-    assert np.abs(np.quantile(ratios, [0.05, 0.95]) - 1).max() < 0.1
 
 
 def test_log_prob_is_the_density_of_a_subset_of_the_observed_values(rng):

@@ -13,7 +13,7 @@ from problems import close, smooth_pairs
 import numpyro_ino as ino
 from numpyro_ino.labels import Labels
 from numpyro_ino.labels.axes import drawable, matching_order, restored, stored
-from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.preprocessing.arguments import Arguments
 
 F, U, GRID = smooth_pairs(30)
 N, KEY = 24, jax.random.key(0)
@@ -33,7 +33,7 @@ def fit(inputs, outputs, grid=GRID, **options):
 
 
 def read(inputs=F, outputs=U, grid=GRID, parameters=None, noise=None, groups=None):
-    return TrainingData.of(inputs, outputs, grid, None, parameters, noise, groups)
+    return Arguments.of(inputs, outputs, grid, None, parameters, noise, groups, None)
 
 
 def table(values, index=RUNS):

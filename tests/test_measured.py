@@ -10,13 +10,10 @@ from scipy.stats import norm
 
 import numpyro_ino as ino
 from numpyro_ino.distributions.gaussian import Gaussian
-from numpyro_ino.distributions.transforms import Affine
-from numpyro_ino.inference.calibration import fit_calibration
-from numpyro_ino.posterior.to_user import ToUser
+from numpyro_ino.predictors.bands import Bands
+from numpyro_ino.predictors.calibration import HeldOut, fit_calibration
+from numpyro_ino.preprocessing.folds import Folds
 from numpyro_ino.solvers.predictive import PointCovariance
-from numpyro_ino.surrogate import candidates
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.scores import to_average
 
 KEY, N = jax.random.key(0), 30
 LATITUDE, LONGITUDE = np.array([20.0, 10.0, 0.0]), np.arange(4) * 5.0
@@ -43,23 +40,19 @@ BEFORE, AFTER = sea()
 
 @pytest.fixture(scope="module")
 def posterior():
-    """Two candidates, averaged whatever their scores."""
-    with pytest.MonkeyPatch.context() as patch:
-        two = [candidates.LinearFilter(), candidates.PlainlyLinear()]
-        patch.setattr("numpyro_ino.surrogate.fit.candidates_for", lambda *_: two)
-        patch.setattr(
-            "numpyro_ino.surrogate.selection.to_average",
-            lambda best, *_: tuple({"filter", "linear"} - {best}),
-        )
-        return ino.fit(BEFORE[:N], AFTER[:N], method="map", progress=False)
+    """Two priors, averaged whatever their scores."""
+    options = {"method": "map", "progress": False}
+    return ino.average(
+        *(ino.fit(BEFORE[:N], AFTER[:N], prior=x, **options) for x in ("filter", "linear"))
+    )
 
 
-def dataset(inputs, outputs, grid=..., input_grid=None, say=print):
-    return Dataset.of(inputs, outputs, grid, input_grid, None, None, None, say)
+def dataset(inputs, outputs, grid=..., **options):
+    return ino.TrainingData.from_arrays(inputs, outputs, grid, **options)
 
 
 def test_it_finds_the_slope_and_covers_values_and_averages(posterior):
-    assert set(posterior.scores) == {"filter", "linear", "mean"}
+    assert set(posterior.scores) == {"filter", "mean"}
     assert posterior.scores[posterior.prior] < 0.5 < 0.9 < posterior.scores["mean"]
     assert abs(posterior.samples["slope"][0] - 0.8) < 0.05
     prediction, truth = posterior.predict(BEFORE[N:]), AFTER[N:].values
@@ -99,7 +92,7 @@ def test_names_and_a_descending_axis_go_in_and_come_out(posterior):
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("longitude", "latitude")
     assert ax.collections[0].get_coordinates()[0, 0, 1] > 20  # the first row is the northern one
     finer = ino.Grid((5, 4), (20, 15), boundary="open", points="both")
-    labels = posterior._units.names.outputs.moved(posterior.grid, finer).axes(finer, None)
+    labels = posterior.layout.names.outputs.moved(posterior.grid, finer).axes(finer, None)
     close(labels["latitude"].values, np.array([20, 15, 10, 5, 0]))
 
 
@@ -112,7 +105,7 @@ def test_an_average_is_saved_updated_and_rolled_out(posterior, tmp_path):
         *(p.predict(BEFORE[N:]).to_xarray() for p in (loaded, posterior))
     )
     updated = loaded.update(BEFORE[N:], AFTER[N:])
-    assert [len(x._ensemble.outputs[0]) for x in (updated, *updated._others)] == [N + 60] * 2
+    assert [len(x.training.outputs) for x in updated.predictor.leaves()] == [N + 60] * 2
     paths, one_step = (
         posterior.rollout(BEFORE[N], 1, key=KEY, count=400)[:, 0],
         loaded.predict(BEFORE[N:]),
@@ -122,20 +115,20 @@ def test_an_average_is_saved_updated_and_rolled_out(posterior, tmp_path):
 
 
 def test_gaps_in_inputs_are_filled_and_those_in_outputs_alone_are_predicted(posterior):
-    before, after, notes = BEFORE.values.copy(), AFTER.values.copy(), []
+    before, after = BEFORE.values.copy(), AFTER.values.copy()
     before[3, 1, 1] = after[:, 2, 2] = np.nan
-    data = dataset(before, after, posterior.grid, say=notes.append)
-    assert (data.input_gaps.inside == ~LAND).all()
+    data = dataset(before, after, posterior.grid)
+    assert (data.layout.gaps.inside == ~LAND).all()
     assert abs(data.inputs[3, 1, 1, 0] - 10) < 3
-    assert "Filled 1 missing" in notes[1]
+    assert "Filled 1 missing" in data.notes[1]
     assert np.isfinite(posterior.predict(before[:60]).mean[:, ~LAND]).all()
 
 
 def test_grids_are_read_from_coordinates_or_the_ambiguity_is_named():
     curves = AFTER.isel(latitude=2)
-    assert dataset(BEFORE, curves.T).source.crosses
+    assert dataset(BEFORE, curves.T).layout.source.crosses
     assert dataset(BEFORE, curves[:, 0]).grid.shape == ()
-    assert not dataset(BEFORE.transpose("longitude", ...), AFTER).source.crosses
+    assert not dataset(BEFORE.transpose("longitude", ...), AFTER).layout.source.crosses
     with pytest.raises(ValueError, match="no numeric coordinates"):
         dataset(BEFORE, AFTER.drop_vars(["latitude", "longitude"]))
     with pytest.raises(TypeError, match="needs the outputs' grid"):
@@ -147,35 +140,42 @@ def test_grids_are_read_from_coordinates_or_the_ambiguity_is_named():
 def test_labelled_data_as_people_have_them(rng):
     both = xarray.concat([AFTER, -AFTER], pandas.Index(["a", "b"], name="variable"))
     data = dataset(BEFORE.transpose("month", "longitude", ...), both.transpose(..., "variable"))
-    assert (data.input_gaps.inside == ~LAND).all()
-    assert data.names.outputs.axes(data.grid, 2)["variable"].tolist() == ["a", "b"]
-    assert dataset(BEFORE, AFTER[:, 2]).names.inputs.dims == ("latitude", "longitude")
+    assert (data.layout.gaps.inside == ~LAND).all()
+    assert data.layout.names.outputs.axes(data.grid, 2)["variable"].tolist() == ["a", "b"]
+    assert dataset(BEFORE, AFTER[:, 2]).layout.names.inputs.dims == ("latitude", "longitude")
 
     def daily(start, frequency="D"):
         days = pandas.date_range(start, periods=8, freq=frequency)
         return xarray.DataArray(rng.normal(size=(8, 8)), {"run": np.arange(8), "day": days})
 
     data = dataset(daily("2000-01-01"), daily("2000-06-01", "MS"))
-    assert data.source.crosses
-    assert data.names.outputs.run == "run"
+    assert data.layout.source.crosses
+    assert data.layout.names.outputs.run == "run"
     table = xarray.DataArray(pandas.DataFrame(rng.normal(size=(9, 3)), columns=[3.0, 2.0, 1.0]))
-    assert dataset(table, table**2).names.outputs.coordinates == ((3, 2, 1),)
+    assert dataset(table, table**2).layout.names.outputs.coordinates == ((3, 2, 1),)
 
 
 def test_gaps_leave_a_sharp_mean_and_the_spread_as_they_are(rng):
     u = 10.0 * (np.arange(12) == 5) + 0.1 * rng.normal(size=(40, 12))
     u[:4, 5] = np.nan
     noise = np.where(np.isnan(u), np.nan, 0.1)
-    data = Dataset.of(rng.normal(size=u.shape), u, ino.Grid(12), None, None, noise, None, print)
-    assert data.outputs[:, 5].std() < 0.15
+    data = dataset(rng.normal(size=u.shape), u, ino.Grid(12), noise=noise)
+    assert data.values[:, 5].std() < 0.15
     assert (data.noise == 0.1).all()
 
 
-def test_consecutive_steps_are_held_out_in_stretches(rng):
-    states = np.cumsum(rng.normal(size=(33, 6)), 0)
-    groups = dataset(states[:-1], states[1:], ino.Grid(6)).groups
-    assert groups.tolist() == np.repeat(np.arange(8), 4).tolist()
-    assert dataset(states[:-1:2], states[1::2], ino.Grid(6)).groups is None
+def test_consecutive_steps_are_held_out_forward_in_time_or_by_trajectory(rng):
+    states, grid = np.cumsum(rng.normal(size=(33, 6)), 0), ino.Grid(6)
+    shuffled = rng.permutation(32)
+    folds = dataset(states[:-1][shuffled], states[1:][shuffled], grid).folds
+    assert (folds.labels == shuffled // 8).all()
+    for present, rows in folds.splits()[1:]:
+        assert sorted(shuffled[present]) == list(range(shuffled[rows].min()))
+    several = states[:32].reshape(8, 4, 6)
+    folds = dataset(several[:, :-1].reshape(-1, 6), several[:, 1:].reshape(-1, 6), grid).folds
+    assert folds.order is None
+    assert folds.labels.tolist() == np.repeat(np.arange(8), 3).tolist()
+    assert dataset(states[:-1:2], states[1::2], grid).folds.shared is None
 
 
 def test_a_curve_gives_scalars(rng):
@@ -188,27 +188,6 @@ def test_a_curve_gives_scalars(rng):
     assert 0.07 < prediction.std.mean() < 0.2
 
 
-def test_candidates_are_averaged_if_they_err_differently_and_it_costs_nothing(rng):
-    data = dataset(*rng.normal(size=(2, 40, 6)), ino.Grid(6))
-    shared, first, second = rng.normal(size=(3, 40, 6, 1))
-    errors = {
-        "best": shared + first / 3,
-        "same": shared + first / 3.1,
-        "other": shared + second / 3,
-    }
-    assert to_average("best", errors | {"poor": 3 * shared + second}, data) == ("other",)
-    assert to_average("best", {"best": shared, "cancels": 1.5 * first - shared}, data) == ()
-    assert to_average("best", {name: x / 100 for name, x in errors.items()}, data) == ()
-
-
-def test_noise_does_not_hide_that_an_average_is_worse(rng):
-    """The average has 1.5 times the best one's own error, which the noise shrinks to under 1%."""
-    data = dataset(*rng.normal(size=(2, 100, 128)), ino.Grid(128))
-    noise, first, second = rng.normal(size=(3, 100, 128, 1))
-    errors = {"best": noise + 0.1 * first, "poorer": noise + 0.28 * second}
-    assert to_average("best", errors, data) == ()
-
-
 @pytest.mark.parametrize("boundary", ["periodic", "open"])
 def test_calibration_holds_at_each_position_and_for_functionals(boundary, rng):
     """The model expects white errors of one size. They are correlated, and grow along the axis."""
@@ -217,13 +196,15 @@ def test_calibration_holds_at_each_position_and_for_functionals(boundary, rng):
     correlation = np.exp(-(np.sin(np.pi * (x[:, None] - x)) ** 2) / 0.3) + 0.05 * np.eye(24)
     covariance = np.outer(0.1 + x, 0.1 + x) * correlation
     errors = rng.multivariate_normal(np.zeros(24), covariance, 300)[..., None]
-    calibration = fit_calibration(0 * ones, errors, ones, 0 * ones, grid, True)
+    calibration = fit_calibration(
+        HeldOut(0 * ones, errors, ones, 0 * ones), grid, Folds(np.arange(len(ones))), True
+    )
 
     @jax.jit
     def deviations(functionals):
         white = PointCovariance(grid, ino.Dense().backend, np.eye(24)[None, None], np.ones(1))
         own = Gaussian(grid, 0 * ones[:1], ones[:1], 0 * ones[:1], ones[:1], white)
-        calibrated = ToUser(Affine(0 * ones[:1], ones[:1]), calibration)(own)
+        calibrated = Bands(calibration)(own, None)
         return jax.numpy.diag(calibrated.project(functionals[..., None])[1][0]) ** 0.5
 
     functionals = np.array([*np.eye(24)[[0, 11, 23]], x > 0, x < 0.5, np.cos(2 * np.pi * x)])
@@ -235,4 +216,12 @@ def test_calibration_holds_at_each_position_and_for_functionals(boundary, rng):
 def test_errors_of_one_size_get_no_factor_by_position(rng):
     ones = np.ones((60, 24, 1))
     errors = rng.standard_t(4, ones.shape)
-    assert fit_calibration(0 * ones, errors, ones, 0 * ones, ino.Grid(24), True).position is None
+    assert (
+        fit_calibration(
+            HeldOut(0 * ones, errors, ones, 0 * ones),
+            ino.Grid(24),
+            Folds(np.arange(len(ones))),
+            True,
+        ).position
+        is None
+    )

@@ -16,11 +16,7 @@ import numpyro_ino as ino
 from numpyro_ino import memory
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains import products
-from numpyro_ino.inference.calibration import steepness
-from numpyro_ino.surrogate.candidates import Local, Stationary
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.selection import worth_trying
-from numpyro_ino.surrogate.trial import Trial
+from numpyro_ino.predictors.calibration import steepness
 
 KERNEL, GRID = ino.FourierConv(2), ino.Grid(256)
 F = np.zeros((400, 256))
@@ -87,7 +83,7 @@ def test_a_posterior_checks_before_it_factorises(monkeypatch):
     def model():
         numpyro.sample("u", ino.InfiniteNO(KERNEL, F, GRID, noise=0.1), obs=F)
 
-    posterior = ino.Posterior.from_samples(model, {})
+    posterior = ino.Posterior.from_samples(model, {}, calibrate=False)
     monkeypatch.setattr(memory, "memory_limit", lambda: 2 * 10**8)
     with pytest.raises(MemoryError, match="Conditioning on 400"):
         posterior.predict(F[0])
@@ -153,14 +149,12 @@ def test_fit_prepares_and_calibrates_a_long_axis_without_a_quadratic_array(rng):
 
     tracemalloc.start()
     try:
-        data = Dataset.of(f, u, grid, coarse, None, None, None, print)
-        jax.eval_shape(lambda u: steepness(u, grid, np.full(1, 1e-6)), data.outputs)
+        data = ino.TrainingData.from_arrays(f, u, grid, input_grid=coarse)
+        jax.eval_shape(lambda u: steepness(u, grid, np.full(1, 1e-6)), data.values)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 8 * 4096**2
-    reason = worth_trying(Local(), Trial.of(Stationary(), data, "auto", 0), {"stationary": 1})
-    assert reason == 'the job is too large. prior="local" asks for it'
 
 
 def test_long_axes_are_resampled_as_scipy_does(rng):
@@ -235,7 +229,7 @@ def test_a_posterior_checks_before_it_evaluates_the_layers_on_a_finer_grid(poste
 def test_a_million_values_get_fewer_inducing_points():
     def points(n):
         f = np.random.default_rng(0).normal(size=(n, 256))
-        data = Dataset.of(f, np.tanh(f), ino.Grid(256), None, None, None, None, print)
-        return Trial.of(Local(), data, "auto", 0).plan.solver.count
+        with numpyro.handlers.seed(rng_seed=0):
+            return ino.priors.local(f, ino.Grid(256)).solver.count
 
     assert 1000 <= points(4000) < points(100)

@@ -36,7 +36,7 @@ def posterior():
 
 def test_the_default_finds_the_boundary_the_logarithm_and_beats_the_mean(posterior):
     assert posterior.grid == square(5, fixed="boundary")
-    assert any(note.startswith("Fitted the outputs' logarithm") for note in posterior.notes)
+    assert posterior.decisions.set_index("name").loc["logarithm", "kept"]
     prediction = posterior.predict(F[20:])
     assert prediction.relative_error(U[20:]).mean() < 0.03
     assert_allclose(prediction.std[:, posterior.grid.fixed], 0, atol=1e-9)
@@ -122,9 +122,9 @@ def test_a_lone_zero_on_a_mesh_is_a_failed_run():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prior": "stationary"}, "On Mesh.*'graph', 'local'"),
+        ({"prior": "stationary"}, "on a Grid, not on Mesh.*local"),
         ({"symmetries": [ino.Symmetry(flip=0)]}, "axes of a Grid"),
-        ({"effort": "thorough", "stages": 2}, "need a Grid"),
+        ({"effort": "thorough", "stages": 2}, "on one Grid"),
     ],
 )
 def test_what_a_mesh_refuses(options, message):

@@ -27,7 +27,6 @@ FREE = square(5, eigenpairs=6)
 FIXED = square(5, eigenpairs=6, fixed=np.arange(M) < 5)
 INSIDE = square(5, fixed="boundary").free
 OTHER = ino.Mesh(RNG.uniform(0.05, 0.95, (7, 2)))
-GROUPS = np.array([0, 1, 0, 2])
 RESIDUAL = ino.Residual(0.3, 0.5, 0.2)
 INTEGRAL = ino.MaternIntegral(0.4, 0.5, 30.0)
 POOL = ino.MaternPool(0.4, 1.5, 30.0) >> ino.Linear()
@@ -106,9 +105,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_density_predictions_and_held_out_errors(case):
+def test_density_predictions_and_loo(case):
     solver, kernel, mesh, residual, observed = CASES[case]
-    tolerance, kept, scored = 1e-8 if solver.exact else 1e-6, observed & mesh.free, INSIDE
+    tolerance, kept, scored = 1e-6 if case == "inducing" else 1e-8, observed & mesh.free, INSIDE
 
     @jit
     def run(kernel):
@@ -123,11 +122,10 @@ def test_density_predictions_and_held_out_errors(case):
             solver.log_prob(covariance, data),
             joint_answers(here, U[N], scored),
             (there.mean[0], there.variance[0], there.covariance.as_points().matrices[0]),
-            factor.held_out(covariance),
-            factor.held_out(covariance, GROUPS) if solver.exact and not data.scattered else None,
+            factor.loo(covariance, data),
         )
 
-    (log_prob, here, there, alone, grouped), matrix = run(kernel), prior(kernel, mesh, residual)
+    (log_prob, here, there, loo), matrix = run(kernel), prior(kernel, mesh, residual)
     rows = np.flatnonzero(kept)
     close(log_prob, density(U[:N][kept], matrix[rows][:, rows]).sum(), tolerance)
     mean, covariance = conditional(matrix, kept, N)
@@ -136,14 +134,9 @@ def test_density_predictions_and_held_out_errors(case):
     moved = stencil @ covariance @ stencil.T
     for actual, expected in zip(there, (stencil @ mean, np.diag(moved), moved), strict=True):
         close(actual, expected, tolerance)
-    for result, labels in ((alone, np.arange(N)), (grouped, GROUPS))[: 1 + bool(grouped)]:
-        for i, own in enumerate(kept):
-            mean, covariance = conditional(matrix, kept & (labels != labels[i])[:, None], i)
-            close(result.residuals[i], (U[i] - mean) * own[:, None], tolerance)
-            close(result.variance[i], (np.diag(covariance) + NOISE) * own, tolerance)
-            if result is alone:
-                expected = density((U[i] - mean)[own], covariance[own][:, own]).sum()
-                close(result.log_prob[i], expected, tolerance)
+    for i, own in enumerate(kept):
+        mean, covariance = conditional(matrix, kept & (np.arange(N) != i)[:, None], i)
+        close(loo[i], density((U[i] - mean)[own], covariance[own][:, own]).sum(), tolerance)
 
 
 def test_the_truncated_gradient_is_the_dense_one():
@@ -304,11 +297,11 @@ def test_the_coarse_level_conditions_on_its_nodes_and_interpolates():
             solver.log_prob(covariance, data),
             joint_answers(here, U[N], INSIDE),
             factor.predict(covariance, F[N:], FIXED, OTHER, False).mean[0],
-            factor.held_out(covariance),
+            factor.left_out(covariance, data, None, False),
             factor.error,
         )
 
-    log_prob, here, there, held_out, error = run(covariance)
+    log_prob, here, there, left_out, error = run(covariance)
     matrix = prolongation(level.coarsening)
     inputs = matrix.T * FIXED.weights @ F / mesh.weights[:, None]
     coarse, kept = prior(kernel, mesh, RESIDUAL, inputs), (observed & FIXED.free)[:, nodes]
@@ -325,11 +318,11 @@ def test_the_coarse_level_conditions_on_its_nodes_and_interpolates():
     close(there, FIXED.stencil(OTHER)(mean, 0), 1e-6)
     assert not error[nodes].any()
     assert error.max() > 0.5
-    for i, own in enumerate(observed & FIXED.free):
+    for i in range(N):
         others = kept & (np.arange(N) != i)[:, None]
         mean, covariance = interpolated(*conditional(coarse, others, i, values))
-        close(held_out.residuals[i], (U[i] - mean) * own[:, None], 1e-6)
-        close(held_out.variance[i], (np.diag(covariance) + NOISE) * own, 1e-6)
+        close(left_out.mean[i], mean, 1e-6)
+        close(left_out.variance[i], np.diag(covariance), 1e-6)
 
 
 def test_the_training_outputs_tell_a_wall_from_a_mask():

@@ -42,7 +42,7 @@ def regional(f, region, u=None):
 
 @pytest.fixture(scope="module")
 def posterior():
-    return ino.Posterior.from_samples(regional, SAMPLES, F, REGION, U)
+    return ino.Posterior.from_samples(regional, SAMPLES, F, REGION, U, calibrate=False)
 
 
 def test_means_and_noise_by_draw_give_the_mixture_of_each_draws_own(posterior):
@@ -70,7 +70,7 @@ def test_a_mean_by_draw_can_be_differentiated_and_can_update(posterior):
 
     slope = jax.jit(jax.grad(total))(NEW).sum()
     close(slope, (total(NEW + 1e-5) - total(NEW - 1e-5)) / 2e-5, 1e-6)
-    first = ino.Posterior.from_samples(regional, SAMPLES, F[:4], REGION[:4], U[:4])
+    first = ino.Posterior.from_samples(regional, SAMPLES, F[:4], REGION[:4], U[:4], calibrate=False)
     updated = first.update(F[4:], U[4:], loc=lambda s: mean_of(s, F[4:], REGION[4:]))
     close(*(each.predict(NEW, loc=mean_of).mean for each in (updated, posterior)))
     with pytest.raises(KeyError, match=r"no site 'slop', only .*'slope'"):
@@ -84,7 +84,9 @@ def test_draws_that_share_a_process_may_differ_in_a_new_mean():
         numpyro.sample("new", dist.Normal())
         numpyro.sample("u", ino.InfiniteNO(kernel(), f, GRID, noise=0.3), obs=u)
 
-    posterior = ino.Posterior.from_samples(unused, {"new": np.array([-9.0, 9.0])}, F, U)
+    posterior = ino.Posterior.from_samples(
+        unused, {"new": np.array([-9.0, 9.0])}, F, U, calibrate=False
+    )
     plain, shifted = (posterior.predict(NEW, loc=x) for x in (None, lambda s: s["new"]))
     close((shifted.mean, shifted.variance), (plain.mean, plain.variance + 81))
     assert np.sum(shifted.sample(jax.random.key(0), (4,))[:, 0, 0] > 0) == 2
@@ -95,7 +97,7 @@ def transformed(steps, u, noise=0.3):
         operator = ino.InfiniteNO(kernel(), F, GRID, noise=noise)
         numpyro.sample("u", dist.TransformedDistribution(operator, steps), obs=u)
 
-    return ino.Posterior.from_samples(model, {}, u)
+    return ino.Posterior.from_samples(model, {}, u, calibrate=False)
 
 
 def test_positive_outputs_are_log_normal(tmp_path):
@@ -221,14 +223,14 @@ def test_svi_leads_to_a_posterior():
 
     svi = SVI(with_param, AutoNormal(with_param), optax.adam(0.1), Trace_ELBO())
     result = svi.run(jax.random.key(0), 150, F, U + 5 * F, progress_bar=False)
-    posterior = ino.Posterior.from_svi(svi, result, F, U + 5 * F, num_samples=20)
+    posterior = ino.Posterior.from_svi(svi, result, F, U + 5 * F, num_samples=20, calibrate=False)
     assert (posterior.method, len(posterior)) == ("svi", 20)
     assert np.all(np.abs(posterior.samples["slope"] - 5) < 0.5)
     close(posterior.predict(NEW, loc=lambda s: s["slope"] * NEW).mean, 5 * NEW, 0.15)
 
     point = SVI(model, AutoDelta(model), optax.adam(0.1), Trace_ELBO())
     params = point.get_params(point.init(jax.random.key(0), F, U))
-    samples = ino.Posterior.from_svi(point, params, F, U).samples
+    samples = ino.Posterior.from_svi(point, params, F, U, calibrate=False).samples
     close(samples["noise"], params["noise_auto_loc"][None])
 
 
@@ -240,14 +242,16 @@ def test_a_laplace_guide_gives_draws_with_the_posteriors_spread():
 
     svi = SVI(with_mean, AutoLaplaceApproximation(with_mean), optax.adam(0.1), Trace_ELBO())
     result = svi.run(jax.random.key(0), 200, F, U, progress_bar=False)
-    draws = ino.Posterior.from_svi(svi, result, F, U, num_samples=400).samples["loc"]
+    draws = ino.Posterior.from_svi(svi, result, F, U, num_samples=400, calibrate=False).samples[
+        "loc"
+    ]
     covariance = kernel().covariance(F, F, GRID).reshape(U.size, -1) + 0.25 * np.eye(U.size)
     close(draws.std(), (1 + np.linalg.inv(covariance).sum()) ** -0.5, 0.12)
 
 
 def test_fit_trains_many_parameters_with_adam(monkeypatch):
     """Of 120 input channels, only the first matters."""
-    monkeypatch.setattr(ino.surrogate.budget, "ADAM_STEPS", 100)
+    monkeypatch.setattr("numpyro_ino.inference.search._ADAM_STEPS", 100)
     f, u, grid = smooth_pairs(30, 6)
     f = np.concatenate([f[..., None], np.random.default_rng(1).normal(size=(30, 6, 119))], -1)
 

@@ -21,7 +21,7 @@ SAMPLES = {"variance": np.array([0.3, 3.0]), "noise": np.array([0.1, 0.4])}
 
 @pytest.fixture(scope="module")
 def posterior():
-    return ino.Posterior.from_samples(model, SAMPLES, F, U)
+    return ino.Posterior.from_samples(model, SAMPLES, F, U, calibrate=False)
 
 
 def test_warm_nuts_samples_a_badly_scaled_gaussian_at_once():
@@ -75,7 +75,7 @@ def test_nuts_matches_quadrature_and_feeds_arviz():
         chain_method="sequential",
     )
     mcmc.run(KEY, F, u)
-    posterior = ino.Posterior.from_mcmc(mcmc, F, u)
+    posterior = ino.Posterior.from_mcmc(mcmc, F, u, calibrate=False)
     logs = np.stack(np.meshgrid(np.linspace(-3, 4, 25), np.linspace(-4, 0, 25)), -1).reshape(-1, 2)
     density = jax.lax.map(
         lambda x: ino.InfiniteNO(kernel(x[0]), F, GRID, noise=x[1]).log_prob(u), np.exp(logs)
@@ -128,7 +128,7 @@ def test_loo_error_is_that_of_predicting_each_function_from_the_others(posterior
 
 
 def test_predict_has_gradients_under_jit_and_reuses_its_factors(monkeypatch):
-    fresh = ino.Posterior.from_samples(model, SAMPLES, F, U)
+    fresh = ino.Posterior.from_samples(model, SAMPLES, F, U, calibrate=False)
 
     def density(f):
         return fresh.predict(f).project(np.eye(8)[:2], 0.1).log_prob(np.ones(2))
@@ -148,7 +148,7 @@ def test_predict_has_gradients_under_jit_and_reuses_its_factors(monkeypatch):
 
 
 def test_update_equals_conditioning_on_everything(posterior):
-    first = ino.Posterior.from_samples(model, SAMPLES, F[:4], U[:4])
+    first = ino.Posterior.from_samples(model, SAMPLES, F[:4], U[:4], calibrate=False)
     updated, whole = (
         first.update(F[4], U[4]).update(F[5:], U[5:]).predict(NEW),
         posterior.predict(NEW),
@@ -164,7 +164,7 @@ def test_each_step_of_a_path_is_drawn_given_the_earlier_ones(solver):
     def fixed(f, u):
         numpyro.sample("u", ino.InfiniteNO(kernel(), f, GRID, noise=0.1, solver=solver), obs=u)
 
-    posterior = ino.Posterior.from_samples(fixed, {}, F, U)
+    posterior = ino.Posterior.from_samples(fixed, {}, F, U, calibrate=False)
     paths = np.asarray(posterior.rollout(NEW[:1], 3, key=KEY, count=3000))
     assert paths.shape == (3000, 1, 3, 8)
 
@@ -188,7 +188,7 @@ def test_a_latent_operator_has_the_prior_and_predicts():
     covariance = np.reshape(kernel().covariance(F[:2], F[:2], GRID), (16, 16))
     assert matches_normal(draws["log_rate"], np.zeros(16), covariance)
     white = {"log_rate_white": draws["log_rate_white"][:5]}
-    posterior = ino.Posterior.from_samples(counts, white, F[:2], draws["y"][0])
+    posterior = ino.Posterior.from_samples(counts, white, F[:2], draws["y"][0], calibrate=False)
     close(posterior.predict(F[:2]).mean, draws["log_rate"][:5].mean(0), 1e-3)
 
 

@@ -18,8 +18,6 @@ import numpyro_ino as ino
 from numpyro_ino.labels import Labels
 from numpyro_ino.posterior.trajectories import path_scale
 from numpyro_ino.preprocessing.similarity import find_trajectories
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.standardising import keeping_shifts, standard_units
 
 F, U, GRID = smooth_pairs(40)
 N = 24
@@ -37,7 +35,9 @@ def fit(f=F[:N], u=U[:N], **options):
 
 
 def dataset(f=F, u=U, grid=GRID, parameters=None, noise=None, groups=None):
-    return Dataset.of(f, u, grid, None, parameters, noise, groups, print)
+    return ino.TrainingData.from_arrays(
+        f, u, grid, parameters=parameters, noise=noise, groups=groups
+    )
 
 
 def named(values, dims=("run", "x")):
@@ -54,15 +54,15 @@ def fitted():
 def test_a_run_that_was_saved_twice_is_held_out_with_its_copy(save, offset):
     f = F[:6] + offset
     twice = np.r_[f, save(f)], np.r_[U[:6], U[:6]]
-    assert dataset(*twice).groups.tolist() == [*range(6)] * 2
-    assert dataset(*twice, parameters=np.arange(12)).groups is None
-    labels = dataset(*twice, groups=[0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5]).groups
+    assert dataset(*twice).folds.groups.tolist() == [*range(6)] * 2
+    assert dataset(*twice, parameters=np.arange(12)).folds.shared is None
+    labels = dataset(*twice, groups=[0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5]).folds.groups
     assert labels.tolist() == [0, 0, 1, 1, 2, 2] * 2
 
 
 def test_a_fine_sweep_is_no_repeat():
     sweep = np.linspace(0, 1, 400)
-    assert dataset(None, np.outer(sweep + 1, U[0]), parameters=sweep).groups is None
+    assert dataset(None, np.outer(sweep + 1, U[0]), parameters=sweep).folds.shared is None
 
 
 def test_a_list_of_masked_arrays_keeps_its_masks():
@@ -78,9 +78,7 @@ def test_a_constant_may_change_its_type(fitted):
         later = fitted.predict(F[N:], parameters=TABLE[N:].assign(constant=0.1))
     close(later.mean, expected, 1e-6)
     mixed = np.where(np.arange(40) % 2, 0.1, np.float32(0.1).item())
-    standard = standard_units(
-        data := dataset(parameters=mixed), keeping_shifts(data)
-    ).parameters.standardise(mixed)
+    standard = ino.Standardisation(dataset(parameters=mixed)).scaling.parameters.standardise(mixed)
     assert np.abs(standard).max() < 1e-6
 
 
@@ -124,7 +122,7 @@ def test_inputs_in_any_order_follow_the_outputs(order, runs):
 
 
 def test_dimensions_are_found_by_their_sizes_or_the_doubt_is_named():
-    close(dataset(named(F).T, named(U).T).outputs[..., 0], U, 0)
+    close(dataset(named(F).T, named(U).T).outputs, U, 0)
     square = xarray.DataArray(np.ones((3, 3, 5)), dims=("x", "y", "run"))
     with pytest.raises(ValueError, match="could be the axes"):
         Labels.of("outputs", square, ino.Grid((3, 3)))
@@ -161,7 +159,9 @@ def test_a_large_job_has_a_log_likelihood_at_every_draw():
         noise = numpyro.sample("noise", numpyro.distributions.LogNormal())
         numpyro.sample("u", ino.InfiniteNO(fixed(), f, ino.Grid(256), noise=noise), obs=f)
 
-    idata = ino.Posterior.from_samples(model, {"noise": np.linspace(1, 2, 300)}).idata
+    idata = ino.Posterior.from_samples(
+        model, {"noise": np.linspace(1, 2, 300)}, calibrate=False
+    ).idata
     assert idata.log_likelihood["u"].shape == (1, 300, 300)
 
 
@@ -194,9 +194,9 @@ def test_paths_that_are_too_narrow_on_held_out_trajectories_are_widened(rng):
     before, after = (x.reshape(-1, 12) for x in (states[:, :-1], states[:, 1:]))
     posterior = fit(before, after)
 
-    def roll(rest, units, initial, _, steps, count):
+    def roll(rest, initial, _, steps, count):
         """Paths whose mean errs by twice their spread."""
-        assert rest.outputs.shape[1] < len(before)
+        assert not rest.leaves()[0].ensemble.processes.present.all()
         truth = initial[:, None] * 0.9 ** np.arange(1, steps + 1)[:, None, None]
         return (
             truth
@@ -204,7 +204,7 @@ def test_paths_that_are_too_narrow_on_held_out_trajectories_are_widened(rng):
             + 0.01 * rng.normal(size=(count, *truth.shape))
         )
 
-    assert 1.8 < path_scale(posterior._ensemble, posterior._units, 3, roll)[0] < 2.4
+    assert 1.8 < path_scale(posterior.predictor, posterior.folds, 3, roll)[0] < 2.4
 
 
 @pytest.mark.slow

@@ -161,7 +161,9 @@ def test_samples_and_rollouts_have_the_residual(solver, rng):
     new = whole_covariance(separable(), np.r_[f, f[:1] / 2], WALLS, 0.2)[1]
     kept = np.append(np.tile(WALLS.free, 3), [False] * 6)
     weights = np.linalg.solve(new[np.ix_(kept, kept)], new[kept, 18:])
-    paths = ino.Posterior.from_samples(model, {}).rollout(f[0] / 2, 2, key=key, count=3000)
+    paths = ino.Posterior.from_samples(model, {}, calibrate=False).rollout(
+        f[0] / 2, 2, key=key, count=3000
+    )
     mean, covariance = weights.T @ u.ravel()[kept[:18]], new[18:, 18:] - weights.T @ new[kept, 18:]
     assert matches_normal(paths[:, 0], mean, covariance)
 
@@ -176,7 +178,7 @@ def test_scalar_outputs_are_an_ordinary_gaussian_process(rng, tmp_path):
             "y", ino.InfiniteNO(kernel, f[:5], None, input_grid=LINE, noise=0.2), obs=y[:5]
         )
 
-    posterior = ino.Posterior.from_samples(model, {})
+    posterior = ino.Posterior.from_samples(model, {}, calibrate=False)
     posterior.save(tmp_path / "scalars.nc")
     prediction = ino.load(tmp_path / "scalars.nc").predict(f[5:])
     weights = np.linalg.solve(k[:5, :5], k[:5, 5:])
@@ -204,7 +206,9 @@ def test_imputed_gaps_follow_their_conditional_distribution(rng):
 def test_an_update_keeps_the_kronecker_solver_only_while_the_noise_is_shared(rng):
     (f, u), noise = rng.normal(size=(2, 3, 6)), np.linspace(0.1, 0.2, 6)
     posterior = ino.Posterior.from_samples(
-        lambda: numpyro.sample("u", ino.InfiniteNO(separable(), f, LINE, noise=noise), obs=u), {}
+        lambda: numpyro.sample("u", ino.InfiniteNO(separable(), f, LINE, noise=noise), obs=u),
+        {},
+        calibrate=False,
     )
     solvers = [posterior.update(2 * f, u, noise=x).solver.name for x in (noise, 2 * noise)]
     assert solvers == ["kronecker", "dense"]

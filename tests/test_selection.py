@@ -1,53 +1,97 @@
-"""Comparing held-out errors, and tuning the local prior by them."""
+"""`fit`'s one loop: its judge, its decisions, and that a user can build what it builds."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from problems import close, smooth_pairs
 
 import numpyro_ino as ino
-from numpyro_ino.surrogate import budget, candidates
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.scores import clearly_better
-from numpyro_ino.surrogate.search import Search, search_for_mode
-from numpyro_ino.surrogate.trial import Trial
-from numpyro_ino.surrogate.tuning import tuned
+from numpyro_ino.surrogate import selection
+from numpyro_ino.surrogate.judge import clearly_below
+from numpyro_ino.surrogate.rules import RULES
 
-F = np.random.default_rng(0).normal(size=(160, 8))
-U = np.tanh(F + np.roll(F, 1, 1))
-
-
-def dataset(count):
-    return Dataset.of(F[:count], U[:count], ino.Grid(8), None, None, None, None, print)
+F, U, GRID = smooth_pairs(60)
+N = 24
 
 
 @given(st.floats(1, 1e6))
 def test_one_hard_function_does_not_hide_a_gain_on_all(hardness):
-    errors = np.random.default_rng(1).normal(size=(50, 8, 1))
-    errors[0] *= hardness
-    errors[1] = 0
-    assert clearly_better(0.6 * errors, errors, dataset(50))
-    assert not clearly_better(errors, errors, dataset(50))
+    errors = np.random.default_rng(1).lognormal(size=50)
+    errors[:2] *= hardness, 0
+    assert clearly_below(0.6 * errors, errors, RULES.standard_errors)
+    assert not clearly_below(errors, errors, RULES.standard_errors)
 
 
-def test_luck_is_seldom_taken_for_a_gain(rng):
-    data, sizes = dataset(50), rng.lognormal(0, 2, (50, 1, 1))
-    pairs = sizes * rng.normal(size=(400, 2, 50, 8, 1))
-    assert np.mean([clearly_better(*pair, data) for pair in pairs]) < 0.05
+def test_luck_is_seldom_taken_for_a_gain_even_if_it_is_shared_within_groups(rng):
+    groups = np.arange(100) // 5
+    pairs = rng.lognormal(0, 2, 100) * rng.lognormal(size=(400, 2, 20))[..., groups]
+    assert np.mean([clearly_below(*pair, RULES.standard_errors, groups) for pair in pairs]) < 0.06
+    assert np.mean([clearly_below(*pair, RULES.standard_errors) for pair in pairs]) > 0.1
+
+
+def test_the_default_search_records_all_that_it_tried_and_its_chains_converge(tmp_path):
+    f, u, grid = ino.datasets.burgers(60, points=12)
+    posterior = ino.fit(f[:N], u[:N], grid, progress=False)
+    table = posterior.decisions.set_index("name")
+    assert list(table) == ["error", "standard_error", "work", "kept", "reason"]
+    assert {"stationary", "position", "local", "linear", "logarithm", "stage 2"} < set(table.index)
+    skipped = table["reason"].str.startswith("skipped")
+    assert skipped["logarithm"]
+    assert (table["error"].isna() == skipped).all()
+    assert (table["work"][~skipped] > 0).all()
+    assert table["kept"]["symmetries"]
+    summary = posterior.summary()
+    assert posterior.method == "nuts"
+    assert summary["r_hat"].max() <= 1.02
+    assert summary["ess_bulk"].min() >= 100
+    error = posterior.predict(f[N:]).relative_error(u[N:]).mean()
+    assert 0.4 < summary.loc["loo_error", "mean"] / error < 2.5
+    posterior.save(tmp_path / "fit.nc", log_likelihood=False)
+    assert ino.load(tmp_path / "fit.nc").decisions.equals(posterior.decisions)
+
+
+def test_a_proposal_that_the_budget_does_not_cover_is_skipped(monkeypatch):
+    monkeypatch.setattr(selection, "RULES", replace(RULES, budget=1.0))
+    posterior = ino.fit(F[:N], np.sin(F[:N]), GRID, effort="quick", progress=False)
+    first, second = posterior.decisions.itertuples()
+    assert first.kept
+    assert second.work == 0
+    assert "operations" in second.reason
+
+
+def test_a_staged_logarithmic_symmetric_average_is_built_by_hand(rng):
+    mirror, names = ino.Symmetry(flip=0), ("stationary", "residual")
+    around = np.roll(F, 1, 1) + np.roll(F, -1, 1)
+    u = np.exp(np.tanh(around / 2) + 0.1 * rng.normal(size=F.shape))
+    options = {"method": "map", "progress": False}
+    asked = {"prior": names, "transform": "log", "symmetries": [mirror], "stages": 2}
+    fitted = ino.fit(F[:N], u[:N], GRID, **asked, **options)
+    assert fitted.decisions["kept"][fitted.decisions["name"].str.startswith("average")].all()
+
+    def operator(name, data):
+        units = ino.Standardisation(data, name)
+        model = ino.priors.model(getattr(ino.priors, name), units.data)
+        return units.restore(ino.infer(model, budget=8e9, calibrate=False, **options))
+
+    logarithm = ino.Logarithm(ino.TrainingData.from_arrays(F[:N], u[:N], GRID, symmetries=[mirror]))
+    stage = ino.Stage(logarithm.data, ino.average(*(operator(x, logarithm.data) for x in names)))
+    by_hand = ino.calibrate(logarithm.restore(stage.restore(operator("local", stage.data))))
+
+    ours, theirs = by_hand.predict(F[N:]), fitted.predict(F[N:])
+    close(ours.mean, theirs.mean, 1e-3)
+    close(ours.std, theirs.std, 1e-2)
+    assert by_hand.symmetries == fitted.symmetries == [mirror]
 
 
 @pytest.mark.slow
-def test_tuning_mends_a_poor_hidden_layer_but_needs_enough_functions():
-    def error(search):
-        return np.std(search.as_stage()(F[60:, :, None], None)[..., 0] - U[60:])
-
-    progress = Progress(False)
-    trial = Trial.of(candidates.Local(), dataset(60), ino.Inducing(100, 100), 0)
-    best = search_for_mode(trial, progress)
-    start = best.ends[0]._replace(position=0 * best.ends[0].position)
-    search = Search(trial, best.potential, [start], best.outputs)
-    assert error(tuned(search, progress)) < 0.5 * error(search)
-    assert "hidden layer by held-out error" in progress.notes[-1]
-    few = search.on(dataset(budget.FEWEST_FOR_TUNING - 1))
-    assert tuned(few, progress) is few
+def test_a_tuned_layer_is_held_and_needs_enough_functions():
+    f = np.random.default_rng(0).normal(size=(160, 8))
+    u, grid = np.sign(f + np.roll(f, 1, 1)), ino.Grid(8)
+    options = {"prior": "stationary", "stages": 2, "method": "laplace", "progress": False}
+    enough = ino.fit(f[:60], u[:60], grid, **options)
+    assert np.ptp(enough.samples["narrow_radius"]) == 0 < np.ptp(enough.samples["scale"])
+    assert np.std(enough.predict(f[60:]).mean - u[60:]) < 0.6
+    assert np.ptp(ino.fit(f[:30], u[:30], grid, **options).samples["narrow_radius"]) > 0

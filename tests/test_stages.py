@@ -6,11 +6,9 @@ import pytest
 from problems import close
 
 import numpyro_ino as ino
-from numpyro_ino.preprocessing.networks import MultiscaleFilter, gaussian_filters
-from numpyro_ino.surrogate import budget, candidates, catalogue
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.networks import train_networks
-from numpyro_ino.surrogate.progress import Progress
+from numpyro_ino.inference.progress import Progress
+from numpyro_ino.predictors.networks import MultiscaleFilter, gaussian_filters
+from numpyro_ino.surrogate import training
 
 N, KEY, GRID = 40, jax.random.key(0), ino.Grid(8)
 ODD = ino.Symmetry(inputs=-1, outputs=-1)
@@ -28,14 +26,10 @@ def error(posterior, rows=slice(N, None)):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def small_budget():
-    sizes = {"NETWORKS": 2, "NETWORK_WIDTH": 8, "NETWORK_DEPTH": 1, "NETWORK_EPOCHS": 300}
-    sizes |= {"MOST_STAGES": 2}
+def small_networks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(catalogue, "_FOR_SIMULATIONS", (candidates.Stationary(),))
-        patch.setattr(catalogue, "_FOR_MEASUREMENTS", ())
-        for name, value in sizes.items():
-            patch.setattr(budget, name, value)
+        for name, value in {"NETWORKS": 2, "WIDTH": 8, "DEPTH": 1, "EPOCHS": 300}.items():
+            patch.setattr(training, name, value)
         yield
 
 
@@ -47,13 +41,14 @@ def single():
 @pytest.fixture(scope="module", params=["process", "networks"])
 def staged(request):
     if request.param == "process":
-        return fit(symmetries=None)
+        return fit(prior="stationary", stages="auto")
     return fit(prior="local", symmetries=[ODD], effort="thorough")
 
 
 @pytest.mark.slow(after=1)
 def test_a_stage_predicts_better_with_honest_bands(staged, single):
-    assert "Predictions have 2 stages" in repr(staged)
+    assert staged.prior == "local"
+    assert staged.decisions["kept"].sum() > 1
     assert error(staged) < 0.7 * error(single)
     lower, upper = staged.predict(F[N:]).interval(0.9)
     assert 0.8 < np.mean((lower < U[N:]) & (U[N:] < upper)) < 0.99
@@ -88,15 +83,15 @@ def test_stages_are_rolled_out_updated_and_saved(staged, tmp_path):
 
 def test_no_stage_is_kept_to_explain_noise():
     noise = np.random.default_rng(1).normal(size=F.shape)
-    posterior = fit(np.roll(F, 4, 1) + 0.3 * noise, symmetries=None)
-    assert "Dropped stage 2" in repr(posterior)
+    posterior = fit(np.roll(F, 4, 1) + 0.3 * noise, prior="stationary", stages="auto")
+    assert posterior.decisions.set_index("name").loc["stage 2", "reason"].startswith("dropped")
     assert posterior.prior == "stationary"
 
 
 def test_no_network_has_seen_the_runs_that_it_holds_out():
     def held_out(u):
-        data = Dataset.of(F[:N], u[:N], GRID, None, None, None, None, print)
-        return train_networks(data, 0, Progress(False)).held_out
+        data = ino.TrainingData.from_arrays(F[:N], u[:N], GRID)
+        return training.train_networks(data, 0, Progress(False))[1]
 
     reordered = U.copy()
     reordered[::2] = np.roll(U[::2], 1, 1)  # one fold's outputs, with the same mean and spread

@@ -1,6 +1,7 @@
-"""`warm_nuts` where the curvature at the mode is a poor guide."""
+"""`warm_nuts` where the curvature at the mode is a poor guide, and under NumPyro's options."""
 
 import pickle
+from functools import partial
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from scipy import stats
 
 import numpyro_ino as ino
 from numpyro_ino.inference.skew import Skew
+from numpyro_ino.inference.tuned_nuts import WarmNUTS
 
 Y = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 SIGMA = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -96,3 +98,77 @@ def test_a_target_that_is_given_is_kept():
     tuning = ino.warm_nuts(located, np.zeros(4), starts=1, target_accept_prob=0.98).tuning
     assert tuning.target_accept_prob == 0.98
     assert tuning.step_size < 0.7
+
+
+def skewed():
+    """The logarithm of `a` has a long tail and a steep side."""
+    numpyro.sample("a", dist.Exponential())
+    b = numpyro.sample("b", dist.Normal())
+    numpyro.sample("c", dist.Normal(b, 0.5).expand([2]).to_event(1))
+
+
+@pytest.fixture(scope="module")
+def tuned():
+    """A function that gives the kernel for some options, with a skew. The pilot runs once."""
+    kernel = ino.warm_nuts(skewed, starts=1)
+    assert kernel.tuning.metric.skew.strength[0]
+    return partial(WarmNUTS, skewed, kernel._latents, kernel.tuning)
+
+
+def run(kernel, draws=1000, fields=(), **options):
+    mcmc = numpyro.infer.MCMC(
+        kernel, num_warmup=50, num_samples=draws, progress_bar=False, **options
+    )
+    mcmc.run(jax.random.key(0), extra_fields=fields)
+    samples = mcmc.get_samples()
+    assert stats.kstest(samples["a"], "expon").statistic < 0.08
+    assert np.isclose(np.std(samples["c"] - samples["b"][:, None]), 0.5, atol=0.05)
+    return mcmc
+
+
+@pytest.mark.parametrize("chains", [1, 2])
+@pytest.mark.slow(after=1)
+def test_states_are_in_the_models_own_coordinates(tuned, chains):
+    mcmc = run(tuned(), fields=("z.a", "z_grad"), num_chains=chains, chain_method="vectorized")
+    (a, b, c), fields = (np.asarray(mcmc.get_samples()[k]) for k in "abc"), mcmc.get_extra_fields()
+    density = np.log(a) - a + stats.norm.logpdf(b) + stats.norm.logpdf(c, b[:, None], 0.5).sum(1)
+    assert np.allclose(fields["z.a"], np.log(a))
+    assert np.allclose(fields["potential_energy"], -density)
+    assert np.allclose(fields["z_grad"]["a"], a - 1)
+    assert np.isclose(np.ravel(mcmc.last_state.z["a"])[-1], np.log(a[-1]))
+
+
+@pytest.mark.slow
+def test_it_is_the_inner_kernel_of_hmc_gibbs(tuned):
+    def draw_b(rng_key, gibbs_sites, hmc_sites):
+        return {"b": 4 * hmc_sites["c"].sum() / 9 + jax.random.normal(rng_key) / 3}
+
+    mcmc = run(numpyro.infer.HMCGibbs(tuned(), draw_b, ["b"]), 3000)
+    assert np.isclose(mcmc.get_samples()["b"].std(), 1, atol=0.15)
+
+
+@pytest.mark.parametrize("dense_mass", [[("c", "b")], False])
+@pytest.mark.slow(after=1)
+def test_the_mass_matrix_has_the_blocks_that_are_asked_for(tuned, dense_mass):
+    masses = run(tuned(dense_mass=dense_mass)).last_state.adapt_state.inverse_mass_matrix
+    expected = {("c", "b"): (3, 3), ("a",): (1,)} if dense_mass else {("a", "b", "c"): (4,)}
+    assert {names: x.shape for names, x in masses.items()} == expected
+    if dense_mass:
+        assert np.allclose(masses["c", "b"], 1 + np.diag([0.25, 0.25, 0]), atol=0.3)
+
+
+def test_an_init_strategy_sets_the_start(tuned):
+    strategy = numpyro.infer.init_to_value(values={"a": 7.0, "b": 3.0, "c": np.zeros(2)})
+    start = tuned(init_strategy=strategy).init(jax.random.key(0), 10, None, (), {})
+    assert np.allclose([start.z["a"], start.z["b"]], [np.log(7), 3])
+
+
+@pytest.mark.slow
+def test_a_prior_may_be_improper():
+    def improper():
+        a = numpyro.sample("a", dist.ImproperUniform(dist.constraints.positive, (), ()))
+        b = numpyro.sample("b", dist.ImproperUniform(dist.constraints.real, (), ()))
+        numpyro.sample("c", dist.Normal(b, 0.5).expand([2]).to_event(1))
+        numpyro.factor("y", -a - (b / 100) ** 2 / 2)
+
+    assert np.isclose(run(ino.warm_nuts(improper)).get_samples()["b"].std(), 100, rtol=0.15)

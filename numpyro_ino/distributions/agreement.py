@@ -90,6 +90,11 @@ def input_roles(inputs: object, source: InputDomain, single: bool = False) -> li
     return [RUNS, *axes, Role("input channels")][single:][: len(_axes(inputs))]
 
 
+def parameter_roles(parameters: object, single: bool = False) -> list[Role]:
+    """Those of the axes of `parameters`, which may be those of a `single` run."""
+    return [RUNS, Role("parameters")][single:][: len(_axes(parameters))]
+
+
 def _axes(values: object) -> list[tuple[Hashable, Sequence, bool]]:
     """Each axis's name, its labels, and whether those are pandas's default ones."""
     if isinstance(values, pandas.DataFrame | pandas.Series):
@@ -125,6 +130,7 @@ def _agree(new: Dimension, old: Dimension) -> bool:
     if new.role == RUNS:
         return False
     if first.inferred_type == second.inferred_type == "string":
-        return set(first).isdisjoint(second)  # such as the columns f0, f1, … and u0, u1, …
+        # Functions may have the columns f0, f1, … beside u0, u1, …
+        return new.role.name != "parameters" and set(first).isdisjoint(second)
     order = matching_order(first, second)
     return order is not None and bool(np.all(np.diff(order) == 1))

@@ -9,6 +9,7 @@ from jax import Array
 
 from numpyro_ino.checks import as_floats, check_finite
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 
 
@@ -46,6 +47,20 @@ def as_loc(loc: Any, shape: tuple[int, ...], domain: Domain) -> Array:
     loc = as_floats("loc", loc)
     check_finite("loc", loc)
     return with_all_axes("loc", loc, shape, domain)
+
+
+def as_slope(slope: Any, channels: int, out: int, source: InputDomain, domain: Domain) -> Any:
+    """`slope` with the axes `(1, *domain.shape, channels, out)`, and 0 at fixed nodes; or None."""
+    if slope is None:
+        return None
+    if source.crosses:
+        raise ValueError("slope needs the inputs on the outputs' domain. Leave it out, or use loc.")
+    slope, shape = as_floats("slope", slope), (1, *domain.shape, channels, out)
+    check_finite("slope", slope)
+    fits = zip(slope.shape[::-1], shape[::-1], strict=False)
+    if slope.ndim > len(shape) or any(a not in (1, b) for a, b in fits):
+        raise ValueError(f"slope has shape {slope.shape}, which does not broadcast to {shape[1:]}.")
+    return slope * np.broadcast_to(~domain.fixed[..., None, None], shape)
 
 
 def as_deviation(noise: Any) -> Array:

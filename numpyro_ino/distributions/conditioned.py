@@ -7,8 +7,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_ino.checks import as_parameters, check_given
 from numpyro_ino.compiling import jit
-from numpyro_ino.distributions.agreement import Dimensions, input_roles, output_roles
+from numpyro_ino.distributions.agreement import (
+    Dimensions,
+    input_roles,
+    output_roles,
+    parameter_roles,
+)
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.prediction import Prediction
@@ -46,8 +52,9 @@ class Conditioned(eqx.Module):
 
     def predict(
         self,
-        inputs: ArrayLike,
+        inputs: ArrayLike | None = None,
         *,
+        parameters: ArrayLike | None = None,
         grid: Domain | None = None,
         input_grid: Domain | None = None,
         loc: ArrayLike | None = None,
@@ -58,6 +65,7 @@ class Conditioned(eqx.Module):
 
         Args:
             inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
+            parameters: `(n_new, p)`, if the operator has any.
             grid: That of the new inputs and outputs, if it is not the training grid. Where the
                 inputs have a domain of their own, it moves only the outputs.
             input_grid: That of the new inputs, if it is not the one that `grid` implies.
@@ -67,12 +75,25 @@ class Conditioned(eqx.Module):
         """
         require_float64("InfiniteNO")
         process = self.ensemble.processes
-        given = process.source.of_new(np.shape(inputs), grid, process.domain, input_grid)
-        functions, single = as_batch(inputs, given, process.inputs.shape[-1])
-        functions, read_on = as_layers_read(functions, given, grid, process)
-        query = Query.of(self.ensemble, functions, read_on, grid, loc, noise, include_noise)
+        check_given(inputs, parameters, process.has_functions, bool(process.parameters))
+        given = process.source.of_new(
+            () if inputs is None else np.shape(inputs), grid, process.domain, input_grid
+        )
+        functions, scalars, single, alone = None, None, False, False
+        if inputs is not None:
+            functions, single = as_batch(
+                inputs, given, process.inputs.shape[-1] - process.parameters
+            )
+        if parameters is not None:
+            count = None if functions is None else len(functions)
+            scalars, alone = as_parameters(parameters, count, process.parameters)
+            single = alone if functions is None else single
+        channels, read_on = as_layers_read(functions, scalars, given, grid, process)
+        query = Query.of(self.ensemble, channels, read_on, grid, loc, noise, include_noise)
         roles = input_roles(inputs, replace(process.source, given=given), single)
         dimensions = self._dimensions.joined("the new inputs", inputs, roles)
+        roles = parameter_roles(parameters, alone)
+        dimensions = dimensions.joined("the new parameters", parameters, roles)
         roles = output_roles(query.domain, process.out_channels)
         dimensions.joined("the new loc", loc, roles).joined("the new noise", noise, roles)
         labels = self._labels.moved(process.domain, query.domain)
@@ -83,7 +104,7 @@ class Conditioned(eqx.Module):
         """Each function's log density given all the others, `(n,)`."""
         require_float64("InfiniteNO")
         process, factors = self.ensemble.member(0)
-        return process.held_out(factors).log_prob
+        return process.loo(factors, self.ensemble.outputs[0])
 
 
 @jit(work=lambda process, _: process.cost.work)

@@ -61,13 +61,6 @@ class Ensemble(Pytree):
         fields["observed"] = jax.tree.map(lambda mask: mask[None], fields["observed"])
         return Ensemble(replace(self.processes, **fields), self.outputs)
 
-    def with_functions(self, rows: np.ndarray) -> "Ensemble":
-        """The same draws, conditioned on some of their functions."""
-        old = self.processes
-        noise = old.noise[:, rows] if old.noise.shape[1] > 1 else old.noise
-        processes = replace(old, inputs=old.inputs[:, rows], noise=noise)
-        return Ensemble(processes, self.outputs[:, rows]).observing(self.observed[rows])
-
     def select(self, draws: Any) -> "Ensemble":
         """Some of the draws, by an index array or a slice."""
         return select(self, draws)

@@ -48,17 +48,24 @@ class Gaussian:
         return jnp.broadcast_to(total, self.mean.shape)
 
     def log_prob(self, values: Array, inside: Array | None = None) -> Array:
-        """`(count, columns)`, for `values` `(*mean.shape, columns)` at the nodes `inside`."""
-        free = (self.domain.free & (True if inside is None else inside))[..., None]
+        """`(count, columns)`, for `values` `(*mean.shape, columns)`, of those that are `inside`.
+
+        That is a mask of the nodes, `domain.shape`, or of the values, `mean.shape`.
+        """
+        free = self.counted(inside)
         output_scale = jnp.broadcast_to(jnp.where(free, self.output_scale, 1), self.mean.shape)
 
         def score(each: PredictiveCovariance, residuals: Array, noise_variance: Array) -> Array:
             if inside is None:
                 return each.log_prob(residuals, noise_variance)
-            return each.as_points().marginal_log_prob(residuals, noise_variance, inside)
+            if inside.ndim == self.domain.ndim:
+                return each.marginal_log_prob(residuals, noise_variance, inside)
+            return each.marginal_log_prob(residuals[..., 1:], noise_variance, residuals[..., 0] > 0)
 
         def standard(deviations: Array) -> Array:
             residuals = jnp.where(free[..., None], deviations, 0) / output_scale[..., None]
+            if inside is not None and inside.ndim > self.domain.ndim:  # each channel takes its own
+                residuals = jnp.concatenate([free[..., None], residuals], -1)
             return self._by_channel(score, residuals).sum(0)
 
         deviations = jnp.where(free[..., None], values - self.mean[..., None], 0)
@@ -67,6 +74,13 @@ class Gaussian:
             widen = jax.checkpoint(partial(_low_rank_correction, standard))
             total += jax.lax.cond(columns.any(), widen, lambda *_: 0 * total, columns, deviations)
         return total - jnp.log(output_scale).reshape(len(output_scale), -1).sum(1, keepdims=True)
+
+    def counted(self, inside: Array | None) -> Array:
+        """Which values `log_prob` counts. It broadcasts against `mean`."""
+        free: Any = self.domain.free[..., None]
+        if inside is None:
+            return free
+        return free & (inside[..., None] if inside.ndim == self.domain.ndim else inside)
 
     def sample(self, keys: Array, count: int) -> Array:
         """Draws `(*mean.shape, count)`, from a key for each function."""

@@ -1,6 +1,7 @@
 """The infinitely wide neural operator as a NumPyro distribution."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import as_floats, check_count, check_finite, output_domain, read_inputs
-from numpyro_ino.distributions.agreement import Dimensions, input_roles, output_roles
-from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, check_event
+from numpyro_ino.checks import as_floats, check_count, check_finite, output_domain, read_channels
+from numpyro_ino.distributions.agreement import (
+    Dimensions,
+    input_roles,
+    output_roles,
+    parameter_roles,
+)
+from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, as_slope, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.boundary_values import check_boundary_values
 from numpyro_ino.distributions.conditioned import Conditioned
@@ -41,10 +47,14 @@ class InfiniteNO(FunctionDistribution):
 
     Args:
         kernel: The operator's layers.
-        inputs: `(n, *grid.shape)` or `(n, *grid.shape, channels)`.
+        inputs: `(n, *grid.shape)` or `(n, *grid.shape, channels)`; or None, with `parameters`.
         grid: That of the outputs, or None if they are scalars.
+        parameters: `(n, p)` scalars on which the outputs also depend. The layers read them as they
+            are, as constant channels after the inputs' own. No symmetry changes them.
         noise: The standard deviation of independent noise. It broadcasts against the event.
         loc: The mean. It broadcasts against the event.
+        slope: The mean also has the inputs' channels times this, `(channels, out_channels)`. Axes
+            before those broadcast against `grid.shape`.
         observed: False where a value is missing, and so left out of `log_prob` and `condition`.
         residual: Each function's own smooth deviation, which its input does not explain.
         input_grid: That of the inputs, if it is not `grid`. On the same domain they are
@@ -70,26 +80,29 @@ class InfiniteNO(FunctionDistribution):
     def __init__(
         self,
         kernel: Kernel,
-        inputs: ArrayLike,
+        inputs: ArrayLike | None,
         grid: Domain | None,
         *,
+        parameters: ArrayLike | None = None,
         noise: ArrayLike = 0,
         loc: ArrayLike = 0,
+        slope: ArrayLike | None = None,
         out_channels: int | None = None,
         observed: ArrayLike | None = None,
         residual: Residual | None = None,
-        input_grid: Domain | None = None,
-        solver: str | Solver = "auto",
+        input_grid: Domain | InputDomain | None = None,
+        solver: str | Solver | Callable[[Process], str | Solver] = "auto",
         validate_args: bool | None = None,
     ) -> None:
         require_float64("InfiniteNO")
         check_kernel(kernel)
-        grid = output_domain(grid, input_grid)
+        grid = output_domain(grid, input_grid, inputs is not None)
         check_residual(residual, grid)
         source = InputDomain.of(input_grid, grid)
         dimensions = Dimensions().joined("inputs", inputs, input_roles(inputs, source))
-        inputs = read_inputs("inputs", inputs, source, grid)
-        event = (len(inputs), *grid.shape)
+        dimensions = dimensions.joined("parameters", parameters, parameter_roles(parameters))
+        channels, scalars = read_channels(inputs, parameters, source, grid)
+        event = (len(channels), *grid.shape)
         if out_channels is not None:
             check_count("out_channels", out_channels)
             event += (out_channels := int(out_channels),)
@@ -100,8 +113,8 @@ class InfiniteNO(FunctionDistribution):
         self._dimensions = dimensions
         noise, loc = as_noise(noise, event, grid), as_loc(loc, event, grid)
         process = Process(
-            kernel,
-            inputs,
+            kernel.with_parameters(scalars),
+            channels,
             loc,
             noise,
             domain=grid,
@@ -109,8 +122,11 @@ class InfiniteNO(FunctionDistribution):
             out_channels=out_channels,
             input_domain=source,
             residual=residual,
+            slope=as_slope(slope, channels.shape[-1], out_channels or 1, source, grid),
+            parameters=scalars,
             **as_observed(observed, event, grid),
         )
+        solver = solver(process) if callable(solver) else solver
         chosen = choose_solver(solver, process.covariance, process.noise_structure)
         self.process = replace(process, solver=chosen)
         super().__init__((), event, validate_args=validate_args)
@@ -134,7 +150,7 @@ class InfiniteNO(FunctionDistribution):
 
     @property
     def mean(self) -> Array:
-        return self._as_outputs(self.process.loc)
+        return self._as_outputs(self.process.mean(self.process.inputs, self.process.loc))
 
     @property
     def variance(self) -> Array:

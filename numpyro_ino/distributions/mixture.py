@@ -1,33 +1,47 @@
 """The draws over which a prediction mixes: those of one prior, or of several that are averaged."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.compiling import jit
+from numpyro_ino.distributions import normal_mixtures
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.normal_mixtures import Marginals
 from numpyro_ino.distributions.query import Query, Task
 from numpyro_ino.distributions.transforms import Transform
-from numpyro_ino.precision import array_module
+from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.pytree import Pytree
 
 
 class Mixture(Pytree):
-    """Queries for the same outputs. Each has the same weight, which its draws share equally.
+    """Queries for the same outputs. Each has a weight, which its draws share equally.
 
     Attributes:
         inside: False at nodes that lie outside the domain, such as land; None if none does.
-        transform: What maps the draws' Gaussian values to the outputs.
+        observed: The values that densities count, `(count, *shape, channels)`; None for all.
+        one_transform: Whether all the queries have the same.
     """
 
     queries: tuple[Query, ...]
     inside: Array | None = None
-    transform: Transform = Transform()
+    observed: Array | None = None
+    one_transform: bool = eqx.field(static=True, default=True)
+
+    @classmethod
+    def of(cls, queries: Iterable[Query], inside: Any = None, observed: Any = None) -> "Mixture":
+        queries = tuple(queries)
+        first, *others = transforms = to_numpy([query.transform for query in queries])
+        same = not others or (
+            is_concrete(transforms) and all(eqx.tree_equal(first, x) for x in others)
+        )
+        return cls(queries, inside, observed, bool(same))
 
     @property
     def first(self) -> Query:
@@ -37,31 +51,82 @@ class Mixture(Pytree):
     @property
     def weights(self) -> np.ndarray:
         """That of each draw, one query after another."""
-        counts = np.array([query.draws for query in self.queries])
-        return np.repeat(1 / counts, counts) / len(counts)
+        return np.concatenate([np.full(x.draws, x.weight / x.draws) for x in self.queries])
 
-    def chunks(self, task: Task, **options: Any) -> Iterator[Any]:
-        """As `Query.chunks`, with the draws of all the queries."""
+    def chunks(self, task: Task, **options: Any) -> Iterator[tuple]:
+        """As `Query.chunks`, with a result for each of the queries."""
         each = (query.chunks(task, held=len(self.weights), **options) for query in self.queries)
-        for parts in zip(*each, strict=True):
-            yield jax.tree.map(lambda *x: array_module(x).concatenate(x), *parts)
+        return zip(*each, strict=True)
 
-    def marginals(self) -> Iterator[tuple[Array, Array]]:
-        """The Gaussians' means and variances by chunk, `(draws, functions, *shape, channels)`."""
+    def joined(self, task: Task, **options: Any) -> Any:
+        """`task`'s results for all the draws and all the functions, `(draws, functions, ...)`."""
+        return _join([_join(parts, 0) for parts in self.chunks(task, **options)], 1)
+
+    def marginals(self) -> Iterator[tuple[tuple[Array, Array], ...]]:
+        """By chunk, each query's means and variances `(draws, functions, *shape, channels)`."""
         return self.chunks(_marginals, joint=False, width=2)
 
+    def moments(self, marginals: Marginals | None = None) -> Iterator[tuple[Array, Array, Array]]:
+        """The outputs' mean, variance and standard deviation, a few functions at a time."""
+        transforms = tuple(query.transform for query in self.queries)
+        return normal_mixtures.moments(self.weights, marginals or self.marginals(), transforms)
+
+    def intervals(self, marginals: Marginals, prob: float) -> Iterator[tuple[Array, ...]]:
+        """The ends of the central interval that holds `prob`, a few functions at a time."""
+        transforms = to_numpy(tuple(query.transform for query in self.queries))
+        if not self.one_transform:
+            return normal_mixtures.mixed_intervals(self.weights, marginals, transforms, prob)
+        parts = normal_mixtures.intervals(self.weights, marginals, prob)
+        return (tuple(map(transforms[0], ends)) for ends in parts)
+
+    def log_densities(self, values: Any) -> Array:
+        """Each draw's, `(draws, functions, k)`, of `values` `(functions, *shape, channels, k)`."""
+        masked = self.inside is not None or self.observed is not None
+        # Leaving nodes out takes whole matrices, of a column for each node.
+        width = max(values.shape[-1], masked * self.first.domain.size)
+        options = {"by_function": (values, self.observed), "shared": self.inside}
+        return self.joined(_log_prob, joint=True, width=width, **options)
+
     def sample(self, key: Array, count: int) -> Array:
-        """Gaussian values, `(count, functions, *shape, channels)`. The draws take turns."""
+        """Outputs, `(count, functions, *shape, channels)`. The draws take turns."""
         if len(self.queries) == 1:
             return _sample_query(self.first, key, count)
-        *keys, shuffle = jax.random.split(key, len(self.queries) + 1)
-        share = math.ceil(count / len(keys))
-        samples = jnp.concatenate([*map(_sample_query, self.queries, keys, [share] * len(keys))])
-        return jax.random.permutation(shuffle, samples)[:count]
+        *keys, choose = jax.random.split(key, len(self.queries) + 1)
+        weights = np.array([query.weight for query in self.queries])
+        sizes = np.ceil(weights * count).astype(int) + 1
+        samples = jnp.concatenate([*map(_sample_query, self.queries, keys, sizes.tolist())])
+        return samples[_by_weight(choose, weights, np.cumsum(sizes) - sizes, count)]
+
+
+@jit(static_argnums=3)
+def _by_weight(key: Array, weights: Array, starts: Array, count: int) -> Array:
+    """`count` rows in random order, of which each block that `starts` has a share by its weight."""
+    offset, shuffle = jax.random.split(key)
+    points = (jnp.arange(count) + jax.random.uniform(offset)) / count
+    block = jnp.searchsorted(jnp.cumsum(weights)[:-1], points)
+    rows = starts[block] + jnp.arange(count) - jnp.searchsorted(block, block)
+    return jax.random.permutation(shuffle, rows)
+
+
+def _join(parts: Sequence[Any], axis: int) -> Any:
+    return jax.tree.map(lambda *x: array_module(x).concatenate(x, axis), *parts)
 
 
 def _marginals(gaussian: Gaussian, *_: Any) -> tuple[Array, Array]:
     return gaussian.mean, gaussian.variance
+
+
+def _log_prob(
+    gaussian: Gaussian, transform: Transform, _: Array, by_function: tuple, inside: Array | None
+) -> Array:
+    """It is −∞ for a function that the transform cannot produce."""
+    outputs, observed = jnp.moveaxis(by_function[0], -1, 0), by_function[1]
+    mask = inside if observed is None else observed
+    possible = jnp.isfinite(transform.inverse(outputs))
+    values = transform.inverse(jnp.where(possible, outputs, transform(jnp.zeros(outputs.shape))))
+    slopes = jnp.where(possible, transform.log_slope(values), np.inf)
+    jacobian = jnp.where(gaussian.counted(mask), slopes, 0).reshape(*outputs.shape[:2], -1).sum(2)
+    return gaussian.log_prob(jnp.moveaxis(values, 0, -1), mask) - jacobian.T
 
 
 def _sample_query(query: Query, key: Array, count: int) -> Array:
@@ -70,7 +135,7 @@ def _sample_query(query: Query, key: Array, count: int) -> Array:
     parts = query.chunks(
         _sample, joint=True, width=each, by_function=keys, shared=np.zeros(each), draws=draws
     )
-    return _in_order(list(parts), order)
+    return to_numpy(query.transform)(to_numpy(_in_order(list(parts), order)))
 
 
 @jit(static_argnums=(1, 2, 3))
@@ -88,5 +153,5 @@ def _in_order(parts: list[Array], order: Array) -> Array:
     return jnp.concatenate(samples, 1)
 
 
-def _sample(gaussian: Gaussian, draw: Array, keys: Array, columns: Array) -> Array:
+def _sample(gaussian: Gaussian, _: Transform, draw: Array, keys: Array, columns: Array) -> Array:
     return gaussian.sample(jax.vmap(jax.random.fold_in, (0, None))(keys, draw), len(columns))

@@ -17,12 +17,13 @@ from jax.typing import ArrayLike
 from scipy import special
 
 from numpyro_ino.checks import check_finite
-from numpyro_ino.distributions import normal_mixtures
 from numpyro_ino.distributions.arguments import as_deviation, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.mixture import Mixture
+from numpyro_ino.distributions.normal_mixtures import Marginals
 from numpyro_ino.distributions.query import Query
+from numpyro_ino.distributions.transforms import Transform
 from numpyro_ino.distributions.vtk import write_fields
 from numpyro_ino.domains import Mesh
 from numpyro_ino.labels import Labels
@@ -126,9 +127,7 @@ class Prediction(FunctionDistribution):
             raise ValueError(f"prob must be one number between 0 and 1, such as 0.9, not {prob}.")
         if self.stack_shape:
             return self.map_stack(lambda each: each.interval(prob))
-        weights, transform = self._mixture.weights, to_numpy(self._mixture.transform)
-        parts = normal_mixtures.intervals(weights, self._marginals(), prob)
-        return self._joined(tuple(map(transform, to_numpy(ends))) for ends in parts)
+        return self._joined(self._mixture.intervals(self._marginals(), prob))
 
     @_in_own_precision
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -140,12 +139,15 @@ class Prediction(FunctionDistribution):
             axes = np.arange(len(stack))
             return jnp.moveaxis(draws, axes.tolist(), (axes + len(sample_shape)).tolist())
         require_memory_for_draws(count := math.prod(sample_shape), self.shape())
-        samples = to_numpy(self._mixture.transform)(to_numpy(self._mixture.sample(key, count)))
+        samples = to_numpy(self._mixture.sample(key, count))
         return jax.device_put(self._for_user(samples.reshape(self.shape(tuple(sample_shape)))))
 
     @_in_own_precision
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
-        """The joint log density of each function's values."""
+        """The joint log density of each function's values.
+
+        That of `Posterior.cross_validate` leaves out the values that training lacked.
+        """
         values, shape = self.as_outputs("value", value), self._query.shape
         check_event("value", values.shape, self.event_shape, self.grid)
         if self.stack_shape:
@@ -153,20 +155,18 @@ class Prediction(FunctionDistribution):
             values = array_module(values).broadcast_to(values, batch + self.event_shape)
             outer = batch[: len(batch) - len(self._batch_shape)]
             return self.map_stack(Prediction.log_prob, values, shape=outer)
-        values, inside = self._outside_as(0, self._labels.to_grid(values)), self._mixture.inside
+        values = self._outside_as(0, self._labels.to_grid(values))
+        if (observed := self._mixture.observed) is not None:
+            values = array_module(values).where(observed.reshape(self.shape()), values, 0)
         check_finite("value", values, "For some of the points only, use project.")
         batch = self.broadcast_batch(values)
         values = array_module(values).broadcast_to(values, batch + self.event_shape)
         if not values.size:
             return jnp.zeros(batch)
-        columns, log_slope = self._untransformed(values.reshape(-1, *shape))
-        by_function = array_module(columns).moveaxis(columns, 0, -1)
-        # Leaving nodes out takes whole matrices, of a column for each node.
-        width = max(len(columns), 0 if inside is None else self.grid.size)
-        parts = self._mixture.chunks(
-            _log_prob, joint=True, width=width, by_function=by_function, shared=inside
-        )
-        return _mixture_density(self._mixture.weights, list(parts), log_slope, batch)
+        columns = array_module(values).moveaxis(values.reshape(-1, *shape), 0, -1)
+        terms = self._mixture.log_densities(columns) + np.log(self._mixture.weights)[:, None, None]
+        total = (special.logsumexp if is_concrete(terms) else logsumexp)(terms, 0)
+        return jax.device_put(total.T.reshape(batch))
 
     @_in_own_precision
     def project(self, matrix: ArrayLike, noise: ArrayLike = 0) -> dist.Distribution:
@@ -260,33 +260,15 @@ class Prediction(FunctionDistribution):
     def __getstate__(self) -> dict[str, Any]:
         return to_numpy(vars(self))  # JAX's own arrays may be unpickled in float32
 
-    def _untransformed(self, outputs: Any) -> tuple[Any, Any]:
-        """The Gaussians' values for `outputs` `(columns, count, ...)`, and each one's log Jacobian.
-
-        That is infinite for a function that the transform cannot produce.
-        """
-        transform, inside = to_numpy((self._mixture.transform, self._mixture.inside))
-        xp = array_module(transform, inside, outputs)
-        counted = (self.grid.free & (True if inside is None else inside))[..., None]
-        possible = xp.isfinite(transform.inverse(outputs))
-        values = transform.inverse(xp.where(possible, outputs, transform(xp.zeros(outputs.shape))))
-        slopes = xp.where(counted, xp.where(possible, transform.log_slope(values), np.inf), 0)
-        return values, slopes.reshape(*outputs.shape[:2], -1).sum(2)
-
     def _projections(self, rows: Array, noise: Array) -> tuple[Array, ...]:
         """The measurements' means `(*batch, draws, k)`, their Cholesky factors, and the weights."""
         rows = self._outside_as(0, self._labels.to_grid(rows))
         check_finite("matrix", rows)
-        transform, shape = self._mixture.transform, self._query.shape[1:]
-        parts = self._mixture.chunks(
-            _project,
-            joint=True,
-            width=transform.projection_width(len(rows), math.prod(shape)),
-            shared=(rows.reshape(len(rows), *shape), noise, transform),
-        )
-        mean, root = (
-            array_module(x).concatenate(x, 1).swapaxes(0, 1) for x in zip(*parts, strict=True)
-        )
+        shape, queries = self._query.shape[1:], self._mixture.queries
+        width = max(x.transform.projection_width(len(rows), math.prod(shape)) for x in queries)
+        shared = rows.reshape(len(rows), *shape), noise
+        parts = self._mixture.joined(_project, joint=True, width=width, shared=shared)
+        mean, root = (x.swapaxes(0, 1) for x in parts)
         weights: Any = np.broadcast_to(self._mixture.weights, mean.shape[:2])
         return tuple(x[0] if self._query.single else x for x in (mean, root, weights))
 
@@ -296,20 +278,19 @@ class Prediction(FunctionDistribution):
             return self.map_stack(Prediction._moments)
         if "_kept_moments" in vars(self):
             return self._kept_moments
-        weights, transform = self._mixture.weights, self._mixture.transform
-        moments = self._joined(normal_mixtures.moments(weights, self._marginals(), transform))
+        moments = self._joined(self._mixture.moments(self._marginals()))
         if is_concrete(moments):
             self._kept_moments: tuple[Array, Array, Array] = moments
         return moments
 
-    def _marginals(self) -> Iterable[tuple[Array, Array]]:
+    def _marginals(self) -> Marginals:
         """Each draw's means and variances by chunk, which are kept if there is just one chunk."""
         if "_kept_marginals" in vars(self):
             yield self._kept_marginals
             return
         for part in self._mixture.marginals():
-            if part[0].shape[1] == self._query.shape[0] and is_concrete(part):
-                self._kept_marginals: tuple[Array, Array] = part
+            if part[0][0].shape[1] == self._query.shape[0] and is_concrete(part):
+                self._kept_marginals: tuple = part
             yield part
 
     def _joined(self, parts: Iterable[tuple[Array, ...]]) -> Any:
@@ -331,18 +312,7 @@ class Prediction(FunctionDistribution):
         return array_module(inside, values).where(inside, values, fill)
 
 
-def _mixture_density(weights: Any, parts: list[Array], log_slope: Array, batch: tuple) -> Array:
-    xp = array_module(parts, log_slope)
-    terms = xp.concatenate(parts, 1) + np.log(weights, dtype=parts[0].dtype)[:, None, None]
-    total = (special.logsumexp if xp is np else logsumexp)(terms, 0)
-    return jax.device_put((total.T - log_slope).reshape(batch))
-
-
-def _log_prob(gaussian: Gaussian, _: Array, values: Array, inside: Array | None) -> Array:
-    return gaussian.log_prob(values, inside)
-
-
-def _project(gaussian: Gaussian, _: Array, __: None, shared: tuple) -> tuple[Array, Array]:
-    rows, noise, transform = shared
+def _project(gaussian: Gaussian, transform: Transform, *arguments: Any) -> tuple[Array, Array]:
+    rows, noise = arguments[-1]
     mean, covariance = transform.project(gaussian, rows)
     return mean, default_backend().root(plus_diagonal(covariance, noise**2))

@@ -1,6 +1,7 @@
 """The Gaussian process behind `InfiniteNO`, on arrays that have been checked and given all axes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -10,13 +11,13 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
-from numpyro_ino.distributions.stacks import length, map_channel_sets, merge_channel_sets
+from numpyro_ino.distributions.stacks import length, map_channel_sets
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.pytree import Pytree
-from numpyro_ino.solvers import Factor, HeldOut, NoiseStructure, Observations, Solver
+from numpyro_ino.solvers import Factor, Moments, NoiseStructure, Observations, Solver
 from numpyro_ino.solvers.base import Cost
 
 
@@ -33,7 +34,8 @@ class Process(Pytree):
         out_channels: None if users see the outputs without a channel axis.
         input_domain: Where the user's inputs lie; None if on `domain`.
         slope: The mean is `loc` plus the inputs times this, `(1, *domain.shape, in, out)`.
-        present: `(n,)`, false for functions that are padding. Only predictions respect it.
+        present: `(n,)`, false for functions that conditioning ignores. `log_prob` needs None.
+        parameters: How many of the inputs' last channels are scalars.
     """
 
     kernel: Kernel
@@ -51,6 +53,12 @@ class Process(Pytree):
     residual: Residual | None = None
     slope: Array | None = None
     present: Array | None = None
+    parameters: int = eqx.field(static=True, default=0)
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether the inputs are more than parameters."""
+        return self.inputs.shape[-1] > self.parameters
 
     @property
     def source(self) -> InputDomain:
@@ -67,9 +75,11 @@ class Process(Pytree):
             self.source.other_region,
         )
 
-    def mean(self, inputs: Array, loc: Array) -> Array:
+    def mean(self, inputs: Array, loc: Array | float) -> Array:
         """The prior mean for these `inputs` and this `loc`, on the training domain."""
-        return loc if self.slope is None else loc + jnp.sum(inputs[..., None] * self.slope, -2)
+        if self.slope is None:
+            return jnp.asarray(loc)
+        return loc + jnp.sum(inputs[..., None] * self.slope, -2)
 
     @property
     def noise_structure(self) -> NoiseStructure:
@@ -97,15 +107,21 @@ class Process(Pytree):
         """One factor for each channel set, stacked."""
         return self.map_sets(self.solver.factorise, self._observations(outputs))
 
-    @jax.jit
-    def held_out(self, factors: Factor, groups: Array | None = None) -> HeldOut:
-        """As the solver's, over all channel sets. The variance gains a last axis, of those."""
-        result = self.map_sets(lambda covariance, x: x.held_out(covariance, groups), factors)
-        return HeldOut(
-            result.log_prob.sum(0),
-            merge_channel_sets(result.residuals),
-            jnp.moveaxis(result.variance, 0, -1),
+    @partial(jax.jit, static_argnames="joint")
+    def left_out(
+        self, factors: Factor, outputs: Array, groups: Array | None = None, joint: bool = False
+    ) -> Moments:
+        """`Factor.left_out` for each channel set, stacked. `factors` are those of `outputs`."""
+        return self.map_sets(
+            lambda covariance, item: item[0].left_out(covariance, item[1], groups, joint),
+            (factors, self._observations(outputs)),
         )
+
+    @jax.jit
+    def loo(self, factors: Factor, outputs: Array) -> Array:
+        """The log density of each function's observed values given the other functions, `(n,)`."""
+        stacked = factors, self._observations(outputs)
+        return self.map_sets(lambda covariance, x: x[0].loo(covariance, x[1]), stacked).sum(0)
 
     @jax.jit
     def sample(self, normals: Array) -> Array:
@@ -141,13 +157,14 @@ class Process(Pytree):
         shape, kept, observed = outputs.shape[:-1], self.domain.free[..., None], None
         if self.observed is not None:
             kept, observed = kept & self.observed, by_set(self.observed, shape)
-        residuals = jnp.where(kept, outputs - self.mean(self.inputs, self.loc), 0)
-        residuals = residuals.reshape(*shape, self.channel_sets, -1)
-        variance = by_set(self.noise**2, self.noise.shape[:-1])
         present = None
         if self.present is not None:
             column = (len(outputs), *[1] * self.domain.ndim)
-            present = by_set(self.present.reshape(*column, 1), column)
+            mask = self.present.reshape(*column, 1)
+            kept, present = kept & mask, by_set(mask, column)
+        residuals = jnp.where(kept, outputs - self.mean(self.inputs, self.loc), 0)
+        residuals = residuals.reshape(*shape, self.channel_sets, -1)
+        variance = by_set(self.noise**2, self.noise.shape[:-1])
         residuals = jnp.moveaxis(residuals, -2, 0)
         return Observations(residuals, variance, observed, self.missing, self.scattered, present)
 

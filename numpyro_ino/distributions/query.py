@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.checks import as_floats, as_inputs, check_channels, transposed_hint
+from numpyro_ino.checks import as_channels, as_floats, as_inputs, check_channels, transposed_hint
 from numpyro_ino.compiling import Program, is_tracing
 from numpyro_ino.covariance.operator import CovarianceOperator, tile_size
 from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
@@ -20,6 +20,7 @@ from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.distributions.stacks import map_in_turn, merge_channel_sets
+from numpyro_ino.distributions.transforms import Affine, Transform
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.memory import at_once, require_memory, split_evenly
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
@@ -36,8 +37,11 @@ _LEAST_TILE = 32
 # A tile is padded with up to this many functions, as long as they take less than this work.
 _MOST_PADDING, _PADDING_WORK = 64, 2e9
 
-# Called as task(gaussian, the draw's number, arrays by function, shared arrays).
-Task = Callable[[Gaussian, Array, Any, Any], Any]
+# The fields of a query that may differ by function.
+_BY_FUNCTION = "inputs", "loc", "noise", "units", "widening", "columns"
+
+# Called as task(gaussian, transform, the draw's number, arrays by function, shared arrays).
+Task = Callable[[Gaussian, Transform, Array, Any, Any], Any]
 
 
 class Interpolation(Protocol):
@@ -59,10 +63,14 @@ class Query(Pytree):
             or None for each draw's own from training.
         domain: That of the outputs; `input_domain` is that of the inputs.
         single: Whether users see one function, without a batch axis.
-        to_user: A pytree that maps each `Gaussian` to the user's units.
-        columns: Each function's `Gaussian.columns`, which follow `to_user`.
-        interpolation: If given, those two act on the training nodes, and it moves the result to
-            `domain`. `noise` is then in the user's units.
+        units: Maps the process's values to those before `transform`. It may differ by function.
+        adjust: A pytree that then changes each `Gaussian`'s variance, as calibration does.
+        widening: Its second argument, `(count, 1, ...)`: a factor on the operator's variance.
+        columns: Each function's `Gaussian.columns`, which follow those two.
+        interpolation: If given, those three act on the training nodes, and it moves the result to
+            `domain`. `noise` is then in the units of that result.
+        transform: What maps the Gaussian values on `domain` to the outputs.
+        weight: Its share of a mixture.
     """
 
     ensemble: Ensemble
@@ -73,9 +81,13 @@ class Query(Pytree):
     input_domain: Domain = eqx.field(static=True)
     include_residual: bool = eqx.field(static=True, default=True)
     single: bool = eqx.field(static=True, default=False)
-    to_user: Callable[[Gaussian], Gaussian] | None = None
+    units: Affine | None = None
+    adjust: Callable[[Gaussian, Any], Gaussian] | None = None
+    widening: Array | None = None
     columns: Array | None = None
     interpolation: Interpolation | None = None
+    transform: Transform = Transform()
+    weight: float = eqx.field(static=True, default=1.0)
 
     @classmethod
     def of(
@@ -130,6 +142,14 @@ class Query(Pytree):
         """Their number. They may share one process, and differ only in the new `loc` or `noise`."""
         given = (x.shape[1] for x in (self.loc, self.noise) if x is not None)
         return max([len(self.ensemble), *given])
+
+    @property
+    def noise_variance(self) -> np.ndarray:
+        """The part of the variance on the training nodes that is noise, averaged over the draws."""
+        noise = self.ensemble.processes.noise if self.noise is None else self.noise.swapaxes(0, 1)
+        scale = 1 if self.units is None else self.units.scale
+        variance = np.mean(noise**2, 0) * self.domain.noise_factor[..., None] * scale**2
+        return np.broadcast_to(variance, self.shape)
 
     def chunks(
         self,
@@ -187,14 +207,13 @@ class Query(Pytree):
             tiles, tile = split_evenly(chunk, most)
         sweep = _SWEEP.for_work(count * work + (0 if kept_factors else self.ensemble.work))
 
-        def by_input(values: Array | None) -> Array | None:
-            return values if values is not None and len(values) > 1 else None
+        def by_input(values: Array) -> Array | None:
+            return values if len(values) > 1 else None
 
-        inputs, loc, noise = to_numpy((self.inputs, self.loc, self.noise))
-        varying = (inputs, by_input(loc), by_input(noise), *to_numpy((self.columns, by_function)))
-        common = replace(
-            self, inputs=inputs[:1], loc=_first(loc), noise=_first(noise), columns=None
-        )
+        fields = to_numpy({name: getattr(self, name) for name in _BY_FUNCTION})
+        always = {name: fields[name] for name in ("inputs", "widening", "columns")}
+        varying = jax.tree.map(by_input, fields) | always, to_numpy(by_function)
+        common = replace(self, **jax.tree.map(lambda x: x[:1], fields), weight=1.0)
 
         def run(start: int, stop: int) -> Any:
             index = np.minimum(start + np.arange(tiles * tile), count - 1).reshape(tiles, tile)
@@ -214,9 +233,9 @@ class Query(Pytree):
         process = process if self.include_residual else replace(process, residual=None)
         on, move = partial(self._on, process, factors), self.interpolation
         if move is None:
-            return self._for_user(on(self.domain, joint, self.noise))
+            return self.for_user(on(self.domain, joint, self.noise))
         none, given = jnp.zeros((1,) * len(self.shape)), self.noise is not None
-        at_nodes = self._for_user(on(move.source, False, none if given else None))
+        at_nodes = self.for_user(on(move.source, False, none if given else None))
         noise = None if self.noise is None else self.noise**2
         return move(at_nodes, noise, on(self.domain, True, none) if joint else None)
 
@@ -232,11 +251,10 @@ class Query(Pytree):
             return factor.predict(covariance, self.inputs, self.input_domain, domain, joint)
 
         mean, variance, predictive = process.map_sets(predict, factors)
-        loc = (
-            given_or_trained(None, process.mean(self.inputs, process.loc))
-            if self.loc is None
-            else self.loc
-        )
+        loc = given_or_trained(self.loc, process.loc)
+        if process.slope is not None:
+            inputs = self.input_domain.interpolate(self.inputs, process.domain)
+            loc += given_or_trained(None, process.mean(inputs, 0))
         return Gaussian(
             domain,
             merge_channel_sets(mean) + loc,
@@ -246,8 +264,12 @@ class Query(Pytree):
             predictive,
         )
 
-    def _for_user(self, gaussian: Gaussian) -> Gaussian:
-        gaussian = gaussian if self.to_user is None else self.to_user(gaussian)
+    def for_user(self, gaussian: Gaussian) -> Gaussian:
+        """The process's prediction, through `units`, `adjust` and `columns`."""
+        if (units := self.units) is not None:
+            scale = units.scale * gaussian.output_scale
+            gaussian = replace(gaussian, mean=units.restore(gaussian.mean), output_scale=scale)
+        gaussian = gaussian if self.adjust is None else self.adjust(gaussian, self.widening)
         return replace(gaussian, columns=self.columns)
 
 
@@ -275,15 +297,18 @@ def as_batch(
 
 
 def as_layers_read(
-    functions: Array, given: Domain, requested: Domain | None, process: Process
+    functions: Any, scalars: Any, given: Domain, requested: Domain | None, process: Process
 ) -> tuple[Array, Domain]:
-    """New inputs on the domain `given` as the layers read them, and on which domain that is.
+    """New runs as the channels that the layers read, and on which domain that is.
 
-    Those on the domain `requested` for the outputs keep all their detail. Others are interpolated,
-    as the training inputs were.
+    Functions that are `given` on the domain `requested` for the outputs keep all their detail.
+    Others are interpolated, as the training inputs were.
     """
-    domain = given if given == requested else process.source.read_on(process.domain)
-    return given.interpolate(functions, domain), domain
+    domain = process.source.read_on(process.domain)
+    if functions is not None:
+        domain = given if given == requested and not given.same_nodes(domain) else domain
+        functions = given.interpolate(functions, domain)
+    return as_channels(functions, scalars, domain), domain
 
 
 def _fixed_tile(count: int, most: int, work: float, factors: Any) -> int:
@@ -298,21 +323,21 @@ def _fixed_tile(count: int, most: int, work: float, factors: Any) -> int:
     return min(2 ** math.ceil(math.log2(max(wanted, 1))), 2 ** int(math.log2(max(most, 1))))
 
 
-def _first(values: Array | None) -> Array | None:
-    return None if values is None else values[:1]
-
-
 def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, shared: Any) -> tuple:
     def one_draw(draw: Array) -> tuple:
         process, factors = query.ensemble.member(draw)
 
         def one_tile(tile: tuple) -> Any:
-            inputs, loc, noise, columns, by_function = tile
-            loc = query.loc if loc is None else loc
-            noise = query.noise if noise is None else noise
-            loc, noise = jax.tree.map(lambda x: x[:, draw if x.shape[1] > 1 else 0], (loc, noise))
-            batch = replace(query, inputs=inputs, loc=loc, noise=noise, columns=columns)
-            return task(batch.gaussian(process, factors, joint), draw, by_function, shared)
+            own, by_function = tile
+            common = {name: getattr(query, name) for name in _BY_FUNCTION}
+            fields = jax.tree.map(lambda x, y: x if y is None else y, common, own)
+            for name in ("loc", "noise"):
+                fields[name] = jax.tree.map(
+                    lambda x: x[:, draw if x.shape[1] > 1 else 0], fields[name]
+                )
+            batch = replace(query, **fields)
+            gaussian = batch.gaussian(process, factors, joint)
+            return task(gaussian, query.transform, draw, by_function, shared)
 
         results = map_in_turn(one_tile, tiles)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results), all_positive_definite(

@@ -31,10 +31,15 @@ _HERMITE = np.polynomial.hermite_e.hermevander(_NODES, _TERMS)[:, 1:] / np.sqrt(
 
 
 class Affine(Pytree):
-    """value = offset + scale · standard. Both have the values' axes, with a first of length 1."""
+    """value = offset + scale · standard. Both have the values' axes, and broadcast."""
 
     offset: Any
     scale: Any
+
+    @classmethod
+    def identity(cls, domain: Domain) -> "Affine":
+        ones = np.ones((1,) * (domain.ndim + 2))
+        return cls(0 * ones, ones)
 
     def standardise(self, values: Any) -> Any:
         return (values - self.offset) / self.scale
@@ -42,10 +47,9 @@ class Affine(Pytree):
     def restore(self, standard: Any) -> Any:
         return self.offset + self.scale * standard
 
-    def normalise_by_channel(self, values: Any) -> Any:
-        """`values` shifted and scaled by one number per channel, which keeps their profiles."""
-        space = tuple(range(self.scale.ndim - 1))
-        return (values - self.offset.mean(space)) / self.scale.max(space)
+    def after(self, inner: "Affine") -> "Affine":
+        """The map that restores by `inner`, and then by this one."""
+        return Affine(self.restore(inner.offset), self.scale * inner.scale)
 
     def on(self, domain: Domain, target: Domain) -> "Affine":
         """The map for functions on `target`, if this one is for those on `domain`.

@@ -22,8 +22,10 @@ class InputDomain:
     crosses: bool = False
 
     @classmethod
-    def of(cls, given: Domain | None, outputs: Domain) -> "InputDomain":
+    def of(cls, given: "Domain | InputDomain | None", outputs: Domain) -> "InputDomain":
         """From the argument `input_grid`, and the outputs' domain."""
+        if isinstance(given, InputDomain):
+            return given
         if given is None:
             return cls(outputs)
         return cls(given, not outputs.covers(given))

@@ -8,6 +8,9 @@ import numpy as np
 import xarray
 from numpyro.infer import MCMC
 
+from numpyro_ino.inference.params import FREE_SUFFIX
+from numpyro_ino.priors.hyperpriors import ANGLE_SUFFIX
+
 _ARVIZ_NAMES = {
     "accept_prob": "acceptance_rate",
     "adapt_state.step_size": "step_size",
@@ -15,6 +18,11 @@ _ARVIZ_NAMES = {
     "energy": "energy",
     "num_steps": "n_steps",
 }
+
+
+def is_auxiliary(site: str) -> bool:
+    """Whether a site only serves to make another: an angle of a bounded prior, or a free param."""
+    return site.endswith((ANGLE_SUFFIX, FREE_SUFFIX))
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,10 @@ class Draws:
     def flat(self) -> dict[str, np.ndarray]:
         """The samples as `(draws, ...)`, one chain after another."""
         return {name: x.reshape(len(self), *x.shape[2:]) for name, x in self.samples.items()}
+
+    def shown(self) -> "Draws":
+        """Without the auxiliary sites, whose values mean nothing on their own."""
+        return replace(self, samples={k: x for k, x in self.samples.items() if not is_auxiliary(k)})
 
     def select(self, index: np.ndarray) -> "Draws":
         """Some of the flat draws, as one chain."""

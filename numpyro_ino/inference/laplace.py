@@ -12,6 +12,8 @@ from numpyro_ino.inference.potential import Potential
 _FEWEST_DRAWS = 30
 # Fewer draws than this are resampled from more proposals: repeats would fill the tail in `az.loo`.
 _FEW_DRAWS = 60
+# The widths are measured so many standard deviations from the mode.
+_PROBE = 2.0
 
 
 def laplace_draws(
@@ -23,16 +25,19 @@ def laplace_draws(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Draw from the Gaussian at the mode, and resample by smoothed importance.
 
-    The Gaussian is widened a little: at the posterior's own width, any skew makes weights erratic.
+    Along each of its axes it takes the posterior's own width on either side, as the split normal of
+    Geweke (1989) does. It is widened a little more, as any further skew makes weights erratic.
 
     Returns:
         At least `count` positions, `(draws, size)`; their energies; and the Pareto k̂.
     """
     count = max(count, _FEWEST_DRAWS)
     normals = rng.normal(size=(count if count >= _FEW_DRAWS else 4 * count, potential.size))
-    positions = mode.position + normals @ mode.root.T * (1 + 0.4 / np.sqrt(potential.size))
+    below, above = ([_width(potential, mode, side * x) for x in mode.root.T] for side in (-1, 1))
+    widths = np.where(normals < 0, below, above) * (1 + 0.4 / np.sqrt(potential.size))
+    positions = mode.position + (normals * widths) @ mode.root.T
     energies = np.array([potential.energy(position) for position in track(positions)])
-    log_ratios = np.sum(normals**2, 1) / 2 - energies
+    log_ratios = np.sum(normals**2 / 2 + np.log(widths), 1) - energies
     if not np.isfinite(log_ratios).any():
         raise ValueError(
             "The log density is not finite at any of Laplace's draws: the posterior is far from "
@@ -43,6 +48,17 @@ def laplace_draws(
     chosen = np.searchsorted(totals, totals[-1] * (np.arange(count) + rng.random()) / count)
     chosen = rng.permutation(chosen)
     return positions[chosen], energies[chosen], pareto_k
+
+
+def _width(potential: Potential, mode: Mode, direction: np.ndarray) -> float:
+    """The standard deviation, in steps of `direction`, of a normal whose energy rises as fast."""
+    width = 1.0
+    for _ in range(2):
+        rise = potential.energy(mode.position + _PROBE * width * direction) - mode.energy
+        change = np.clip(_PROBE / np.sqrt(2 * max(rise, 1e-6)), 0.25, 4)
+        # The whole step would overshoot where the energy rises faster than a parabola.
+        width *= change**0.75
+    return width
 
 
 def smooth_importance(log_ratios: np.ndarray) -> tuple[np.ndarray, float]:

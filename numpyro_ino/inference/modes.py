@@ -89,6 +89,16 @@ def best_mode(potential: Potential, ends: list[Point]) -> tuple[Mode, Mode | Non
     return best, None
 
 
+def centre_of_mass(potential: Potential, ends: list[Point]) -> tuple[Mode, Mode | None]:
+    """Where a sampler should start, given the `ends` of some descents; and any rival mode."""
+    mode, rival = best_mode(potential, ends)
+    heavier = heavier_point(potential, mode, ends)
+    # A rival is the heavier point itself, unless there is one heavier still.
+    if heavier is None or (rival is not None and rival.distance(heavier.position) < 4):
+        return (mode, rival) if heavier is None or rival is None else (rival, mode)
+    return heavier, None
+
+
 def heavier_point(potential: Potential, mode: Mode, ends: list[Point]) -> Mode | None:
     """A point on the way to `ends` that has clearly more mass round it than `mode`, if any has.
 

@@ -12,16 +12,10 @@ from numpyro.infer.util import constrain_fn
 from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import seldom_collecting
 from numpyro_ino.device import Workers
-from numpyro_ino.inference.adaptation import compile_pilot, tune
-from numpyro_ino.inference.chains import FIRST_STEP_SIZE, Metric
-from numpyro_ino.inference.modes import (
-    Mode,
-    best_mode,
-    descend_from_each,
-    heavier_point,
-    starting_points,
-)
-from numpyro_ino.inference.potential import Potential, Programs
+from numpyro_ino.inference.adaptation import FIRST_STEP_SIZE, compile_pilot, tune
+from numpyro_ino.inference.metric import Metric
+from numpyro_ino.inference.modes import centre_of_mass, descend_from_each, starting_points
+from numpyro_ino.inference.potential import Potential, Programs, seeded
 from numpyro_ino.inference.skew import Skew
 from numpyro_ino.inference.tuned_nuts import WarmNUTS
 from numpyro_ino.precision import require_float64
@@ -50,7 +44,7 @@ def warm_nuts(
         starts: How many times to optimise: from the prior's median, and then from its draws.
         nuts_options: Passed on to `NUTS`. By default `target_accept_prob` is 0.9, or 0.8 if the
             pilot finds the posterior all but normal. With an `inverse_mass_matrix` of your own,
-            the pilot only finds the starts.
+            the pilot only finds the starts; and with an `init_strategy`, that sets them.
 
     Examples:
         >>> import numpyro
@@ -63,7 +57,7 @@ def warm_nuts(
     kwargs = dict(model_kwargs or {})
     require_float64("warm_nuts")
     # Concrete values let the model's own checks speak before anything is traced.
-    handlers.substitute(handlers.seed(model, seed), substitute_fn=_refuse_param)(*args, **kwargs)
+    handlers.substitute(seeded(model, seed), substitute_fn=_refuse_param)(*args, **kwargs)
     bound = jax.tree_util.Partial(lambda: model(*args, **kwargs))
     potential = Potential.of(bound, seed, Programs())
     if not potential.size:
@@ -76,9 +70,10 @@ def warm_nuts(
         )
     with Workers(1) as background:
         background.submit(compile_pilot, potential)  # an error there would recur in the pilot
-        mode, rival = centre_of_mass(potential, starts)
+        ends = descend_from_each(potential, starting_points(potential, starts))
+        mode, rival = centre_of_mass(potential, ends)
     if rival is not None:
-        quiet = handlers.seed(model, seed)
+        quiet = seeded(model, seed)
         best, other = (
             _describe(constrain_fn(quiet, args, kwargs, potential.latents.unravel(each.position)))
             for each in (mode, rival)
@@ -94,17 +89,6 @@ def warm_nuts(
         plain = Metric.of(mode.root, Skew.none(potential.size))
         tuning = tuning._replace(metric=plain, step_size=FIRST_STEP_SIZE)
     return WarmNUTS(model, potential.latents, tuning, **nuts_options)
-
-
-def centre_of_mass(potential: Potential, starts: int) -> tuple[Mode, Mode | None]:
-    """Where the pilot chain starts, and any rival mode."""
-    ends = descend_from_each(potential, starting_points(potential, starts))
-    mode, rival = best_mode(potential, ends)
-    heavier = heavier_point(potential, mode, ends)
-    # A rival is the heavier point itself, unless there is one heavier still.
-    if heavier is None or (rival is not None and rival.distance(heavier.position) < 4):
-        return (mode, rival) if heavier is None or rival is None else (rival, mode)
-    return heavier, None
 
 
 def _refuse_param(site: Mapping[str, Any]) -> None:

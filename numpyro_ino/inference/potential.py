@@ -14,6 +14,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpyro import handlers
 from numpyro.distributions import biject_to
+from numpyro.infer import init_to_uniform
 from numpyro.infer.util import potential_energy
 
 from numpyro_ino.compiling import Program
@@ -142,6 +143,20 @@ class Potential:
         return energy if np.isfinite(energy) else np.inf
 
 
+def seeded(model: Callable, seed: Any) -> Callable:
+    """`model`, drawing from its priors. An improper one gives NumPyro's usual initial values."""
+
+    def draw(site: dict[str, Any]) -> Any:
+        if site["type"] != "sample" or site["value"] is not None:
+            return None
+        try:
+            return site["fn"](*site["args"], **site["kwargs"])
+        except NotImplementedError:
+            return init_to_uniform(site)
+
+    return handlers.substitute(handlers.seed(model, seed), substitute_fn=draw)
+
+
 def _value_and_gradient(position: Array, model: BoundModel, latents: Latents) -> tuple:
     return jax.value_and_grad(energy_at)(position, model, latents)
 
@@ -153,7 +168,7 @@ def _prior_positions(seeds: Array, model: BoundModel, latents: Latents) -> Array
 def _draw_from_prior(model: BoundModel, seed: Array) -> dict[str, Array]:
     """The unconstrained value of each latent site."""
     with MODEL_LOCK:
-        sites = handlers.trace(handlers.seed(model, jax.random.key(seed))).get_trace()
+        sites = handlers.trace(seeded(model, jax.random.key(seed))).get_trace()
     values = {}
     for name, site in sites.items():
         if site["type"] == "sample" and not site["is_observed"]:

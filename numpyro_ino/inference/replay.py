@@ -1,65 +1,113 @@
 """Replay a model at each draw, to collect what its `InfiniteNO` site was given."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 from numpyro import handlers
+from numpyro.distributions import biject_to
 
-from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Transform
+from numpyro_ino.inference.models import Bound
+from numpyro_ino.inference.potential import MODEL_LOCK, BoundModel, Latents
 from numpyro_ino.inference.prior import PriorDraws
-from numpyro_ino.inference.sites import operator_site, plate_dimensions
+from numpyro_ino.inference.sites import OperatorSite, operator_site, plate_dimensions
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.precision import to_numpy
+from numpyro_ino.pytree import Pytree
 
-# Draws are replayed in batches that hold about this many values.
-_BATCH_ENTRIES = 2**22
-# This many are drawn from the prior, unless they would hold more values than that.
+# Draws are replayed in batches of one size: up to so many draws, and about so many values.
+_BATCH, _BATCH_ENTRIES = 32, 2**22
+# This many are drawn from the prior, unless they would hold more values than a batch may.
 _PRIOR_DRAWS, _FEWEST_PRIOR_DRAWS = 200, 20
+
+Sites = dict[str, np.ndarray]
+
+
+class Replayed(NamedTuple):
+    """A model at some draws.
+
+    Attributes:
+        samples: Its latent and deterministic sites, `(draws, ...)`.
+        ensemble: The operator's process and its outputs.
+        transform: What maps those outputs to the ones that were observed.
+    """
+
+    samples: Sites
+    ensemble: Ensemble
+    transform: Transform
+
+
+class _Run(Pytree):
+    """What one run of a model records. `dims` has the names that plates give to sites' axes."""
+
+    samples: dict[str, Array]
+    operator: OperatorSite
+    site: str = eqx.field(static=True)
+    latent: tuple[str, ...] = eqx.field(static=True)
+    dims: tuple[tuple[str, tuple[str, ...]], ...] = eqx.field(static=True)
+
+
+class _Task(Pytree):
+    """How to run a model: for which `site`, and whether given values are `unconstrained`."""
+
+    site: str | None = eqx.field(static=True)
+    unconstrained: bool = eqx.field(static=True)
 
 
 class Replay:
-    """A model with its arguments, run at the draws `samples`, which are `(draws, ...)` by site.
+    """A model, run at draws that are `(draws, ...)` by site, and have the sites of `example`.
 
     Attributes:
         site: The name of the operator's site.
-        ensemble: Its process and its outputs, at each draw.
-        transform: What maps those outputs to the ones that were observed.
         dims: The names that plates give to each site's axes.
+        process: One draw's, with shapes in place of its arrays.
     """
 
-    def __init__(
-        self,
-        model: Callable,
-        samples: Mapping[str, np.ndarray],
-        args: tuple,
-        kwargs: Mapping[str, Any],
-        site: str | None,
-    ) -> None:
-        self._model, self._args, self._kwargs = model, args, kwargs
-        self._first_draw = {name: values[0] for name, values in samples.items()}
-        self._sites = sites = self._run(self._first_draw)
-        self.site, self._first = operator_site(sites, site)
-        for other, entry in sites.items():
-            if _is_latent(entry) and other not in samples:
-                own = other == self.site
+    def __init__(self, bound: Bound, site: str | None, example: Sites, unconstrained: bool) -> None:
+        self._bound, self._task = bound, _Task(site, unconstrained)
+        first = {name: x[0] for name, x in example.items()}
+        if not bound.checked:  # concrete values let the model's own checks speak
+            _run(first, np.int64(0), bound.model, self._task, concrete=True)
+        self._program = bound.programs[_run_batch]
+        run = self._program.eval_shape(*self._batch(example, np.arange(1)))
+        for name in run.latent:
+            if name not in example:
+                own = name == run.site
                 hint = "Pass the observations, as to MCMC.run." if own else "Give them all."
-                raise ValueError(
-                    f"Site {other!r} is neither observed nor among the samples. {hint}"
-                )
-        self.dims = plate_dimensions(sites)
+                raise ValueError(f"Site {name!r} is neither observed nor among the samples. {hint}")
+        self.site, self.dims = run.site, {name: list(axes) for name, axes in run.dims}
+        self.process: Process = jax.tree.map(_without_first_axis, run.operator.process)
+        self._latent, self._entries = run.latent, sum(x.size for x in jax.tree.leaves(run))
 
-        self._entries = sum(map(np.size, jax.tree.leaves(self._first)))
-        count = max(map(len, samples.values()), default=1)
-        self._batch_size = max(1, min(count, _BATCH_ENTRIES // self._entries))
-        self._batch = jit(jax.vmap(self._leaves, axis_size=self._batch_size))
-        self.ensemble, transforms = self._at(samples)
-        if len(self.ensemble.processes.inputs) > 1:
+    @classmethod
+    def of_positions(
+        cls, bound: Bound, site: str | None, latents: Latents, example: Any
+    ) -> "Replay":
+        """For unconstrained draws, as `by_site` makes of positions like `example`."""
+        return cls(bound, site, by_site(example[None], latents), unconstrained=True)
+
+    def samples(self, draws: Sites) -> Sites:
+        """The field `samples` of `at`, alone."""
+        parts = [run.samples for run in self._runs(draws)]
+        return jax.tree.map(lambda *x: np.concatenate(x), *parts)
+
+    def at(self, draws: Sites, count: int | None = None) -> Replayed:
+        """The operator's arrays have a first axis of draws, of length 1 where all draws agree."""
+        samples, parts = [], []
+        for run in self._runs(draws, count):
+            leaves, structure = jax.tree.flatten(run.operator)
+            samples.append(run.samples)
+            parts.append([(without_repeats(x), len(x)) for x in leaves])
+        joined = map(_join, zip(*parts, strict=True))
+        floats = [x if x.dtype == bool else np.array(x, float) for x in joined]
+        processes, outputs, transforms = jax.tree.unflatten(structure, floats)
+        if len(processes.inputs) > 1:
             raise ValueError(
                 f"The inputs of site {self.site!r} differ between draws, so new inputs could not "
                 "be treated alike. To infer a weight for each input channel, start the kernel with "
@@ -70,51 +118,91 @@ class Replay:
                 f"The transform of site {self.site!r} differs between draws. Keep it fixed, and "
                 "infer a shift as InfiniteNO's loc=, and a scale as the last layer's variance."
             )
-        self.transform: Transform = jax.tree.map(lambda x: x[0], transforms)
+        return Replayed(
+            jax.tree.map(lambda *x: np.concatenate(x), *samples),
+            Ensemble(processes, outputs),
+            jax.tree.map(lambda x: x[0], transforms),
+        )
 
-    def prior_draws(self) -> PriorDraws | None:
-        """None if the model has no latent site, or one whose prior cannot be sampled."""
-        latent = [name for name, site in self._sites.items() if _is_latent(site)]
-        if not latent:
+    def infers_noise(self, draws: Sites) -> bool:
+        """Whether the noise changes when the first of `draws` is moved a little."""
+        moved = {
+            name: np.stack([x[0], 0.99 * x[0] + 1e-3 if x.dtype.kind == "f" else x[0]])
+            for name, x in draws.items()
+        }
+        noises = np.concatenate([run.operator.process.noise for run in self._runs(moved)])
+        return len(without_repeats(noises)) > 1
+
+    def prior_draws(self, posterior: Sites, seed: int = 0) -> PriorDraws | None:
+        """None if the model has no latent site, or one whose prior cannot be sampled.
+
+        Args:
+            posterior: Draws, whose first gives the value of any `numpyro.param`.
+        """
+        if not self._latent:
             return None
-        held = {name: x for name, x in self._first_draw.items() if name not in latent}
-        count = np.clip(_BATCH_ENTRIES // self._entries, _FEWEST_PRIOR_DRAWS, _PRIOR_DRAWS)
-
-        def draw(seed: Array) -> dict[str, Array]:
-            sites = self._run(held, jax.random.key(seed))
-            return {name: sites[name]["value"] for name in self._first_draw if name in sites}
-
+        count = int(np.clip(_BATCH_ENTRIES // self._entries, _FEWEST_PRIOR_DRAWS, _PRIOR_DRAWS))
+        draws = {k: x[[0] * count] for k, x in posterior.items() if k not in self._latent}
+        if (scale := self._bound.prior_scale) is not None:  # which needs no further program
+            rng, shapes = (
+                np.random.default_rng(seed),
+                {k: x.shape[1:] for k, x in posterior.items()},
+            )
+            draws = {name: scale * rng.normal(size=(count, *x)) for name, x in shapes.items()}
         try:
-            samples = to_numpy(jit(jax.vmap(draw))(np.arange(count)))
+            samples, ensemble, _ = self.at(draws, count)
         except NotImplementedError:  # as from ImproperUniform
             return None
-        return PriorDraws.of(samples, self._at(samples)[0])
+        return PriorDraws.of(samples, ensemble)
 
-    def _run(self, draw: Mapping[str, Any], key: Any = 0) -> dict[str, Any]:
-        def given(message: dict[str, Any]) -> Any:
-            replaced = _is_latent(message) or message["type"] == "param"
-            return draw.get(message["name"]) if replaced else None
-
-        replayed = handlers.substitute(handlers.seed(self._model, key), substitute_fn=given)
-        return handlers.trace(replayed).get_trace(*self._args, **self._kwargs)
-
-    def _leaves(self, draw: Mapping[str, Array]) -> list[Array]:
-        _, (process, *rest) = operator_site(self._run(draw), self.site)
-        for layer in process.kernel.layers():
-            check_no_closure(layer, process.domain.ndim)
-        return jax.tree.leaves((replace(process, observed=self._first.process.observed), *rest))
-
-    def _at(self, samples: Mapping[str, np.ndarray]) -> tuple[Ensemble, Transform]:
-        """Both have a first axis of draws, of length 1 where all draws agree."""
-        count, size, parts = max(map(len, samples.values()), default=1), self._batch_size, []
+    def _runs(self, draws: Sites, count: int | None = None) -> Iterator[_Run]:
+        """By batch. The last is padded for the program, and then cut."""
+        count = count or max(map(len, draws.values()), default=1)
+        size = max(1, min(_BATCH, _BATCH_ENTRIES // self._entries))
+        program = self._program.for_work(0 if self._bound.checked else 2e3 * count * self._entries)
         for start in range(0, count, size):
-            index, kept = np.minimum(start + np.arange(size), count - 1), min(size, count - start)
-            stacked = self._batch({name: values[index] for name, values in samples.items()})
-            parts.append([(without_repeats(np.asarray(x)), kept) for x in stacked])
-        leaves = map(_join, zip(*parts, strict=True))
-        floats = [x if x.dtype == bool else np.array(x, float) for x in leaves]
-        processes, outputs, transforms = jax.tree.unflatten(jax.tree.structure(self._first), floats)
-        return Ensemble(processes, outputs), transforms
+            run = program(*self._batch(draws, np.minimum(start + np.arange(size), count - 1)))
+            yield jax.tree.map(lambda x, kept=count - start: x[:kept], to_numpy(run))
+
+    def _batch(self, draws: Sites, index: np.ndarray) -> tuple:
+        return {k: x[index] for k, x in draws.items()}, index, self._bound.model, self._task
+
+
+def by_site(positions: np.ndarray, latents: Latents) -> Sites:
+    """The unconstrained values `(draws, ...)` of each site, from `positions` `(draws, size)`."""
+    return jax.tree.map(lambda *x: np.stack(x), *map(latents.unravel, positions))
+
+
+def _run(
+    draw: Mapping[str, Any], seed: Any, model: BoundModel, task: _Task, concrete: bool = False
+) -> _Run:
+    """The model at one `draw`. A latent site that it lacks is drawn from its prior."""
+
+    def given(site: dict[str, Any]) -> Any:
+        if site.get("name") not in draw or not (_is_latent(site) or site["type"] == "param"):
+            return None
+        value = draw[site["name"]]
+        return biject_to(site["fn"].support)(value) if task.unconstrained else value
+
+    with MODEL_LOCK:
+        run = handlers.substitute(handlers.seed(model, jax.random.key(seed)), substitute_fn=given)
+        sites = handlers.trace(run).get_trace()
+    name, operator = operator_site(sites, task.site)
+    for layer in () if concrete else operator.process.kernel.layers():
+        check_no_closure(layer, operator.process.domain.ndim)
+    latent = tuple(name for name, site in sites.items() if _is_latent(site))
+    recorded = (*latent, *(k for k, site in sites.items() if site["type"] == "deterministic"))
+    samples = {k: sites[k]["value"] for k in recorded if eqx.is_array_like(sites[k]["value"])}
+    dims = tuple((k, tuple(axes)) for k, axes in plate_dimensions(sites).items())
+    return _Run(samples, operator, name, latent, dims)
+
+
+def _run_batch(draws: Sites, seeds: Array, model: BoundModel, task: _Task) -> _Run:
+    return jax.vmap(lambda draw, seed: _run(draw, seed, model, task))(draws, seeds)
+
+
+def _without_first_axis(array: Any) -> Any:
+    return jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
 
 
 def _is_latent(site: Mapping[str, Any]) -> bool:

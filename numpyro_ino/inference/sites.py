@@ -52,7 +52,16 @@ def operator_site(sites: Mapping[str, Any], name: str | None) -> tuple[str, Oper
     if name not in found and (name is not None or len(found) > 1):
         raise ValueError(f"The model's operators are {list(found)}: pass one of them as site=.")
     name = name or next(iter(found))
-    operator, steps, value = found[name]
+    return name, _checked_site(name, *found[name])
+
+
+def observed_operator(site: Mapping[str, Any]) -> OperatorSite:
+    """That of a `sample` site, whose distribution is an `InfiniteNO` or a transform of one."""
+    operator, steps = _unwrapped(site["fn"])
+    return _checked_site(site["name"], operator, steps, site["value"])
+
+
+def _checked_site(name: str, operator: Any, steps: list, value: Any) -> OperatorSite:
     transform, process = _as_transform(steps, operator), operator.process
     outputs = transform.inverse(to_numpy(operator.checked_outputs(value)))
     if steps:
@@ -64,7 +73,7 @@ def operator_site(sites: Mapping[str, Any], name: str | None) -> tuple[str, Oper
                 "ExpTransform. Correct them, or mark them missing with observed=."
             )
     check_boundary_values(process, outputs)
-    return name, OperatorSite(process, outputs, transform)
+    return OperatorSite(process, outputs, transform)
 
 
 def plate_dimensions(sites: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -107,16 +116,13 @@ def _as_transform(steps: list, operator: InfiniteNO) -> Transform:
     """NumPyro's transforms as one that can be integrated, interpolated and saved."""
     if not steps:
         return Transform()
-    ones = np.ones((1,) * (operator.grid.ndim + 2))
-    curve, maps = "linear", [Affine(0 * ones, ones)] * 2
+    curve, maps = "linear", [Affine.identity(operator.grid)] * 2
     for step in _flattened(steps):
         if type(step) in _CURVES and curve == "linear":
             curve = _CURVES[type(step)]
         elif type(step) is transforms.AffineTransform:
             after, before = _as_affine(step, operator), maps[curve != "linear"]
-            maps[curve != "linear"] = Affine(
-                after.restore(before.offset), after.scale * before.scale
-            )
+            maps[curve != "linear"] = after.after(before)
         else:
             raise ValueError(
                 f"A Posterior cannot predict through this {type(step).__name__}. It takes one "

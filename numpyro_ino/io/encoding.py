@@ -13,7 +13,7 @@ from scipy import sparse
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.geometry import Geometry
 from numpyro_ino.domains.mesh.mesh import Mesh
-from numpyro_ino.io.schema import SCHEMA, Row
+from numpyro_ino.io.schema import RETIRED, SCHEMA, Row
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.residual import Residual
 
@@ -68,7 +68,7 @@ def decode(description: Any, arrays: dict[str, np.ndarray]) -> Any:
     if "grid" in description:
         return Grid.from_axes(decode(description["grid"], arrays))
     items = {key: decode(entry, arrays) for key, entry in description["items"].items()}
-    if "class" not in description:
+    if "class" not in description or description["class"] in RETIRED:
         return items
     if description["class"] in (_FIRST_MESH, _MESH):
         return _mesh(description["class"] == _FIRST_MESH, **items)

@@ -23,16 +23,21 @@ from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.axis import Axis
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
-from numpyro_ino.inference.averaging import Partner
-from numpyro_ino.inference.calibration import Calibration
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.prior import PriorDraws
-from numpyro_ino.kernels.base import Chain, Equivariant, Sum, Tangent
+from numpyro_ino.kernels.base import Chain, Equivariant, Gain, Sum, Tangent
 from numpyro_ino.labels import Labels, Names
+from numpyro_ino.predictors.average import Average
+from numpyro_ino.predictors.calibrated import Calibrated
+from numpyro_ino.predictors.calibration import Calibration
+from numpyro_ino.predictors.conditioned import ConditionedDraws
+from numpyro_ino.predictors.corrected import Corrected
+from numpyro_ino.predictors.networks import Architecture, Networks
+from numpyro_ino.predictors.transformed import Standardised, Transformed
+from numpyro_ino.preprocessing.folds import Folds
 from numpyro_ino.preprocessing.input_gaps import InputGaps
-from numpyro_ino.preprocessing.networks import Architecture, NetworkStage
-from numpyro_ino.preprocessing.stages import ProcessStage
-from numpyro_ino.preprocessing.units import ModelUnits, StandardUnits
+from numpyro_ino.preprocessing.layout import Layout
+from numpyro_ino.preprocessing.scaling import Scaling
 from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
 
 
@@ -59,23 +64,21 @@ class Row:
 POSTERIOR = Row(
     None,
     {
-        "ensemble": "_ensemble",
-        "draws": "_draws",
-        "used": "_used",
-        "site": "_site",
+        "predictor": "predictor",
+        "draws": "draws",
+        "site": "site",
         "method": "method",
-        "units": "_units",
-        "groups": "_groups",
-        "calibration": "calibration",
+        "layout": "layout",
+        "folds": "folds",
+        "prior_draws": "prior_draws",
         "prior": "prior",
+        "averaged": "averaged",
         "scores": "scores",
         "pareto_k": "pareto_k",
         "notes": "notes",
-        "partners": "_partners",
-        "prior_draws": "_prior_draws",
-        "growing": "_growing",
+        "decisions": "_decisions",
+        "symmetries": "_symmetries",
     },
-    defaults={"partners": (), "prior_draws": None, "growing": False},
 )
 
 # The root's "draws". It has no tag either: its samples and statistics are ArviZ's groups.
@@ -85,6 +88,9 @@ DRAWS = Row(
     defaults={"coords": {}},
 )
 
+# The tags that only formats 1 and 2 have. Each is read as a dictionary, for `migrations.py`.
+RETIRED = ("ModelUnits", "Units", "ProcessStage", "NetworkStage", "Partner")
+
 SCHEMA: dict[str, Row] = {
     # Layers
     "Chain": Row(Chain, {"parts": "parts"}),
@@ -93,6 +99,7 @@ SCHEMA: dict[str, Row] = {
         Equivariant, {"kernel": "kernel", "group": "group", "invariant": "invariant"}
     ),
     "Tangent": Row(Tangent, {"kernel": "kernel", "gains": "gains"}),
+    "Gain": Row(Gain, {"variance": "variance"}),
     "Bias": Row(kernels.Bias, {"variance": "variance"}),
     "Coordinates": Row(kernels.Coordinates),
     "Linear": Row(kernels.Linear, {"variance": "variance"}),
@@ -159,7 +166,7 @@ SCHEMA: dict[str, Row] = {
         },
         {"coarse_nodes": 1200},
     ),
-    "Kronecker": Row(solvers.Kronecker, {"lapack": "lapack"}),
+    "Kronecker": Row(solvers.Kronecker, {"lapack": "lapack"}, unsaved=("truncated",)),
     "Spectral": Row(solvers.Spectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)),
     "EquivariantSpectral": Row(
         EquivariantSpectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)
@@ -199,66 +206,79 @@ SCHEMA: dict[str, Row] = {
             "input_domain": "input_domain",
             "residual": "residual",
             "slope": "slope",
+            "parameters": "parameters",
         },
-        defaults={"scattered": None, "input_domain": None, "residual": None, "slope": None},
+        defaults={
+            "scattered": None,
+            "input_domain": None,
+            "residual": None,
+            "slope": None,
+            "parameters": 0,
+        },
         unsaved=("present",),
     ),
     "InputDomain": Row(InputDomain, {"given": "given", "crosses": "crosses"}),
-    "Partner": Row(
-        Partner,
-        {"name": "name", "ensemble": "ensemble", "units": "units", "calibration": "calibration"},
-    ),
     "PriorDraws": Row(PriorDraws, {"names": "names", "values": "values", "fields": "fields"}),
+    # Predictors
+    "ConditionedDraws": Row(
+        ConditionedDraws,
+        {
+            "ensemble": "ensemble",
+            "used": "used",
+            "samples": "samples",
+            "infers_noise": "infers_noise",
+            "growing": "growing",
+        },
+    ),
+    "Standardised": Row(
+        Standardised, {"inner": "inner", "scaling": "scaling", "unlearnt_spread": "unlearnt_spread"}
+    ),
+    "Transformed": Row(Transformed, {"inner": "inner", "transform": "transform"}),
+    "Corrected": Row(
+        Corrected,
+        {
+            "inner": "inner",
+            "first": "first",
+            "typical": "typical",
+            "shares": "shares",
+            "domain": "domain",
+        },
+    ),
+    "Average": Row(Average, {"members": "members"}),
+    "Calibrated": Row(Calibrated, {"inner": "inner", "calibrations": "calibrations"}),
+    "Networks": Row(
+        Networks,
+        {
+            "weights": "weights",
+            "scaling": "scaling",
+            "architecture": "architecture",
+            "symmetries": "symmetries",
+        },
+    ),
     # Units and calibration
     "Transform": Row(Transform),
     "Warp": Row(Warp, {"inner": "inner", "curve": "curve", "outer": "outer"}),
     "Affine": Row(Affine, {"offset": "offset", "scale": "scale"}),
-    "ModelUnits": Row(
-        ModelUnits,
+    "Layout": Row(
+        Layout,
         {
-            "outputs": "outputs",
-            "grid": "domain",
-            "input_grid": "input_domain",
-            "crosses": "crosses",
+            "domain": "domain",
+            "source": "source",
+            "out_channels": "out_channels",
             "names": "names",
-            "transform": "transform",
+            "gaps": "gaps",
+            "screened": "screened",
         },
-        defaults={"transform": Transform()},
-        unsaved=("gaps", "unlearnt_spread"),
     ),
-    "Units": Row(
-        StandardUnits,
+    "Folds": Row(Folds, {"groups": "groups", "order": "order"}, unsaved=("by_fold",)),
+    "Scaling": Row(
+        Scaling,
         {
             "inputs": "inputs",
             "parameters": "parameters",
             "outputs": "outputs",
-            "grid": "domain",
-            "input_grid": "input_domain",
-            "crosses": "crosses",
-            "names": "names",
-            "gaps": "gaps",
-            "stage": "stage",
-            "predictions": "predictions",
-            "transform": "transform",
-            "unlearnt_spread": "unlearnt_spread",
-        },
-        defaults={
-            "crosses": False,
-            "names": Names(),
-            "gaps": None,
-            "stage": None,
-            "predictions": None,
-            "unlearnt_spread": None,
-            "transform": Transform(),
-        },
-    ),
-    "ProcessStage": Row(ProcessStage, {"ensemble": "ensemble", "units": "units"}),
-    "NetworkStage": Row(
-        NetworkStage,
-        {
-            "weights": "weights",
-            "units": "units",
-            "architecture": "architecture",
+            "domain": "domain",
+            "read_on": "read_on",
             "symmetries": "symmetries",
         },
     ),
@@ -313,6 +333,7 @@ SCHEMA: dict[str, Row] = {
             "spectrum": "spectrum",
             "noise_share": "noise_share",
             "white": "white",
+            "reach": "reach",
             "mirrored": "mirrored",
         },
         defaults={
@@ -322,6 +343,7 @@ SCHEMA: dict[str, Row] = {
             "spectrum": None,
             "noise_share": None,
             "white": None,
+            "reach": None,
             "mirrored": (),
         },
     ),

@@ -26,11 +26,11 @@ import xarray
 
 from numpyro_ino.inference.draws import datasets
 from numpyro_ino.io.encoding import UnknownNameError, build, decode, encode, stored_fields
-from numpyro_ino.io.migrations import from_format_1
+from numpyro_ino.io.migrations import from_format_1, from_format_2
 from numpyro_ino.io.schema import DRAWS, POSTERIOR
 
 FORMAT = "numpyro_ino.Posterior"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _CHECKSUM_LABEL = b"numpyro_ino sha256 "
 _TRAILER_LENGTH = len(_CHECKSUM_LABEL) + 64
@@ -126,7 +126,8 @@ def _fields(file: h5netcdf.File, version: int, size: int) -> dict[str, Any]:
     draws = decode({"items": layout}, arrays)
     draws |= {key: {old: renamed[key][new] for new, old in names[key].items()} for key in _GROUPS}
     fields = decode(description["fields"], arrays) | {"draws": build(DRAWS, draws)}
-    return from_format_1(fields) if version == 1 else fields
+    fields = from_format_1(fields) if version < 2 else fields
+    return from_format_2(fields) if version < 3 else fields
 
 
 def _replace(path: Path, contents: bytes) -> None:

@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import check_channels, output_domain, read_inputs
+from numpyro_ino.checks import check_channels, output_domain, read_channels, read_inputs
+from numpyro_ino.compiling import jit
 from numpyro_ino.covariance.equivariant import EquivariantOperator
 from numpyro_ino.covariance.forms import Form, Lags
 from numpyro_ino.covariance.mesh import MeshOperator
@@ -34,11 +35,11 @@ from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.kernels import twins
-from numpyro_ino.kernels.parameters import check_axes, show_call
+from numpyro_ino.kernels.parameters import Scalar, check_axes, check_variance, show_call
 from numpyro_ino.kernels.residual import Residual
 from numpyro_ino.kernels.twins import Slot, Twin
 from numpyro_ino.memory import require_memory
-from numpyro_ino.precision import in_float64
+from numpyro_ino.precision import in_float64, is_concrete, to_numpy
 from numpyro_ino.pytree import Pytree, pytree_method
 
 
@@ -179,8 +180,52 @@ class Kernel(Pytree):
         """
         return Tangent(self)
 
+    @in_float64
+    def normalized(
+        self,
+        inputs: ArrayLike | None,
+        grid: Domain | None,
+        variance: Scalar = 1,
+        *,
+        input_grid: Domain | None = None,
+        parameters: ArrayLike | None = None,
+    ) -> "Kernel":
+        """This kernel times the factor that makes its variance average `variance`.
+
+        The average is over these inputs and the free nodes. It takes the units of the domain and
+        of the inputs out of a prior. The factor is fixed from then on, for new inputs too, and
+        further layers may follow.
+
+        Args:
+            inputs, grid, input_grid, parameters: As in `InfiniteNO`.
+
+        Examples:
+            >>> from numpyro_ino import Grid, MaternConv
+            >>> f, year = np.random.default_rng(0).normal(size=(5, 12)), Grid(12, length=365.0)
+            >>> kernel = MaternConv(30.0, 1.5).normalized(f, year, 2.0)
+            >>> round(float(np.einsum("ixix", kernel.covariance(f, f, year))) / f.size, 6)
+            2.0
+        """
+        grid = output_domain(grid, input_grid, inputs is not None)
+        source = InputDomain.of(input_grid, grid)
+        channels, count = read_channels(inputs, parameters, source, grid)
+        kernel = self.with_parameters(count)
+        own = to_numpy(
+            _mean_variance(kernel.operator(channels, grid, input_domain=source.other_region))
+        )
+        if is_concrete(own) and not 0 < own < np.inf:
+            raise ValueError(
+                f"{self} has a variance of {own} on these inputs, so no factor can normalize it. "
+                "Pass inputs that are not all zero, or add a Bias."
+            )
+        return self.amplified(Gain(check_variance(variance) / own))
+
+    def with_parameters(self, count: int) -> "Kernel":
+        """For inputs whose last `count` channels are scalars, which no symmetry changes."""
+        return self
+
     def amplified(self, gain: "Kernel") -> "Kernel":
-        """This kernel times the variance of `gain`, a `Linear`, even if no layer may follow it."""
+        """This kernel times the variance of `gain`, even if no layer may follow it."""
         return self >> gain
 
     def operator(self, inputs: Any, domain: Domain, *rest: Any, **named: Any) -> CovarianceOperator:
@@ -252,6 +297,33 @@ class Kernel(Pytree):
             check_axes(self, name, getattr(self, name), space)
 
 
+class Gain(Kernel):
+    """A fixed factor on the covariance, with no weights: what `Kernel.normalized` appends."""
+
+    variance: Scalar
+
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        return incoming
+
+    def has_entries(self, incoming: Structure) -> bool:
+        return True
+
+    def is_invariant(self, group: Group) -> bool:
+        return True
+
+    def separability(self, incoming: Separability) -> Separability:
+        return incoming
+
+    def bind(self, diagonal: Form) -> CovarianceMap:
+        return lambda form: form.scaled(self.variance)
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        return twins.Scaling(twins.Fixed(self.variance**0.5))
+
+    def twin_channels(self, slot: Slot) -> int:
+        return slot.fan_in
+
+
 class Composite(Kernel):
     """Several kernels joined by one operation."""
 
@@ -281,7 +353,12 @@ class Chain(Composite):
 
     @property
     def ends_in_pool(self) -> bool:
-        return super().ends_in_pool or self.parts[-1].ends_in_pool
+        return super().ends_in_pool or self.parts[self._last].ends_in_pool
+
+    @property
+    def _last(self) -> int:
+        """The index of the last part that is more than a factor."""
+        return max(k for k, part in enumerate(self.parts) if not isinstance(part, Gain))
 
     def structure(self, incoming: Structure, space: Space) -> Structure:
         for part in self.parts:
@@ -313,7 +390,7 @@ class Chain(Composite):
     def twin(self, slot: Slot, key: Array) -> Twin:
         drawn, channels = [], slot.fan_in
         for index, part_key in enumerate(jax.random.split(key, len(self.parts))):
-            last = index == len(self.parts) - 1
+            last = index >= self._last
             inner = replace(slot, fan_in=channels, fan_out=slot.fan_out if last else slot.width)
             drawn.append(self.parts[index].twin(inner, part_key))
             channels = self.parts[index].twin_channels(inner)
@@ -439,6 +516,9 @@ class Equivariant(Whole):
     def tangent(self) -> Kernel:
         return replace(self, kernel=self.kernel.tangent())
 
+    def with_parameters(self, count: int) -> Kernel:
+        return replace(self, group=replace(self.group, parameters=count)) if count else self
+
     def amplified(self, gain: Kernel) -> Kernel:
         return replace(self, kernel=self.kernel.amplified(gain))
 
@@ -522,6 +602,14 @@ def _gaussian_structure(kernel: Kernel, incoming: Structure, space: Space) -> St
             f"random linear layer. Add one, as in ({kernel} >> Linear())."
         )
     return structure
+
+
+@jit
+def _mean_variance(covariance: CovarianceOperator) -> Array:
+    """Over the functions, the free nodes, and the channels that a symmetry tells apart."""
+    group, free = covariance.structure.group, covariance.domain.free
+    sets: Any = range(len(group.output_signs) if group else 1)
+    return jnp.mean(jnp.stack([covariance.for_channel_set(k).diagonal() for k in sets]), where=free)
 
 
 @jax.jit

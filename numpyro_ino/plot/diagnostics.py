@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from numpyro_ino.compiling import jit
 from numpyro_ino.distributions import Prediction
 from numpyro_ino.domains.spectral.torus import Torus
-from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.kernels.convolutions import Filter
 from numpyro_ino.plot.arguments import as_truth, one_axes
-from numpyro_ino.posterior.posterior import Posterior, abstract_process
+from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.precision import in_float64
+from numpyro_ino.predictors.thinning import evenly
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -64,7 +64,10 @@ def spectrum(
     Examples:
         >>> spectrum(posterior, axis=0)  # doctest: +SKIP
     """
-    covariance, kept = abstract_process(posterior).covariance, evenly(len(posterior), _MOST_SPECTRA)
+    covariance, kept = (
+        posterior.ensemble.abstract_process.covariance,
+        evenly(len(posterior), _MOST_SPECTRA),
+    )
     kernels = jax.tree.map(lambda *draws: np.stack(draws), *map(posterior.kernel, kept))
     if not 0 <= axis < (ndim := max(covariance.domain.ndim, covariance.inputs_on.ndim)):
         raise ValueError(f"The grid has {ndim} axes, so axis={axis} is out of range.")

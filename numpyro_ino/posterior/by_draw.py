@@ -1,6 +1,7 @@
 """A `loc` or a `noise` that is given as a function of one draw's samples."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,8 +10,12 @@ import numpy as np
 
 from numpyro_ino.checks import as_floats
 from numpyro_ino.distributions.arguments import ByDraw
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.inference.replay import without_repeats
+from numpyro_ino.labels import Labels
+from numpyro_ino.labels.runs import Runs
 from numpyro_ino.memory import require_memory
+from numpyro_ino.posterior.new_runs import NewRuns
 from numpyro_ino.precision import is_concrete, to_numpy
 
 
@@ -22,7 +27,19 @@ class _Samples(dict):
         )
 
 
-def at_draws(
+def for_runs(
+    runs: NewRuns, labels: Labels, domain: Domain, samples: dict[str, np.ndarray], **given: Any
+) -> list[Any]:
+    """The `given` arguments at the draws `samples`, aligned with `runs` and `labels`."""
+
+    def align(name: str, values: Any) -> Any:
+        read = labels.read_broadcast(name, values, domain)
+        return labels.to_grid(read.following(name, Runs(None, runs.labels), "the new runs"))
+
+    return [_at_draws(name, x, samples, partial(align, name)) for name, x in given.items()]
+
+
+def _at_draws(
     name: str, given: Any, samples: dict[str, np.ndarray], align: Callable[[Any], Any]
 ) -> Any:
     """The argument `name`, aligned: as it is, or `ByDraw` if it is a function of `samples`."""
@@ -49,8 +66,3 @@ def at_draws(
         "Predict fewer functions at a time, or use posterior.thin(count).",
     )
     return ByDraw(without_repeats(np.stack([first, *map(at, range(1, count))])))
-
-
-def averaged(given: Any) -> Any:
-    """What `at_draws` returned, as one value for a prior that has other draws."""
-    return given.values.mean(0) if isinstance(given, ByDraw) else given

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,73 +14,161 @@ from numpyro import handlers
 from numpyro.infer import SVI, Predictive
 from numpyro.infer.autoguide import AutoLaplaceApproximation
 
-from numpyro_ino.checks import as_floats, check_count
+from numpyro_ino.checks import as_floats, check_count, split_channels
 from numpyro_ino.compiling import jit
-from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.inference.calibration import Calibration, fit_calibration
+from numpyro_ino.distributions.transforms import Warp
 from numpyro_ino.inference.draws import Draws
-from numpyro_ino.inference.replay import Replay, without_repeats
-from numpyro_ino.inference.thinning import affordable, evenly
-from numpyro_ino.inference.validation import Validation
+from numpyro_ino.inference.replay import Replay, Replayed, Sites, without_repeats
 from numpyro_ino.labels import Labels, Names
+from numpyro_ino.labels.parameters import columns_of
+from numpyro_ino.labels.runs import Runs
 from numpyro_ino.precision import to_numpy
-from numpyro_ino.preprocessing.units import ModelUnits
+from numpyro_ino.predictors.base import Predictor
+from numpyro_ino.predictors.calibrated import Calibrated
+from numpyro_ino.predictors.conditioned import ConditionedDraws
+from numpyro_ino.predictors.thinning import affordable, evenly
+from numpyro_ino.predictors.transformed import Transformed
+from numpyro_ino.preprocessing.folds import Folds, as_labels
+from numpyro_ino.preprocessing.layout import Layout
 
 
-def replayed_fields(
-    model: Callable,
-    draws: Draws,
-    args: tuple,
-    model_kwargs: Mapping[str, Any] | None,
-    site: str | None,
-    dims: Mapping[str, Sequence[str]] | None,
-    coords: Mapping[str, Any] | None,
-) -> dict[str, Any]:
-    """The fields of a `Posterior` that the model and its draws settle."""
-    replay = Replay(model, draws.flat(), args, model_kwargs or {}, site)
-    ensemble, process = replay.ensemble, replay.ensemble.processes
-    shape = ensemble.outputs.shape[1 : None if process.out_channels else -1]
-    plates = {name: axes for name, axes in replay.dims.items() if name in draws.samples}
-    draws = draws.named(plates | dict(dims or {}), coords or {}, {replay.site: shape})
-    labels = Labels()
-    if axes := draws.dims.get(replay.site):
-        sizes = dict(zip(axes, shape, strict=True))
-        own = {dim: draws.labels(dim, size) for dim, size in sizes.items() if dim in draws.coords}
-        example = xarray.DataArray(np.broadcast_to(0, shape), own, axes, replay.site)
-        labels = Labels.by_position(replay.site, example, process.domain)
-    arguments = [*args, *(model_kwargs or {}).values()]
-    names = Names(_input_labels(arguments, process, labels), labels)
-    return {
-        "_ensemble": ensemble,
-        "_draws": draws,
-        "_used": evenly(len(draws), affordable(ensemble)),
-        "_site": replay.site,
-        "_units": ModelUnits.of(process, names, replay.transform),
-        "_prior_draws": replay.prior_draws(),
-    }
+@dataclass(frozen=True)
+class Reading:
+    """The arguments of `Posterior.from_mcmc` that say how to read a model's draws and its data.
+
+    Attributes:
+        arguments: The model's own, whose labels the posterior takes.
+    """
+
+    arguments: tuple
+    dims: Mapping[str, Sequence[str]] | None
+    coords: Mapping[str, Any] | None
+    calibrate: bool | None
+    groups: Any
+    order: Any
+
+    def fields(
+        self,
+        replay: Replay,
+        sites: Sites,
+        replayed: Replayed,
+        draws: Draws,
+        most: int | None = None,
+    ) -> dict[str, Any]:
+        """Those of a `Posterior`, for a model that has been `replayed` at the values `sites`.
+
+        Args:
+            most: The most draws over which predictions are to mix.
+        """
+        ensemble, process = replayed.ensemble, replayed.ensemble.processes
+        used = evenly(len(draws), min(affordable(ensemble), most or len(draws)))
+        if len(used) == 1 and "lp" in draws.stats:
+            used = draws.stats["lp"].ravel().argmax(0, keepdims=True)
+        infers_noise = len(process.noise) > 1 or (len(draws) == 1 and replay.infers_noise(sites))
+        predictor: Predictor = ConditionedDraws(ensemble, used, None, infers_noise)
+        if isinstance(replayed.transform, Warp):
+            predictor = Transformed(predictor, replayed.transform)
+
+        shape = ensemble.outputs.shape[1 : None if process.out_channels else -1]
+        plates = {name: axes for name, axes in replay.dims.items() if name in draws.samples}
+        draws = draws.named(plates | dict(self.dims or {}), self.coords or {}, {replay.site: shape})
+        names = self._names(process, _output_labels(draws, replay.site, shape, process))
+        notes: list[str] = []
+        folds = self._folds(predictor, notes.append)
+        if self._calibrates(replay.site, len(ensemble.outputs) > 1, folds):
+            predictor = Calibrated.of(predictor, folds)
+        group = process.kernel.averaged_over
+        return {
+            "predictor": predictor,
+            "draws": draws,
+            "site": replay.site,
+            "layout": Layout(process.domain, process.source, process.out_channels, names),
+            "folds": folds,
+            "notes": tuple(notes),
+            "_symmetries": group.symmetries if group else (),
+        }
+
+    def _folds(self, predictor: Predictor, say: Callable[[str], None]) -> Folds:
+        training = predictor.training
+        given = {"groups": self.groups, "order": self.order}
+        runs = Runs(
+            None, next(filter(lambda x: x is not None, map(self._runs, self.arguments)), None)
+        )
+        groups, order = (
+            as_labels(
+                name,
+                Runs.of_vector(x).following(name, runs, "the model's data"),
+                len(training.outputs),
+            )
+            for name, x in given.items()
+        )
+        return Folds.of(training.pairs, groups, order, say)
+
+    def _runs(self, values: Any) -> Any:
+        """The labels of the runs in one of the model's arguments, if it has those of `groups`."""
+        own = Runs.of_vector(self.order if self.groups is None else self.groups).labels
+        if (
+            own is None
+            or not isinstance(values, xarray.DataArray | pandas.DataFrame)
+            or not values.ndim
+        ):
+            return None
+        index = (
+            values.index
+            if isinstance(values, pandas.DataFrame)
+            else values.indexes.get(values.dims[0])
+        )
+        return index if index is not None and len(index) == len(own) else None
+
+    def _calibrates(self, site: str, latent: bool, folds: Folds) -> bool:
+        if self.calibrate and latent:
+            raise latent_error("calibrate=True", site)
+        if self.calibrate and folds.count < 2:
+            raise ValueError("calibrate=True needs at least two functions, to hold one out.")
+        return not latent and folds.count > 1 if self.calibrate is None else self.calibrate
+
+    def _names(self, process: Process, outputs: Labels) -> Names:
+        """The labels of the model's arguments that hold the inputs and the parameters."""
+        functions, scalars = split_channels(np.asarray(process.inputs[0]), process.parameters)
+        given, one_channel = (
+            process.source.given,
+            process.inputs.shape[-1] == process.parameters + 1,
+        )
+        alike = given == process.domain and one_channel and not process.out_channels
+        inputs = outputs if alike else Labels()
+        if (found := self._holding(functions)) is not None:
+            inputs = Labels.by_position("inputs", found, given)
+        table = self._holding(scalars)
+        return Names(inputs, outputs, columns_of(table, outputs.run or inputs.run)[0])
+
+    def _holding(self, wanted: np.ndarray | None) -> Any:
+        """The first labelled argument that has these values, or None."""
+        if wanted is None:
+            return None
+        for values in self.arguments:
+            labelled = isinstance(values, xarray.DataArray | pandas.DataFrame)
+            if labelled and values.shape in (wanted.shape, wanted.shape[:-1]):
+                with suppress(TypeError, ValueError):  # a table of something else
+                    if np.allclose(as_floats("inputs", values).ravel(), wanted.ravel()):
+                        return values
+        return None
 
 
-def _input_labels(arguments: list, process: Process, outputs: Labels) -> Labels:
-    """Those of the model's argument that holds the inputs; or else those of the outputs' axes."""
-    inputs, given = np.asarray(process.inputs[0]), process.source.given
-    for values in arguments:
-        labelled = isinstance(values, xarray.DataArray | pandas.DataFrame)
-        if labelled and values.shape in (inputs.shape, inputs.shape[:-1]):
-            with suppress(TypeError, ValueError):  # a table of something else
-                if np.allclose(as_floats("inputs", values).ravel(), inputs.ravel()):
-                    return Labels.by_position("inputs", values, given)
-    alike = given == process.domain and inputs.shape[-1] == 1 and not process.out_channels
-    return outputs if alike else Labels()
-
-
-def calibration_of(ensemble: Ensemble, validation: Validation) -> Calibration:
-    """The rescaling of a model's bands. Noise that is fixed, or differs by function, is kept."""
-    processes = ensemble.processes
-    keep_noise = len(processes.noise) == 1 or processes.noise.shape[1] > 1
-    return fit_calibration(
-        *validation, processes.domain, keep_noise, processes.kernel.averaged_over
+def latent_error(feature: str, site: str) -> ValueError:
+    return ValueError(
+        f"{feature} needs observed outputs, but those of {site!r} are latent. Check the model's "
+        "observed sites with numpyro.infer.Predictive."
     )
+
+
+def _output_labels(draws: Draws, site: str, shape: tuple[int, ...], process: Process) -> Labels:
+    if not (axes := draws.dims.get(site)):
+        return Labels()
+    sizes = dict(zip(axes, shape, strict=True))
+    own = {dim: draws.labels(dim, size) for dim, size in sizes.items() if dim in draws.coords}
+    example = xarray.DataArray(np.broadcast_to(0, shape), own, axes, site)
+    return Labels.by_position(site, example, process.domain)
 
 
 def svi_samples(

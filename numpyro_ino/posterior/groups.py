@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,16 @@ class Groups:
     def __init__(
         self, draws: Draws, checks: PredictiveChecks, site: str, prior: PriorDraws | None
     ) -> None:
-        self._draws, self._checks, self._site, self._prior = draws, checks, site, prior
-        ensemble, labels, domain = checks.ensemble, checks.units.names.outputs, checks.units.domain
+        self._draws, self._checks, self._site, self._prior = draws.shown(), checks, site, prior
+        ensemble, labels, domain = (
+            checks.ensemble,
+            checks.layout.names.outputs,
+            checks.layout.domain,
+        )
         self._latent = len(ensemble.outputs) > 1
         run = labels.run or "function"
         axes = {run: draws.labels(run, ensemble.outputs.shape[1])}
-        axes |= labels.in_grid_order().axes(domain, ensemble.processes.out_channels)
+        axes |= labels.in_grid_order().axes(domain, checks.layout.out_channels)
         taken = site, "chain", "draw"  # such as a site "y" on a grid of x and y
         self._coordinates: dict[str, Any] = {
             f"{k}_dim" if k in taken else k: x for k, x in axes.items()
@@ -51,12 +55,10 @@ class Groups:
             if self._fits(self._draws):
                 groups["posterior_predictive"] = self._replicates()
         if self._prior is not None:
-            prior = self._prior.draws(self._draws)
+            prior = self._prior.draws(self._draws).shown()
             groups["prior"] = datasets(prior)["posterior"]
             if not self._latent and self._fits(prior) and self._can_sample:
-                ensemble = self._prior.ensemble(self._checks.ensemble)
-                before = PredictiveChecks(ensemble, self._checks.units, len(prior))
-                samples = partial(getattr, before, "prior_samples")
+                samples = cache(partial(self._checks.prior_samples, self._prior, len(prior)))
                 groups["prior_predictive"] = self._dataset(samples, prior.shape, self._shape)
         return _container(groups)
 
@@ -79,10 +81,8 @@ class Groups:
 
     def to_save(self, log_likelihood: bool | None) -> dict[str, xarray.Dataset]:
         """What a file holds beside the draws, for those who open it with ArviZ alone."""
-        ensemble = self._checks.ensemble
         if log_likelihood is None:
-            quick = len(ensemble) * ensemble.abstract_process.cost.work < _SAVED_WORK
-            log_likelihood = len(self._draws) > 1 and (quick or self._checks.has_left_one_out)
+            log_likelihood = len(self._draws) > 1 and self._checks.work < _SAVED_WORK
         groups = {"log_likelihood": self._log_likelihood()} if log_likelihood else {}
         if not self._latent:
             groups["observed_data"] = self._observed()
@@ -98,7 +98,7 @@ class Groups:
         """An approximate solver samples from the whole covariance matrix."""
         process = self._checks.ensemble.abstract_process
         whole = Dense().cost(process.covariance, process.noise_structure).density_bytes
-        return process.solver.exact or whole < memory_limit() / 2
+        return process.solver.name != "inducing" or whole < memory_limit() / 2
 
     def _fits(self, draws: Draws) -> bool:
         return 8 * len(draws) * math.prod(self._shape) <= kept_bytes()

@@ -7,15 +7,17 @@ import jax
 import numpy as np
 import pandas
 
+from numpyro_ino.checks import as_parameters, check_given
 from numpyro_ino.distributions.query import as_batch
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.inference.thinning import evenly
 from numpyro_ino.labels.runs import Runs, paired
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
+from numpyro_ino.predictors.base import Request, Training
+from numpyro_ino.predictors.thinning import evenly
 from numpyro_ino.preprocessing.failed_runs import KEEP_THEM
 from numpyro_ino.preprocessing.few_runs import for_few_examples
 from numpyro_ino.preprocessing.fill_values import fill_values_far_from, holds
-from numpyro_ino.preprocessing.units import Units, as_parameters
+from numpyro_ino.preprocessing.layout import Layout
 
 # The error of filling a gap is measured on at most this many training inputs.
 _EXAMPLES = 31
@@ -32,21 +34,20 @@ class TrainingInputs:
         count: The number of training runs.
     """
 
-    units: Units
+    layout: Layout
     examples: np.ndarray | None
     fill_values: np.ndarray
     scalar_fill_values: np.ndarray
     count: int
 
     @classmethod
-    def of(cls, units: Units, standard: np.ndarray) -> "TrainingInputs":
-        """From the process's inputs."""
-        functions, scalars = units.restore_inputs(standard)
+    def of(cls, layout: Layout, training: Training) -> "TrainingInputs":
+        functions, scalars = training.functions, training.scalars
         fills = [
             np.zeros((0, 0)) if x is None else fill_values_far_from(x) for x in (functions, scalars)
         ]
         examples = None if functions is None else functions[evenly(len(functions), _EXAMPLES)]
-        return cls(units, examples, fills[0], fills[1], len(standard))
+        return cls(layout, examples, fills[0], fills[1], len(training.outputs))
 
     @property
     def width(self) -> int:
@@ -98,30 +99,30 @@ class NewRuns:
             name: That of the argument `inputs`.
             screen: Whether a fill value is a gap, and traced functions may have gaps.
         """
-        units = training.units
-        units.check_arguments(inputs, parameters)
-        inputs = units.names.inputs.transposed(name, inputs)
-        domain = units.source.of_new(np.shape(inputs), grid, units.domain, input_grid)
-        labels = units.names.inputs.moved(units.input_domain, domain)
+        layout = training.layout
+        check_given(inputs, parameters, training.examples is not None, bool(training.width))
+        inputs = layout.names.inputs.transposed(name, inputs)
+        domain = layout.source.of_new(np.shape(inputs), grid, layout.domain, input_grid)
+        labels = layout.names.inputs.moved(layout.source.given, domain)
         arguments = {
             "outputs": outputs,
             name: labels.read(name, inputs, domain),
-            "parameters": units.names.read_parameters(parameters),
+            "parameters": layout.names.read_parameters(parameters),
         }
         values, runs = paired(**arguments)
         functions, scalars, single, gaps = None, None, False, None
         if training.examples is not None:
-            channels, allowed = training.examples.shape[-1], units.gaps is not None
+            channels, allowed = training.examples.shape[-1], layout.gaps is not None
             functions, single = as_batch(values[name], domain, channels, allowed, name)
             functions = labels.to_grid(functions, 1)
-        if functions is not None and units.gaps is not None:
+        if functions is not None and layout.gaps is not None:
             if screen:
                 filled = holds(functions, training.fill_values)
                 functions = array_module(functions).where(filled, np.nan, functions)
             if screen or is_concrete(functions):
-                functions, gaps = units.gaps.fill(functions, units.input_domain, domain)
+                functions, gaps = layout.gaps.fill(functions, layout.source.given, domain)
             else:
-                functions = units.gaps.with_outside(functions, units.input_domain, domain)
+                functions = layout.gaps.with_outside(functions, layout.source.given, domain)
         if training.width:
             count = None if functions is None else len(functions)
             scalars, alone = as_parameters(values["parameters"], count, training.width)
@@ -133,7 +134,11 @@ class NewRuns:
     @property
     def read_on(self) -> Domain:
         """The domain on which the layers read the training inputs."""
-        return self.training.units.source.read_on(self.training.units.domain)
+        return self.training.layout.read_on
+
+    def request(self, domain: Domain) -> Request:
+        """For their outputs on `domain`."""
+        return Request(self.functions, self.scalars, self.domain, domain)
 
     def interpolated(self) -> Any:
         """`functions`, on `read_on`."""
@@ -144,12 +149,13 @@ class NewRuns:
     @property
     def is_coarser(self) -> bool:
         """Whether the functions come on fewer points than the surrogate learnt from."""
-        return self.domain.size < min(self.read_on.size, self.training.units.input_domain.size)
+        return self.domain.size < min(self.read_on.size, self.training.layout.source.given.size)
 
     @property
     def is_uncertain(self) -> bool:
         """Whether `interpolated` may hold values that the user did not give."""
-        return self.functions is not None and (self.gaps is not None or self.is_coarser)
+        completed = self.training.layout.gaps is not None
+        return completed and (self.gaps is not None or self.is_coarser)
 
     @property
     def uncertain_rows(self) -> Any:
@@ -168,15 +174,15 @@ class NewRuns:
 
         These are the errors that it makes on training inputs with the same points and gaps.
         """
-        units, examples = self.training.units, self.training.examples
-        assert units.gaps is not None
+        layout, examples = self.training.layout, self.training.examples
+        assert layout.gaps is not None
         assert examples is not None
         with jax.core.eval_context():
             given = to_numpy(self.read_on.interpolate(examples, self.domain))
             lost = examples - to_numpy(self.domain.interpolate(given, self.read_on))
         errors = np.broadcast_to(lost * self.is_coarser, (len(self.functions), *examples.shape))
         if self.gaps is not None:
-            missed = units.gaps.errors(given, self.gaps, units.input_domain, self.domain)
+            missed = layout.gaps.errors(given, self.gaps, layout.source.given, self.domain)
             missed = self.domain.interpolate(missed.reshape(-1, *given.shape[1:]), self.read_on)
             errors = errors + to_numpy(missed).reshape(errors.shape)
         return for_few_examples(len(examples), self.training.count) * errors

@@ -4,18 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numpyro_ino.inference.validation import Validation
-from numpyro_ino.preprocessing.units import Units
-
 if TYPE_CHECKING:
     import pandas
 
 
-def relative_error(validation: Validation, units: Units) -> float:
-    """The mean of ‖error‖ / ‖output‖ over the functions that are not zero."""
-    outputs = units.restore_outputs(validation.mean + validation.errors)
-    errors = outputs - units.restore_outputs(validation.mean)
-    top, bottom = (np.nansum(x.reshape(len(x), -1) ** 2, axis=1) for x in (errors, outputs))
+def relative_error(predicted: np.ndarray, outputs: np.ndarray) -> float:
+    """The mean of ‖error‖ / ‖output‖ over the functions that are not zero. NaN is left out."""
+    parts = outputs - predicted, outputs
+    top, bottom = (np.nansum(x.reshape(len(x), -1) ** 2, axis=1) for x in parts)
     some = bottom > 1e-24 * bottom.max()
     return float(np.sqrt(top[some] / bottom[some]).mean()) if some.any() else 0.0
 

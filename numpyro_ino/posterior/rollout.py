@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,13 +16,16 @@ from numpyro_ino.checks import check_channels
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.query import Query
 from numpyro_ino.distributions.stacks import merge_channel_sets
-from numpyro_ino.inference.calibration import Calibration
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.matrices import safe_sqrt
 from numpyro_ino.memory import require_memory, require_memory_for_draws, split_evenly
-from numpyro_ino.posterior.to_user import ToUser
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
-from numpyro_ino.preprocessing.units import StandardUnits, Units
+from numpyro_ino.predictors.base import Predictor, Request
+from numpyro_ino.preprocessing.input_gaps import InputGaps
+from numpyro_ino.preprocessing.layout import Layout
+from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.paths import Path, advance
 
 # The paths that advance together hold about this many bytes.
@@ -30,24 +34,44 @@ _TILE_BYTES = 2**25
 _TRACE_OF_NOISE = 1e-4
 
 
-def check_can_roll_out(units: Units, initial: Any) -> None:
-    """Raise unless the outputs of a surrogate with these `units` can be its inputs."""
-    if initial is None or (isinstance(units, StandardUnits) and units.inputs is None):
+class _Operator(Pytree):
+    """One `component` of a `predictor` whose leaves are ready, as a map from states to a query."""
+
+    predictor: Predictor
+    gaps: InputGaps | None
+    component: int = eqx.field(static=True)
+    domain: Domain = eqx.field(static=True)
+    input_domain: Domain = eqx.field(static=True)
+
+    @property
+    def ensemble(self) -> Ensemble:
+        return self.predictor.leaves()[self.component].ensemble
+
+    def __call__(self, states: Array, parameters: Any) -> Query:
+        if self.gaps is not None:
+            states = self.gaps.with_outside(states, self.input_domain, self.domain)
+        request = Request(states, parameters, self.domain, self.domain)
+        return self.predictor.components(request)[self.component].on_nodes()
+
+
+def check_can_roll_out(layout: Layout, has_functions: bool) -> None:
+    """Raise unless the outputs of a surrogate can be its inputs."""
+    if not has_functions:
         raise ValueError(
             "A rollout starts from functions, and needs a surrogate whose outputs can be its "
             "inputs, not one of parameters alone. Fit pairs of consecutive states."
         )
-    if units.crosses:
+    if layout.source.crosses:
         raise ValueError(
             "A rollout feeds outputs back as inputs, but these lie on different domains: "
-            f"{units.domain} and {units.input_domain}. Fit pairs of consecutive states on one grid."
+            f"{layout.domain} and {layout.source.given}. "
+            "Fit pairs of consecutive states on one grid."
         )
 
 
 def roll_out(
-    ensemble: Ensemble,
-    units: Units,
-    calibration: Calibration | None,
+    predictor: Predictor,
+    layout: Layout,
     states: Any,
     parameters: Any,
     steps: int,
@@ -59,18 +83,56 @@ def roll_out(
 ) -> Array:
     """Paths `(count, n, steps, *domain.shape, channels)` from complete `states`.
 
+    The components take turns, by their weights, so that any few paths show them all.
+
     Args:
         path_scale: `path_scale(steps)` is the factor on each channel's random steps.
         errors: `(n, k, *domain.shape, channels)`, if the states are uncertain. Each path adds one.
     """
-    own, domain = ensemble.abstract_process, units.domain
-    check_channels("initial", states.shape[-1], ensemble.outputs.shape[-1])
+    check_channels("initial", states.shape[-1], layout.out_channels or 1)
+    require_memory_for_draws(count, (steps, *states.shape))
+    ready, domain = predictor.with_leaves(lambda leaf: leaf.ready(), earlier=True), layout.domain
+    request = Request(states[:1], jax.tree.map(lambda x: x[:1], parameters), domain, domain)
+    weights = np.array([part.weight for part in ready.components(request)])
+    turns = np.argsort((np.arange(count) + 0.5) / weights[:, None], None, "stable")[:count] // count
+    keys = jax.random.split(key, len(weights)) if len(weights) > 1 else [key]
+    parts = [
+        _roll_out_one(
+            _Operator(ready, layout.gaps, int(k), domain, layout.source.given),
+            *(states, parameters, steps, keys[k], int(np.sum(turns == k))),
+            *(include_noise, path_scale, errors),
+        )
+        for k in np.unique(turns)
+    ]
+    paths = array_module(parts).concatenate(parts)[np.argsort(np.argsort(turns, kind="stable"))]
+    if is_concrete(paths) and not np.isfinite(paths).all():
+        raise FloatingPointError(
+            "A path left the range of floating-point numbers: the learnt operator is unstable from "
+            "these states. Take fewer steps, or train on states like those that the paths reach."
+        )
+    if (inside := layout.inside(domain)) is not None:
+        paths = array_module(paths).where(inside[..., None], paths, np.nan)
+    return paths
+
+
+def _roll_out_one(
+    operator: _Operator,
+    states: Any,
+    parameters: Any,
+    steps: int,
+    key: Array,
+    count: int,
+    include_noise: bool,
+    path_scale: Callable[[int], np.ndarray] | None,
+    errors: Any,
+) -> Array:
+    ensemble, domain = operator.ensemble, operator.domain
+    own = ensemble.abstract_process
     if own.loc.shape[0] > 1 or (include_noise and own.noise.shape[0] > 1):
         raise ValueError(
             "loc or noise varied by function in training, so it is unknown along a path. If it is "
             "the noise, pass include_noise=False."
         )
-
     empty = jax.eval_shape(partial(_empty_paths, steps=steps), ensemble, 0)
     size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(empty))
     require_memory(
@@ -78,29 +140,17 @@ def roll_out(
         f"A path of {steps} steps on {domain.size} points",
         'Take fewer steps, or fit with a stationary prior, such as prior="stationary".',
     )
-    require_memory_for_draws(count, (steps, *states.shape))
     scale = np.ones(states.shape[-1]) if path_scale is None else path_scale(steps)
     draws = min(len(ensemble), count)
     each = math.ceil(count / draws) * len(states)
     tiles, tile = split_evenly(each, min(_TILE_BYTES // size, 256))
     index = (np.arange(tiles * tile) % len(states)).reshape(tiles, tile)
     starts = jax.tree.map(lambda x: x[index], (states, parameters))
-    to_user = ToUser(units.outputs, calibration, units.unlearnt_spread)
     options = draws, steps, include_noise, bool((scale > 1).any())
-    paths = to_numpy(
-        _paths(ensemble, units, to_user, (*starts, index), errors, key, scale, *options)
-    )
+    paths = to_numpy(_paths(operator, (*starts, index), errors, key, scale, *options))
     paths = paths.reshape(draws, -1, *paths.shape[3:])[:, :each]
     paths = paths.reshape(draws, -1, len(states), *paths.shape[2:]).swapaxes(0, 1)
-    paths = paths.reshape(-1, *paths.shape[2:])[:count]
-    if is_concrete(paths) and not np.isfinite(paths).all():
-        raise FloatingPointError(
-            "A path left the range of floating-point numbers: the learnt operator is unstable from "
-            "these states. Take fewer steps, or train on states like those that the paths reach."
-        )
-    if (inside := units.inside(domain)) is not None:
-        paths = array_module(paths).where(inside[..., None], paths, np.nan)
-    return paths
+    return paths.reshape(-1, *paths.shape[2:])[:count]
 
 
 def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
@@ -108,11 +158,9 @@ def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
     return process.map_sets(partial(Path.empty, steps=steps), factors)
 
 
-@partial(jax.jit, static_argnums=(7, 8, 9, 10))
+@partial(jax.jit, static_argnums=(5, 6, 7, 8))
 def _paths(
-    ensemble: Ensemble,
-    units: Units,
-    to_user: ToUser,
+    operator: _Operator,
     starts: tuple[Array, Array | None, Array],
     errors: Array | None,
     key: Array,
@@ -129,12 +177,7 @@ def _paths(
     A `scale` above 1 would also steepen the random part of the operator, and can make it unstable.
     So a `widened` path takes its random steps from a guide, which is the same path unscaled.
     """
-    domain = units.domain
-
-    def as_inputs(states: Array, parameters: Any) -> Array:
-        if units.gaps is not None:
-            states = units.gaps.with_outside(states, units.input_domain, domain)
-        return units.as_channels(states, parameters)
+    domain, ensemble = operator.domain, operator.ensemble
 
     def one_draw(draw: Array, keys: Array) -> Array:
         process, factors = ensemble.member(draw)
@@ -149,13 +192,14 @@ def _paths(
             return merge_channel_sets(by_set) * moving + process.mean(inputs, process.loc)
 
         def mean_step(states: Array, parameters: Any) -> Array:
-            inputs = as_inputs(states, parameters)
+            inputs = (query := operator(states, parameters)).inputs
             by_set = process.map_sets(lambda c, x: x.posterior_update(c, inputs).mean, factors)
-            return units.outputs.restore(with_prior_mean(by_set, inputs))
+            mean = with_prior_mean(by_set, inputs)
+            return mean if query.units is None else query.units.restore(mean)
 
         def one_step(parameters: Any, carry: tuple, step: tuple) -> tuple:
             (paths, guides, states), (number, key) = carry, step
-            inputs = as_inputs(guides, parameters)
+            inputs = (query := operator(guides, parameters)).inputs
             normals = jax.random.normal(key, (sets, *states.shape[:-1], states.shape[-1] // sets))
 
             def one_set(covariance: CovarianceOperator, item: tuple) -> tuple:
@@ -174,14 +218,14 @@ def _paths(
                 added = jnp.maximum(jnp.moveaxis(whole, 0, -1) - variance, 0)
                 white = jax.random.normal(jax.random.fold_in(key, 2), states.shape)
                 variance, deviation = variance + added, deviation + safe_sqrt(added) * white
-            gaussian = to_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
+            gaussian = query.for_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
             deviation = gaussian.output_scale * deviation * moving
             centre = mean_step(states, parameters) if widened else gaussian.mean
-            if to_user.unlearnt_spread is not None:
+            if gaussian.unlearnt_variance is not None:
                 unlearnt = jax.random.normal(jax.random.fold_in(key, 1), states.shape)
-                centre += to_user.unlearnt_spread * unlearnt
-            states = units.transform(centre + scale * deviation)
-            guides = units.transform(gaussian.mean + deviation) if widened else states
+                centre += jnp.sqrt(gaussian.unlearnt_variance) * unlearnt
+            states = query.transform(centre + scale * deviation)
+            guides = query.transform(gaussian.mean + deviation) if widened else states
             return (paths, guides, states), states
 
         def one_tile(tile: tuple) -> Array:

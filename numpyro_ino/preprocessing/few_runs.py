@@ -5,7 +5,7 @@ import math
 from scipy.special import ndtri, stdtrit
 
 
-def for_few_examples(examples: int, runs: int) -> float:
+def for_few_examples(examples: float, runs: float) -> float:
     """The factor on a root mean square that makes its 90% band hold for a new run.
 
     Args:

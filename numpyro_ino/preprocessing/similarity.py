@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
@@ -21,8 +20,6 @@ _REPEAT_DISTANCE = 1e-3
 _SAMPLED_RUNS, _TREE_AXES = 200, 8
 # An output is another pair's input if they differ by less than this share of its own step.
 _SAME_STATE = 1e-2
-# Pairs that join up are held out in at least this many stretches.
-_FEWEST_STRETCHES = 8
 # A channel that was constant may differ by this share of its size: text keeps about six digits.
 _ROUNDING = 1e-5
 # A new input is warned of at this many times the furthest training input's distance.
@@ -122,36 +119,8 @@ def _successors(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return successors
 
 
-def stretches(trajectories: list[np.ndarray]) -> np.ndarray:
-    """A label for each pair: that of its trajectory, or if those are few, of a stretch of it."""
-    labels = np.empty(count := sum(map(len, trajectories)), int)
-    longest = math.ceil(count / _FEWEST_STRETCHES)
-    for each in trajectories:
-        for stretch in np.array_split(each, math.ceil(len(each) / longest)):
-            labels[stretch] = stretch[0]
-    return labels
-
-
-def as_groups(groups: Any, count: int) -> np.ndarray | None:
-    """The user's labels of `count` functions, as numbers from 0."""
-    if groups is None:
-        return None
-    if np.shape(groups) != (count,):
-        raise ValueError(
-            f"groups has shape {np.shape(groups)}, not ({count},): give one label per function."
-        )
-    labels = pandas.factorize(np.asarray(groups, object), sort=True)[0]
-    if labels.min() < 0:
-        raise ValueError(
-            f"groups has no label for run {labels.argmin()}. Give it one, which may be its own."
-        )
-    if not labels.any():
-        raise ValueError("groups needs at least two labels, so that one can be held out.")
-    return labels
-
-
-def held_out_groups(groups: np.ndarray | None, copies: np.ndarray) -> np.ndarray | None:
-    """Labels from 0 of the runs to hold out together, or None if each is held out alone.
+def held_out_groups(groups: np.ndarray | None, copies: np.ndarray) -> np.ndarray:
+    """Labels from 0 of the runs to hold out together.
 
     Args:
         groups: The user's labels, `(n,)`.
@@ -164,7 +133,21 @@ def held_out_groups(groups: np.ndarray | None, copies: np.ndarray) -> np.ndarray
     remaining, merged = connected_components(links, directed=False)
     if remaining >= max(count / 2, 2):
         labels = merged[labels].astype(int)
-    return None if labels.max() + 1 == len(labels) else labels
+    return labels
+
+
+def squared_distance(inputs: Any, training: np.ndarray, centre: np.ndarray) -> Any:
+    """That of each of `inputs` from `centre`, over that of the furthest of `training`.
+
+    Both are `(count, *shape, channels)`. Each channel counts relative to its own spread.
+    """
+    varying = varying_channels(training)
+
+    def squares(functions: Any) -> Any:
+        return ((functions - centre) ** 2).reshape(len(functions), -1, len(varying)).mean(1)
+
+    weights = varying / np.where(varying, (own := squares(training)).mean(0), 1)
+    return squares(inputs) @ (weights / ((own @ weights).max() or 1))
 
 
 @dataclass(frozen=True)

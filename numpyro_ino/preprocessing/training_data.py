@@ -1,127 +1,211 @@
-"""The arguments of `fit` as arrays: aligned by their labels, checked, and screened."""
+"""Training runs, checked and ready for a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 import pandas
+from jax.typing import ArrayLike
 
-from numpyro_ino.checks import as_inputs, as_outputs, check_counts
-from numpyro_ino.distributions.arguments import as_noise
+from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
-from numpyro_ino.labels import Names
-from numpyro_ino.labels.dimensions import stacked
-from numpyro_ino.labels.runs import Runs, is_default, paired
-from numpyro_ino.preprocessing.boundaries import as_the_data_show
-from numpyro_ino.preprocessing.coordinates import read_domains
-from numpyro_ino.preprocessing.failed_runs import Pairs, check_runs, without_fill_values
-from numpyro_ino.preprocessing.similarity import as_groups, varying_channels
-from numpyro_ino.preprocessing.units import as_parameters
+from numpyro_ino.domains.symmetry import Group, Symmetry
+from numpyro_ino.precision import in_float64
+from numpyro_ino.preprocessing.arguments import Arguments, check_learnable
+from numpyro_ino.preprocessing.failed_runs import Pairs
+from numpyro_ino.preprocessing.folds import Folds
+from numpyro_ino.preprocessing.gaps import complete_outputs
+from numpyro_ino.preprocessing.input_gaps import InputGaps
+from numpyro_ino.preprocessing.layout import Layout
+from numpyro_ino.preprocessing.similarity import first_copies, held_out_groups, varying_channels
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TrainingData:
-    """Every run that was given, in the outputs' order.
+    """Runs as `fit` works on them. Build it with `from_arrays`.
+
+    `Standardisation`, `Logarithm` and `Stage` each derive new data from it, and `priors.model`
+    makes a NumPyro model of it.
 
     Attributes:
-        pairs: With the inputs on `source.given`.
-        noise: The known standard deviation, with the outputs' axes.
-        groups: `(n,)`, the user's labels as numbers from 0.
-        labels: The runs' own, if they have any.
-        out_channels: None if the outputs came without a channel axis.
+        inputs: `(n, *shape, channels)`, with no gaps, on the outputs' grid unless they have a
+            domain of their own; or None.
+        parameters: `(n, p)`, or None.
+        values: The outputs, `(n, *grid.shape, channels)`, with their gaps interpolated.
+        observed: False at those gaps.
+        noise: Its standard deviation, if it is known. It broadcasts against `values`.
+        symmetries: Those that the operator is taken to have.
+        slope_unit: As the priors take it, once the outputs have been scaled point by point.
+        notes: What was changed on the way.
+
+    Examples:
+        >>> import numpyro_ino as ino
+        >>> TrainingData.from_arrays(*ino.datasets.burgers(24, points=16)).outputs.shape
+        (24, 16)
     """
 
-    pairs: Pairs
+    inputs: np.ndarray | None
+    parameters: np.ndarray | None
+    values: np.ndarray
+    observed: np.ndarray
     noise: np.ndarray | None
-    groups: np.ndarray | None
-    labels: pandas.Index | None
-    grid: Domain
-    source: InputDomain
-    out_channels: int | None
-    names: Names
+    layout: Layout
+    folds: Folds
+    run_labels: pandas.Index | None = None
+    symmetries: tuple[Symmetry, ...] = ()
+    slope_unit: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(
+    @in_float64
+    def from_arrays(
         cls,
-        inputs: Any,
-        outputs: Any,
-        grid: Any,
-        input_grid: Domain | None,
-        parameters: Any,
-        noise: Any,
-        groups: Any,
+        inputs: ArrayLike | None,
+        outputs: ArrayLike,
+        grid: Domain | EllipsisType | None = ...,
+        *,
+        parameters: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        order: ArrayLike | None = None,
+        input_grid: Domain | None = None,
+        symmetries: Sequence[Symmetry] = (),
+        screen: bool = True,
     ) -> "TrainingData":
-        if inputs is None and parameters is None:
-            raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
-        inputs, outputs = stacked("inputs", inputs), stacked("outputs", outputs)
-        inputs, outputs, grid, source, read = read_domains(inputs, outputs, grid, input_grid)
-        names = Names.of(inputs, outputs, parameters, grid, source.given, read)
+        """From the arguments that `fit` takes under these names.
 
-        # Shapes come first, as transposed data would also have the wrong labels for their runs.
-        outputs = names.outputs.read("outputs", outputs, grid)
-        shape = np.shape(outputs.values)
-        values, observed = (names.outputs.to_grid(x, 1) for x in as_outputs(outputs.values, grid))
-        inputs = names.inputs.read("inputs", inputs, source.given)
-        if inputs.values is not None:
-            functions = as_inputs("inputs", inputs.values, source.given, gaps=True)
-            inputs = Runs(names.inputs.to_grid(functions, 1), inputs.labels)
-        given, labels = paired(
-            outputs=outputs,
-            inputs=inputs,
-            parameters=names.read_parameters(parameters),
-            noise=names.outputs.read_broadcast("noise", noise, grid),
-            groups=Runs.of_vector(groups),
-        )
-        inputs, count = given["inputs"], len(values)
-        if inputs is not None:
-            check_counts(len(inputs), count)
-        if parameters is not None:
-            parameters = np.asarray(as_parameters(given["parameters"], count, None)[0])
-        if noise is not None:
-            noise = as_noise(names.outputs.to_grid(given["noise"]), shape, grid, ~observed)
-        return cls(
-            Pairs(inputs, parameters, np.where(observed, values, np.nan)),
-            noise,
-            as_groups(given["groups"], count),
-            None if labels is None or is_default(labels) else labels,
-            grid,
-            source,
-            shape[-1] if len(shape) > grid.ndim + 1 else None,
-            names,
-        )
-
-    def screened(self, say: Callable[[str], None]) -> "TrainingData":
-        """With gaps for fill values, and the boundary that the outputs have. `say` is told of both.
-
-        Raises:
-            ValueError: If a run blew up or is blank.
+        It aligns labels, screens for failed runs and false boundaries, drops runs without outputs,
+        fills gaps, and groups the runs whose inputs repeat. It does not test the `symmetries`.
         """
-        inputs, parameters, outputs = self.pairs
-        outputs = without_fill_values("outputs", outputs, say)
-        inputs = inputs if inputs is None else without_fill_values("inputs", inputs, say)
-        check_runs(pairs := Pairs(inputs, parameters, outputs), self.grid, labels=self.labels)
-        check_learnable(outputs, self.grid)
-        kept = np.isfinite(outputs[:, self.grid.free]).any((1, 2))
-        grid = as_the_data_show(self.grid, outputs[kept], say)
-        return replace(self, pairs=pairs, grid=grid, source=self.source.following(self.grid, grid))
+        notes: list[str] = []
+        given = Arguments.of(inputs, outputs, grid, input_grid, parameters, noise, groups, order)
+        if screen:
+            given = given.screened(notes.append)
+        else:
+            check_learnable(given.pairs.outputs, given.grid)
+        (functions, scalars, values), domain, source = given.pairs, given.grid, given.source
+        observed, gaps = np.isfinite(values), None
+        kept = observed[:, domain.free].any((1, 2))
+        if functions is not None:
+            functions, gaps = _completed(functions, source, observed, kept, domain, notes.append)
+        if not kept.all():
+            notes.append(f"Left out {np.sum(~kept)} functions whose outputs are all missing.")
+
+        def of_kept(array: Any) -> Any:
+            return array if array is None or len(array) < len(kept) else array[kept]
+
+        pairs = Pairs(*map(of_kept, (functions, scalars, values)))
+        _check_inputs_differ(pairs, groups)
+        folds = Folds.of(pairs, of_kept(given.groups), of_kept(given.order), notes.append)
+        if folds.count < 2:
+            raise ValueError("groups needs at least two labels, so that one can be held out.")
+        data = cls(
+            pairs.inputs,
+            pairs.parameters,
+            complete_outputs(np.nan_to_num(pairs.outputs), observed[kept], domain),
+            observed[kept],
+            of_kept(given.noise),
+            Layout(domain, source, given.out_channels, given.names, gaps, screened=True),
+            folds,
+            of_kept(given.labels),
+            notes=tuple(notes),
+        )
+        return data.with_symmetries(tuple(symmetries))
+
+    @property
+    def grid(self) -> Domain:
+        """That of the outputs."""
+        return self.layout.domain
+
+    @property
+    def outputs(self) -> np.ndarray:
+        """`values` with NaN at the gaps, and an axis of channels only if they came with one."""
+        outputs = np.where(self.observed, self.values, np.nan)
+        return outputs if self.layout.out_channels else outputs[..., 0]
+
+    @property
+    def counted(self) -> np.ndarray:
+        """Which `values` are observed, and not set by the boundary."""
+        return np.asarray(self.observed & self.grid.free[..., None])
+
+    @property
+    def varying(self) -> np.ndarray:
+        """Which output channels differ between functions."""
+        return varying_channels(self.values[:, self.grid.free])
+
+    @property
+    def on_one_domain(self) -> bool:
+        """Whether there are input functions, and they lie where the outputs do."""
+        return self.inputs is not None and bool(self.grid.ndim) and not self.layout.source.crosses
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __repr__(self) -> str:
+        return "\n".join([f"TrainingData of {len(self)} runs on {self.grid}.", *self.notes])
+
+    def with_symmetries(self, symmetries: tuple[Symmetry, ...]) -> "TrainingData":
+        """With these symmetries. Runs that are images of one another are held out together."""
+        if not symmetries:
+            return self
+        group = Group(symmetries)
+        Action.on(self.grid).check(group)
+        Action.on(self.layout.read_on).check(group)
+        group.check_channels("inputs", 0 if self.inputs is None else self.inputs.shape[-1])
+        group.check_channels("outputs", self.values.shape[-1])
+        data = replace(self, symmetries=symmetries)
+        if self.inputs is None:
+            return data
+        arrays = [data.images(self.inputs, "inputs")]
+        if self.parameters is not None:
+            arrays.append(np.tile(self.parameters, (group.order, 1)))
+        copies = first_copies(*arrays).reshape(-1, len(self)) % len(self)
+        groups = held_out_groups(self.folds.groups, copies.min(0))
+        return replace(data, folds=replace(self.folds, groups=groups))
+
+    def images(self, functions: np.ndarray, side: str) -> np.ndarray:
+        """`"inputs"` or `"outputs"` moved by each element of the group, one after another."""
+        domain = self.layout.read_on if side == "inputs" else self.grid
+        return images(functions, domain, self.symmetries, side)
 
 
-def check_learnable(outputs: np.ndarray, grid: Domain) -> None:
-    """Refuse outputs, with NaN at gaps, that are too few or do not vary."""
-    values = outputs[:, grid.free]
-    values = values[np.isfinite(values).any((1, 2))]
-    if len(values) < 2:
+def images(functions: Any, domain: Domain, symmetries: tuple[Symmetry, ...], side: str) -> Any:
+    """As `TrainingData.images`, on any `domain`."""
+    if not symmetries:
+        return functions * 1
+    action, elements = Action.on(domain), Group(symmetries).elements
+    return np.concatenate([action.apply(g, functions) * getattr(g, side) for g in elements])
+
+
+def _check_inputs_differ(pairs: Pairs, groups: Any) -> None:
+    if groups is None and not first_copies(*(x for x in pairs[:2] if x is not None)).any():
         raise ValueError(
-            f"fit needs at least two training functions with outputs, but has {len(values)}: it "
-            "sets its error bars by holding some out. For one function, use InfiniteNO.condition."
+            "Every function has the same inputs, so nothing can be learnt of other ones. If "
+            "the runs differ in scalars, pass those as parameters=."
         )
-    if not (seen := np.isfinite(values).any((0, 1))).all():
-        raise ValueError(f"Output channel {seen.argmin()} is NaN throughout. Leave it out.")
-    highest = np.nan_to_num(np.fmax.reduce(values))
-    if not varying_channels(np.where(np.isfinite(values), values, highest)).any():
-        raise ValueError(
-            "The outputs are constant: every function has the same values, so there is no operator "
-            "to learn. Check that the right array was passed, with the functions along axis 0."
-        )
+
+
+def _completed(
+    inputs: np.ndarray,
+    source: InputDomain,
+    observed: np.ndarray,
+    kept: Any,
+    grid: Domain,
+    say: Callable[[str], None],
+) -> tuple[np.ndarray, InputGaps]:
+    """The inputs with their gaps filled, where the layers read them; and how to do that again."""
+    given, inside = source.given, np.isfinite(inputs).any((0, -1))
+    shared = not source.crosses and grid.same_points(given)
+    inside = inside | observed.any((0, -1)) if shared else inside
+    if outside := np.sum(~inside):
+        where = "input and output" if shared else "input"
+        say(f"{outside} points are NaN in every {where}, and lie outside the domain.")
+    gaps = InputGaps.of(inputs[kept], inside if outside else None, given)
+    dropped = ~kept.reshape(-1, *[1] * (inputs.ndim - 1)) & np.isnan(inputs)
+    inputs, filled = gaps.fill(np.where(dropped, gaps.typical, inputs), given, given)
+    if filled is not None:
+        say(f"Filled {filled.sum()} missing values of the inputs by interpolation.")
+    return np.asarray(given.interpolate(inputs, source.read_on(grid))), gaps

@@ -1,12 +1,13 @@
 """Linear algebra on a `CovarianceOperator`. It knows nothing of layers or of NumPyro."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from numpyro_ino.covariance import CovarianceOperator
 from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense
 from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
-from numpyro_ino.solvers.factor import Factor, HeldOut
+from numpyro_ino.solvers.factor import Factor, Moments
 from numpyro_ino.solvers.inducing.solver import Inducing
 from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
@@ -17,9 +18,9 @@ __all__ = [
     "Cost",
     "Dense",
     "Factor",
-    "HeldOut",
     "Inducing",
     "Kronecker",
+    "Moments",
     "NoiseStructure",
     "Observations",
     "Solver",
@@ -38,7 +39,9 @@ SOLVERS: dict[str, Callable[[], Solver]] = {
 
 
 def adapted(solver: Solver, covariance: CovarianceOperator) -> Solver:
-    """`solver`; or for the spectral one, its form with or without symmetries, as the job needs."""
+    """The form of `solver` that the job needs: with or without symmetries, or truncation."""
+    if isinstance(solver, Kronecker):
+        return solver.on(covariance.domain)
     kind = EquivariantSpectral if covariance.structure.group else Spectral
     if type(solver) is kind or type(solver) not in (Spectral, EquivariantSpectral):
         return solver
@@ -50,7 +53,7 @@ def fastest_exact(covariance: CovarianceOperator, noise_structure: NoiseStructur
 
     The second comes first where gaps would cost the spectral one far more, as a land mask does.
     """
-    order = (adapted(Spectral(), covariance), Kronecker(), Dense())
+    order = (adapted(Spectral(), covariance), Kronecker().on(covariance.domain), Dense())
     first, *others = (x for x in order if x.obstacle(covariance, noise_structure) is None)
     if isinstance(first, Spectral) and noise_structure.missing and isinstance(others[0], Kronecker):
         spectral, kronecker = (x.cost(covariance, noise_structure).work for x in order[:2])
@@ -75,4 +78,6 @@ def choose_solver(
         )
     chosen = adapted(chosen, covariance)
     chosen.check(covariance, noise_structure)
+    if isinstance(chosen, Spectral) and chosen.band and chosen.reads_all(covariance.grid):
+        return replace(chosen, band=None)
     return chosen

@@ -43,18 +43,17 @@ class Solver(ABC):
     """A way to do linear algebra on K + noise, where K is a `CovarianceOperator`.
 
     Attributes:
-        exact: Whether it is exact for the data that it reads.
-        holds_out_groups: Whether its factors' `held_out` takes groups.
-        takes_padding: Whether its `factorise` ignores the functions that are not `present`.
         lapack: Whether to call LAPACK directly on a CPU. If false, all runs in plain JAX, as it
             does on other devices.
     """
 
     name: ClassVar[str]
-    exact: ClassVar[bool] = True
-    holds_out_groups: ClassVar[bool] = True
-    takes_padding: ClassVar[bool] = False
     lapack: bool = field(default=True, kw_only=True)
+
+    @property
+    def exact(self) -> bool:
+        """Whether it leaves nothing out, in the form that `choose_solver` gives it for a job."""
+        return True
 
     @abstractmethod
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
@@ -72,7 +71,7 @@ class Solver(ABC):
 
     @abstractmethod
     def factorise(self, covariance: CovarianceOperator, observations: Observations) -> Factor:
-        """Condition on the observations."""
+        """Condition on the observations of the functions that are `present`."""
 
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure

@@ -15,13 +15,8 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_positive_definite, plus_diagonal
 from numpyro_ino.solvers.base import ENTRY_WORK, Cost, Solver
-from numpyro_ino.solvers.factor import (
-    Factor,
-    HeldOut,
-    LowRankUpdate,
-    Moments,
-    held_out_from_precision,
-)
+from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments
+from numpyro_ino.solvers.leaving_out import from_free_nodes, whiten_blocks
 from numpyro_ino.solvers.predictive import PointCovariance
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 
@@ -36,7 +31,6 @@ class Dense(Solver):
     """
 
     name: ClassVar[str] = "dense"
-    takes_padding: ClassVar[bool] = True
 
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
         structure, order, count = covariance.structure, covariance.size, covariance.count
@@ -52,7 +46,8 @@ class Dense(Solver):
         entries = covariance.terms * count**2 * max(covariance.pair_size, covariance.domain.size**2)
         matrices = (min(covariance.terms, 3) + 2 * noise_structure.channel_sets) * order**2
         peak = 8 * (matrices + 8 * count * covariance.pair_size)
-        return Cost(ENTRY_WORK * entries + order**3 / 3, peak, 8 * order**2, remedy)
+        stored = 8 * order * (order + (noise_structure.missing or 0))
+        return Cost(ENTRY_WORK * entries + order**3 / 3, peak, stored, remedy)
 
     def log_prob(self, covariance: CovarianceOperator, observations: Observations) -> Array:
         return LinearSystem.of(covariance, observations).log_density(self.backend)
@@ -66,10 +61,13 @@ class Dense(Solver):
         return domain.spread(draws.reshape(normals.shape)[:, domain.free])
 
     def factorise(self, covariance: CovarianceOperator, observations: Observations) -> Factor:
-        system = LinearSystem.of(covariance, observations)
+        matrix, columns = covariance.matrix().reshape(covariance.size, -1), None
+        if observations.missing:
+            columns = matrix[:, _gaps(covariance.domain, observations)[0]]
+        system = LinearSystem.from_matrix(matrix, covariance.domain, observations)
         factor = self.backend.cholesky(system.noisy_matrix[None])
         whitened = self.backend.solve(factor, system.residuals[None])[0]
-        return CholeskyFactor(self.backend, whitened, system.kept, factor)
+        return CholeskyFactor(self.backend, whitened, system.kept, factor, columns)
 
 
 class LinearSystem(NamedTuple):
@@ -90,9 +88,16 @@ class LinearSystem(NamedTuple):
     def of(cls, covariance: CovarianceOperator, observations: Observations) -> "LinearSystem":
         """That of all the outputs."""
         matrix = covariance.matrix().reshape(covariance.size, -1)
-        system = cls(matrix, *observations.flatten(covariance.domain))
+        return cls.from_matrix(matrix, covariance.domain, observations)
+
+    @classmethod
+    def from_matrix(
+        cls, matrix: Array, domain: Domain, observations: Observations
+    ) -> "LinearSystem":
+        """`of`, given the covariance `(size, size)`."""
+        system = cls(matrix, *observations.flatten(domain))
         unmasked = observations.observed is None and observations.present is None
-        complete = unmasked and covariance.domain.free.all()
+        complete = unmasked and domain.free.all()
         return system if complete else system.padded()
 
     def padded(self) -> "LinearSystem":
@@ -169,26 +174,58 @@ class WhiteningFactor(Factor):
         by_input = jnp.moveaxis(features.reshape(1, len(features), len(inputs), -1), 2, 0)
         return LowRankUpdate(mean, by_input, jnp.ones(len(features)))
 
-    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        count, size = covariance.count, covariance.domain.size
+    def _leave_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> tuple[Array | None, Moments]:
+        """A group's errors have as their precision its block of K⁻¹."""
+        backend, domain, count = self.backend, covariance.domain, covariance.count
+        size, (noise, residuals, kept) = domain.size, observations.flatten(domain)
         precision = self.precision().reshape(count, size, count, size)
-        alpha = self.whiten(self.whitened, transpose=True)
-        by_function = precision[np.arange(count), :, np.arange(count)]
-        result = alone = held_out_from_precision(
-            self.backend,
-            by_function,
-            alpha.reshape(count, size, -1),
-            self.kept.reshape(count, size),
+        own = np.arange(count), slice(None), np.arange(count)
+        if groups is None:
+            labels, blocks = jnp.arange(count), precision[own]
+        else:
+            labels, together = jnp.asarray(groups), (groups[:, None] == groups)[:, None, :, None]
+            blocks = (precision * together).reshape(1, len(kept), -1)
+        counted = kept.reshape(blocks.shape[:2])
+        alpha = self.whiten(self.whitened, transpose=True).reshape(*counted.shape, -1)
+        log_prob, factors, whitened = whiten_blocks(backend, blocks, alpha, counted)
+        errors = backend.solve_adjoint(factors, whitened).reshape(residuals.shape)
+        blocks = backend.inverse(factors) * (counted[:, None] & counted[..., None])
+        matrices = blocks if groups is None else blocks.reshape(precision.shape)[own]
+        noise, mean = (noise * kept).reshape(count, size), (residuals - errors) * kept[:, None]
+        variance, matrices = diagonals(matrices) - noise, plus_diagonal(matrices, -noise)
+
+        if observations.observed is not None and observations.missing != 0:
+            # A gap is its regression on all the values, and so inherits its own group's errors.
+            at, real = _gaps(domain, observations)
+            function, node = jnp.divmod(at, size)
+            prior = self._gap_columns(covariance, at) * real
+            features = self.whiten(prior * kept[:, None])
+            slopes = self.whiten(features, transpose=True)
+            slopes *= jnp.repeat(labels, size)[:, None] == labels[function]
+            shared = (blocks @ slopes.reshape(*counted.shape, -1)).reshape(slopes.shape)
+            mean = mean.at[at].add(features.T @ self.whitened - slopes.T @ errors)
+            change = jnp.sum(slopes * shared - features**2, 0)
+            variance = variance.at[function, node].add(diagonals(prior[at]) + change)
+            if joint:
+                among = prior[at] * real[:, None] - features.T @ features + slopes.T @ shared
+                among *= function[:, None] == function
+                shared = shared.reshape(count, size, -1)[function, :, np.arange(len(at))]
+                matrices = matrices.at[function[:, None], node[:, None], node].add(among)
+                matrices = matrices.at[function, node].add(shared).at[function, :, node].add(shared)
+        mean = mean.reshape(count, size, -1)
+        return log_prob, from_free_nodes(
+            domain, backend, mean, variance, matrices if joint else None
         )
-        if groups is not None:
-            by_group = precision * (groups[:, None] == groups)[:, None, :, None]
-            result = held_out_from_precision(
-                self.backend, by_group.reshape(1, len(alpha), -1), alpha[None], self.kept[None]
-            )
-        shape = (count, *covariance.domain.shape)
-        return HeldOut(
-            alone.log_prob, result.residuals.reshape(*shape, -1), result.variance.reshape(shape)
-        )
+
+    def _gap_columns(self, covariance: CovarianceOperator, at: Array) -> Array:
+        """K's columns `(size, k)` at the gaps."""
+        return covariance.matrix().reshape(covariance.size, -1)[:, at]
 
     def _mean_and_features(self, cross: CrossCovariance) -> tuple[Array, Array]:
         features = self.whiten(cross.matrix().reshape(len(self.kept), -1) * self.kept[:, None])
@@ -197,9 +234,13 @@ class WhiteningFactor(Factor):
 
 
 class CholeskyFactor(WhiteningFactor):
-    """W = L⁻¹, where `factor` is L, `(1, size, size)`."""
+    """W = L⁻¹, where `factor` is L, `(1, size, size)`.
+
+    `gap_columns` spares `left_out` a pass through the layers, where the number of gaps is known.
+    """
 
     factor: Array
+    gap_columns: Array | None = None
 
     def whiten(self, columns: Array, transpose: bool = False) -> Array:
         return self.backend.solve(self.factor, columns[None], transpose)[0]
@@ -209,3 +250,14 @@ class CholeskyFactor(WhiteningFactor):
 
     def is_positive_definite(self) -> Array:
         return is_positive_definite(diagonals(self.factor))
+
+    def _gap_columns(self, covariance: CovarianceOperator, at: Array) -> Array:
+        stored = self.gap_columns
+        return WhiteningFactor._gap_columns(self, covariance, at) if stored is None else stored
+
+
+def _gaps(domain: Domain, observations: Observations) -> tuple[Array, Array]:
+    """The rows of the gaps, and which of those are not padding."""
+    gaps = observations.gaps(domain).ravel()
+    at = jnp.nonzero(gaps, size=observations.missing or len(gaps))[0]
+    return at, jnp.arange(len(at)) < gaps.sum()

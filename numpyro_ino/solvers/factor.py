@@ -9,24 +9,10 @@ from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only
+from numpyro_ino.linalg.matrices import diagonals
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.predictive import PredictiveCovariance
-
-
-class HeldOut(NamedTuple):
-    """Each function against its prediction from the others.
-
-    Attributes:
-        log_prob: `(n,)`, over its observed values.
-        residuals: `(n, *domain.shape, channels)`, the outputs less the prediction; 0 if missing.
-        variance: `(n, *domain.shape)`, that of the prediction, with the noise.
-    """
-
-    log_prob: Array
-    residuals: Array
-    variance: Array
+from numpyro_ino.solvers.problem import Observations
 
 
 class Moments(NamedTuple):
@@ -118,12 +104,39 @@ class Factor(Pytree):
             inputs: `(count, *input_domain.shape, channels)`.
         """
 
-    @abstractmethod
-    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        """Leave out each function, or all those that share its label in `groups` `(n,)`.
+    def left_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> Moments:
+        """What `predict` gives at each training input, given only the functions of other groups.
 
-        With `groups`, only the residuals and the variance are defined.
+        It holds at every node, observed or not. For functions that are not `present` it is finite,
+        and means nothing.
+
+        Args:
+            covariance, observations: Those that were factorised.
+            groups: Integer labels `(n,)`, which may be traced; None for each function alone.
         """
+        return self._leave_out(covariance, observations, groups, joint)[1]
+
+    def loo(self, covariance: CovarianceOperator, observations: Observations) -> Array:
+        """The log density of each function's observed values given the other functions, `(n,)`."""
+        log_prob = self._leave_out(covariance, observations, None, False)[0]
+        assert log_prob is not None
+        return log_prob
+
+    @abstractmethod
+    def _leave_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> tuple[Array | None, Moments]:
+        """`loo`, which is only read without `groups`, and `left_out`. They share most work."""
 
     @abstractmethod
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
@@ -132,21 +145,3 @@ class Factor(Pytree):
     def basis(self, covariance: CovarianceOperator) -> Basis:
         """The coordinates of `posterior_update`."""
         return Basis(covariance.domain)
-
-
-def held_out_from_precision(
-    backend: Backend, precision: Array, alpha: Array, kept: Array, view: Array | None = None
-) -> HeldOut:
-    """Leave out blocks, given those of K⁻¹ `(count, b, b)`, K⁻¹r `(count, b, c)` and `kept`.
-
-    With a `view` `(k, b)`, the residuals and variances are those of its products with a block.
-    """
-    factors = backend.cholesky(keep_only(precision, kept))
-    whitened = backend.solve(factors, alpha * kept[..., None])
-    constant = 2 * jnp.log(diagonals(factors)).sum(1) - kept.sum(1) * LOG_2PI
-    log_prob = (alpha.shape[-1] * constant - jnp.sum(whitened**2, (1, 2))) / 2
-    residuals, covariances = backend.solve_adjoint(factors, whitened), backend.inverse(factors)
-    if view is None:
-        return HeldOut(log_prob, residuals, diagonals(covariances) * kept)
-    covariances *= kept[:, None] & kept[..., None]
-    return HeldOut(log_prob, view @ residuals, jnp.sum(view @ covariances * view, -1))

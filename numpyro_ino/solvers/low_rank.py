@@ -120,6 +120,7 @@ class LowRankCovariance(PredictiveCovariance):
 
     def marginal_log_prob(self, residuals: Array, noise_variance: Array, kept: Array) -> Array:
         kept = kept & self.domain.free
+        residuals = jnp.where(kept[..., None], residuals, 0)
 
         def one(factors: _Factors, residuals: Array) -> Array:
             diagonal, precision, root, inner = factors
@@ -127,7 +128,8 @@ class LowRankCovariance(PredictiveCovariance):
             best = self.backend.solve_adjoint(inner, self.backend.solve(inner, projected[None]))[0]
             # A sum of squares, where Woodbury's difference would cancel.
             misfit = precision @ (residuals - self.columns.times(root @ best)) ** 2
-            constant = kept @ (jnp.log(diagonal) + LOG_2PI) + 2 * jnp.log(diagonals(inner)).sum()
+            constant = jnp.sum(jnp.log(diagonal) + LOG_2PI, where=precision > 0)
+            constant += 2 * jnp.log(diagonals(inner)).sum()
             return -0.5 * (misfit + jnp.sum(best**2, 0) + constant)
 
         return self._by_function(one, residuals, noise_variance, kept)
@@ -158,8 +160,8 @@ class LowRankCovariance(PredictiveCovariance):
         limits = jnp.finfo(self.cores.dtype)
         floor = _JITTER * limits.eps * (self.traces + self.scale) + limits.tiny**0.25
 
-        def one(item: tuple[Array, Array, Array]) -> Array:
-            core, diagonal, values = item
+        def one(item: tuple[Array, ...]) -> Array:
+            core, diagonal, values, kept = item
             root, precision = self.backend.root(core[None], self.scale)[0], kept / diagonal
             inner = root.T @ self.columns.gram(precision) @ root + jnp.eye(len(root))
             factors = _Factors(diagonal, precision, root, self.backend.cholesky(inner[None]))
@@ -167,4 +169,6 @@ class LowRankCovariance(PredictiveCovariance):
 
         diagonal = jnp.maximum(self.diagonal + noise, jax.lax.stop_gradient(floor)[:, None])
         values = jnp.broadcast_to(values, (len(diagonal), *values.shape[1:]))
-        return jax.lax.map(one, (self.cores, diagonal, values))
+        return jax.lax.map(
+            one, (self.cores, diagonal, values, jnp.broadcast_to(kept, diagonal.shape))
+        )

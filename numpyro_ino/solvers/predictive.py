@@ -41,7 +41,7 @@ class PredictiveCovariance(Pytree):
         """The same covariance, as whole matrices."""
 
     def marginal_log_prob(self, residuals: Array, noise_variance: Array, kept: Array) -> Array:
-        """As `log_prob`, of the nodes that are `kept`, `domain.shape`, alone."""
+        """As `log_prob`, of the nodes `kept` alone: `domain.shape` or `(count, *domain.shape)`."""
         return self.as_points().marginal_log_prob(residuals, noise_variance, kept)
 
 
@@ -71,10 +71,11 @@ class PointCovariance(PredictiveCovariance):
         return -0.5 * jnp.sum(whitened**2 + constant[..., None], axis=1)
 
     def marginal_log_prob(self, residuals: Array, noise_variance: Array, kept: Array) -> Array:
-        kept = kept[self.domain.free]
+        kept = kept[..., self.domain.free]
         scale = jax.lax.stop_gradient(jnp.maximum(self.scale, noise_variance.max()))
         factors = self.backend.root(scale * keep_only(self._noisy(noise_variance) / scale, kept))
-        whitened = self.backend.solve(factors, residuals[:, self.domain.free] * kept[:, None])
+        residuals = jnp.where(kept[..., None], residuals[:, self.domain.free], 0)
+        whitened = self.backend.solve(factors, residuals)
         constant = kept * (2 * jnp.log(diagonals(factors)) + LOG_2PI)
         return -0.5 * jnp.sum(whitened**2 + constant[..., None], axis=1)
 

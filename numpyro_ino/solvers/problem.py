@@ -4,6 +4,7 @@ A solver sees one channel set at a time: the output channels that have the same 
 missing values, and so share a factorisation.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -25,7 +26,7 @@ class Observations(Pytree):
         observed: `(n, *domain.shape)`, or None if all are.
         missing: The most values that any channel set misses, or None if that is not known.
         scattered: Likewise, but without the nodes that every function misses.
-        present: `(n, 1, ...)`, false for functions that are only padding; None if there are none.
+        present: `(n, 1, ...)`, false for functions that conditioning ignores; None if all count.
     """
 
     residuals: Array
@@ -37,9 +38,25 @@ class Observations(Pytree):
 
     @property
     def noise_by_function(self) -> Array:
-        """The variance `(n,)` or `(1,)` of noise that is uniform in space. Padding is `ABSENT`."""
+        """The variance `(n,)` or `(1,)` of uniform noise; `ABSENT` where not `present`."""
         noise = self.noise_variance.ravel()
         return noise if self.present is None else jnp.where(self.present.ravel(), noise, ABSENT)
+
+    @property
+    def is_present(self) -> Array:
+        """`present` as `(n,)`, with its default filled in."""
+        return jnp.ones(len(self.residuals), bool) if self.present is None else self.present.ravel()
+
+    def without(self, functions: Array) -> "Observations":
+        """The same, but that the mask `functions` `(n,)` is not present."""
+        column = (-1, *[1] * (self.residuals.ndim - 2))
+        return replace(self, present=(self.is_present & ~functions).reshape(column))
+
+    def gaps(self, domain: Domain) -> Array:
+        """What the present functions miss at the free nodes, `(n, *domain.shape)`."""
+        assert self.observed is not None
+        gaps = ~self.observed & domain.free
+        return gaps if self.present is None else gaps & self.present
 
     def flatten(self, domain: Domain) -> tuple[Array, Array, Array]:
         """By row of the covariance: the noise's variance, the residuals, and whether they count."""

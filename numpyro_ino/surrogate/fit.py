@@ -1,33 +1,36 @@
 """From arrays to a calibrated surrogate in one call."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import EllipsisType
 
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import check_count
+from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import seldom_collecting
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Symmetry
-from numpyro_ino.inference.averaging import Partner
+from numpyro_ino.inference.progress import Progress
+from numpyro_ino.inference.sampler import Sampler
 from numpyro_ino.kernels import Kernel
-from numpyro_ino.posterior.posterior import Posterior, with_results
+from numpyro_ino.posterior import composing
+from numpyro_ino.posterior.infer import ConvergenceError, check_method
+from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.precision import in_float64
+from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Solver
-from numpyro_ino.surrogate.catalogue import candidates_for
-from numpyro_ino.surrogate.conditioning import Predictor, calibrate_together
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.logarithm import logarithmic, try_logarithm
-from numpyro_ino.surrogate.model import SITE
-from numpyro_ino.surrogate.notes import shortcuts, warn_of_trouble
-from numpyro_ino.surrogate.options import AUTO, Options
-from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.sampling import Sampler, draw, prior_draws
-from numpyro_ino.surrogate.scores import score
-from numpyro_ino.surrogate.search import converge
-from numpyro_ino.surrogate.selection import select_candidates
-from numpyro_ino.surrogate.stages import add_stages, check_stages
-from numpyro_ino.surrogate.symmetries import find_symmetries, impose_symmetries
+from numpyro_ino.surrogate import judge
+from numpyro_ino.surrogate.budget import Budget
+from numpyro_ino.surrogate.moves import MOVES
+from numpyro_ino.surrogate.options import Options
+from numpyro_ino.surrogate.recipes import Builder, Recipe
+from numpyro_ino.surrogate.selection import Selection
+
+# A held-out error above this share of the outputs' spread is little better than their mean's. It
+# takes this many functions to tell.
+_POOR_SCORE, _ENOUGH_FUNCTIONS = 0.9, 10
+
+NamedPrior = str | Callable[[], Kernel]
 
 
 @in_float64
@@ -38,14 +41,15 @@ def fit(
     grid: Domain | EllipsisType | None = ...,
     *,
     method: str | None = None,
-    prior: str | Callable[[], Kernel] | None = None,
-    symmetries: Sequence[Symmetry] | str | None = "auto",
-    stages: int | str = "auto",
-    transform: str | None = "auto",
+    prior: NamedPrior | Sequence[NamedPrior] | None = None,
+    symmetries: Sequence[Symmetry] | str | EllipsisType | None = ...,
+    stages: int | str | EllipsisType = ...,
+    transform: str | EllipsisType | None = ...,
     effort: str = "normal",
     parameters: ArrayLike | None = None,
     noise: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    order: ArrayLike | None = None,
     input_grid: Domain | None = None,
     screen: bool = True,
     calibrate: bool = True,
@@ -53,14 +57,15 @@ def fit(
     num_warmup: int = 40,
     num_samples: int = 150,
     num_chains: int = 2,
-    target_accept_prob: float = 0.9,
+    target_accept_prob: float | None = None,
+    max_samples: int = Sampler.max_samples,
     progress: bool = True,
     seed: int = 0,
 ) -> Posterior:
     """Fit a surrogate of the operator from `inputs` to `outputs`.
 
     It standardises the data, chooses a prior, infers its hyperparameters in float64, and calibrates
-    the bands on held-out functions. `Posterior.notes` records each choice.
+    the bands on held-out functions. `Posterior.decisions` records all that it tried.
 
     Args:
         inputs: `(n, *grid.shape[, channels])`, or None to predict from `parameters` alone. Gaps,
@@ -69,21 +74,19 @@ def fit(
             every input and output, such as land, lies outside the domain.
         grid: The outputs' `Grid` or `Mesh`, or None if they are scalars. If it is left out, it is
             read from the coordinates of a DataArray, with open boundaries.
-        method: `"nuts"`, `"laplace"` (a Gaussian at the mode, checked by importance sampling) or
-            `"map"` (the mode alone). By default it is NUTS, or the mode in a quick fit. Where NUTS
-            would be too slow, Laplace replaces it.
+        method: As in `infer`. By default it is `"auto"`: NUTS, or on a large job Laplace where
+            Pareto's k̂ allows. A quick fit takes the mode.
         prior: By default the one that predicts held-out functions best, averaged with others where
-            that does as well. For simulations there are `"stationary"`, `"position"`,
-            `"local"`, `"layered"` and `"deep"`; for measurements `"residual"`, `"filter"`,
-            `"linear"`, `"pooled"` and `"integral"`. On a mesh there are `"local"`, `"graph"`,
-            `"interpolating"`, `"linear"` and `"pooled"`. Or a function of no arguments that samples
-            hyperparameters and returns a kernel, for standardised data in the grid's units.
-        symmetries: A list of `Symmetry` that the operator has, or None. By default it keeps those
-            that held-out functions confirm, and `Posterior.symmetries` lists them.
-        stages: How many operators predict in turn, each correcting the one before. By default it
-            adds one where that pays on functions which no stage has seen.
-        transform: `"log"` to model positive outputs by their logarithm, or None. By default it
-            does if that predicts better. With a `prior`, these three add nothing unless asked.
+            that does better. Or a name in `priors`, such as `"stationary"` or `"local"`. Or a
+            function of no arguments that samples hyperparameters and returns a kernel, for
+            standardised data in the grid's units. Or a list of those, among which it chooses.
+        symmetries: A list of `Symmetry` that the operator has, or None. `"auto"` keeps those that
+            held-out functions confirm, and `Posterior.symmetries` lists them.
+        stages: How many operators predict in turn, each correcting the one before. `"auto"` adds
+            one where that pays on functions which no stage has seen.
+        transform: `"log"` to model positive outputs by their logarithm, or None. `"auto"` does if
+            that predicts better. These three are `"auto"` by default; but with a `prior`, or in a
+            quick fit, they add nothing unless they are given.
         effort: `"quick"` compares two priors, stops at the mode, and adds nothing unasked.
             `"thorough"` also trains finite operators, which learn features, as a first stage. That
             takes up to half an hour. They are kept if they predict better, or if `stages` or
@@ -92,17 +95,21 @@ def fit(
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
         groups: `(n,)` labels. Functions that share one, such as the steps of a trajectory, are
             held out together.
+        order: `(n,)`, each run's time, if the runs form a record. Held-out errors then look
+            forward. Pairs in which one's output is the next one's input need none.
         input_grid: That of the inputs, if it is not `grid`. It may lie on another domain.
         screen: Whether to take fill values such as -9999 as gaps, refuse runs that blew up or are
             blank, and correct a boundary that the outputs contradict. False keeps all as it is.
         calibrate: Whether to rescale the bands by the errors on held-out functions.
         solver: As in `InfiniteNO`, but `"auto"` may be approximate, and then says so.
-        num_warmup, num_samples, num_chains, target_accept_prob: As in NumPyro. Laplace takes
-            `num_samples` draws, and at least 30.
+        num_warmup, num_samples, num_chains, target_accept_prob, max_samples: As in `infer`.
         progress: Whether to show progress bars and notes.
 
     Returns:
         The surrogate, which predicts in the user's units.
+
+    Raises:
+        ConvergenceError: If NUTS reaches `max_samples` first. It carries the surrogate.
 
     Examples:
         >>> import numpyro_ino as ino
@@ -111,67 +118,72 @@ def fit(
         >>> posterior.predict(f[20:]).std.shape
         (4, 16)
     """
-    options = Options.of(symmetries, stages, transform, effort, chooses=prior is None)
-    if method is None:
-        method = "map" if options.quick else "nuts"
-    sampler = Sampler(method, num_warmup, num_samples, num_chains, target_accept_prob)
-    check_count("seed", seed, 0)
+    # 1. Check the arguments and the data.
+    method = check_method(method or ("map" if effort == "quick" else "auto"))
+    sampler = Sampler(num_warmup, num_samples, num_chains, target_accept_prob, max_samples)
     log = Progress(progress)
-
-    # 1. Check the data, and list the priors to try.
-    data = Dataset.of(inputs, outputs, grid, input_grid, parameters, noise, groups, log.say, screen)
-    data = logarithmic(data) if options.transform == "log" else data
-    data.check_symmetries(() if isinstance(options.symmetries, str) else options.symmetries)
-    check_stages(options, data)
-    candidates = candidates_for(prior, data, seed, options.quick)
-    log.show(f"Fitting {len(data.outputs)} runs. Priors: {', '.join(x.name for x in candidates)}.")
-
-    # 2. Come near each one's mode, within the budget, and keep those that predict best.
-    selection = select_candidates(candidates, data, solver, seed, log)
-
-    # 3. Give them a transform, symmetries and further stages, as asked or where those pay.
-    if options.transform == AUTO:
-        selection = try_logarithm(selection, log)
-    if isinstance(options.symmetries, str):
-        selection = find_symmetries(selection, log)
-    elif options.symmetries:
-        selection = impose_symmetries(selection, options.symmetries, log)
-    best, averaged, _, scores = add_stages(selection, options, log)
-
-    # 4. Converge on the best one's mode, and draw its hyperparameters. The others stay at theirs.
-    method = sampler.affordable_method(best.trial.plan, log)
-    optimum = converge(best, method, log)
-    for note in shortcuts(optimum):
+    data = TrainingData.from_arrays(
+        *(inputs, outputs, grid),
+        parameters=parameters,
+        noise=noise,
+        groups=groups,
+        order=order,
+        input_grid=input_grid,
+        screen=screen,
+    )
+    options = Options.of(data, prior, symmetries, stages, transform, effort)
+    for note in data.notes:
         log.say(note)
-    samples = [(optimum.trial, draw(optimum, method, sampler, log))]
-    samples += [(x.trial, draw(converge(x, "map", log), "map", sampler, log)) for x in averaged]
 
-    # 5. Condition on all the functions, and calibrate the bands by holding out each.
-    with log.status("Conditioning on all the functions, and holding out each"):
-        main, *others = predictors = [Predictor.of(*each) for each in samples]
-    calibrations: list = calibrate_together(predictors) if calibrate else [None] * len(predictors)
-    name = main.trial.candidate.name
-    final = score(main.trial.errors(main.validation), data)
-    warn_of_trouble(optimum, final)
+    # 2. Keep each proposal that predicts held-out functions clearly better than the best so far.
+    builder = Builder(data, solver, check_count("seed", seed, 0), log)
+    selection = Selection(builder, options)
+    for move in MOVES:
+        for proposal in move(selection):
+            selection.consider(proposal)
 
-    partners = tuple(
-        Partner(x.trial.candidate.name, x.sample.ensemble, x.trial.units, calibration)
-        for x, calibration in zip(others, calibrations[1:], strict=True)
+    # 3. Build the winner in full, draw its hyperparameters, and calibrate its bands.
+    recipe = selection.best.recipe
+    log.say(_describe(recipe, selection.best.score))
+    posterior = builder.build(recipe, Budget(), vars(sampler) | {"method": method})
+    if calibrate:
+        with log.status("Calibrating on held-out functions"):
+            posterior = composing.calibrate(posterior)
+    posterior = _with_report(posterior, selection)
+    if builder.failure:
+        raise ConvergenceError(builder.failure, posterior)
+    return posterior
+
+
+def _describe(recipe: Recipe, score: float) -> str:
+    first = " and ".join(choice.name + ", tuned," * choice.tuned for choice in recipe.first)
+    kind = "the average of the priors " if len(recipe.first) > 1 else "the prior "
+    parts = [kind + first.rstrip(",") if first else "finite operators"]
+    parts += [f"corrected by the prior {choice.name}" for choice in recipe.stages]
+    parts += ["on the outputs' logarithm"] * recipe.logarithm
+    parts += [f"with {' and '.join(map(repr, recipe.symmetries))}"] * bool(recipe.symmetries)
+    return f"Kept {', '.join(parts)}. Its held-out error is {score:.3g} of the outputs' spread."
+
+
+def _with_report(posterior: Posterior, selection: Selection) -> Posterior:
+    """With the decisions, the scores and the notes. It warns if nothing predicts well."""
+    data, best = selection.data, selection.best
+    if best.score > _POOR_SCORE and len(data) >= _ENOUGH_FUNCTIONS:
+        warn(
+            "The surrogate predicts held-out functions hardly better than their mean does. Check "
+            "that inputs and outputs are in the same order and that no input or parameter is "
+            "missing; or add functions."
+        )
+    alone = (
+        x for x in selection.tried.values() if len(x.recipe.first) == 1 and not x.recipe.stages
     )
-    posterior = Posterior(
-        main.sample.ensemble,
-        main.sample.draws.with_more_labels(data.names.outputs.run, data.run_labels),
-        main.used,
-        SITE,
-        main.sample.method,
-        main.trial.units,
-        main.trial.data.groups,
-        calibration=calibrations[0],
-        prior=name,
-        scores=scores or {name: final},
-        pareto_k=main.sample.pareto_k,
-        notes=tuple(log.notes),
-        _partners=partners,
-        _prior_draws=prior_draws(optimum),
+    scores: dict[str, float] = {}
+    for candidate in alone:
+        name = candidate.recipe.lead.name
+        scores[name] = min(candidate.score, scores.get(name, candidate.score))
+    return replace(
+        posterior,
+        scores=scores | {"mean": judge.score(judge.errors_of_the_mean(data), data)},
+        notes=tuple(dict.fromkeys((*selection.builder.progress.notes, *posterior.notes))),
+        _decisions=tuple(map(tuple, selection.decisions)),
     )
-    return with_results(posterior, main.ensemble, main.validation)

@@ -1,60 +1,159 @@
-"""`fit`'s arguments on what to try beyond the priors: a transform, symmetries and stages."""
+"""`fit`'s arguments on what to try, checked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from numpyro import handlers
+
+from numpyro_ino import priors
 from numpyro_ino.checks import check_count
+from numpyro_ino.distributions import InfiniteNO
+from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.symmetry import Group, Symmetry
+from numpyro_ino.inference.potential import Programs
+from numpyro_ino.kernels.base import Kernel, check_kernel
+from numpyro_ino.posterior.composing import check_can_have_stages
+from numpyro_ino.preprocessing.scaling import PER_POINT
+from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.priors.models import SITE, Prior
 
 AUTO = "auto"
 
 
+class OwnPrior:
+    """A user's function that returns a kernel, as a prior with its own compiled programs."""
+
+    def __init__(self, kernel: Callable[[], Kernel], name: str) -> None:
+        self._kernel, self.__name__, self.programs = kernel, name, Programs()
+        # Concrete values let the layers' own checks speak before anything is traced.
+        with handlers.trace() as sites, handlers.seed(rng_seed=0):
+            check_kernel(example := kernel(), "What prior returns")
+        if example.averaged_over:
+            raise ValueError(
+                "prior returns an equivariant kernel, but fit must standardise the data in a way "
+                "that keeps the symmetries. Return the plain kernel, and pass "
+                f"symmetries={list(example.averaged_over.symmetries)}."
+            )
+        if taken := {"noise", SITE} & set(sites):
+            raise ValueError(
+                f"prior has a site named {taken.pop()!r}, which fit adds itself. Rename it. A "
+                "known noise goes in noise=; for your own prior on it, use InfiniteNO in a model."
+            )
+
+    def __call__(self, inputs: Any, grid: Any, **options: Any) -> InfiniteNO:
+        return priors.from_kernel(self._kernel(), inputs, grid, **options)
+
+
 @dataclass(frozen=True)
 class Options:
-    """The first three are `AUTO` where `fit` is to decide. It `chooses` the prior."""
+    """`symmetries`, `stages` and `transform` are `AUTO` where `fit` is to decide.
 
+    Attributes:
+        priors: Those to try, in order.
+        named: Whether the user chose them.
+    """
+
+    priors: tuple[Prior, ...]
+    named: bool
     symmetries: tuple[Symmetry, ...] | str
     stages: int | str
     transform: str | None
     effort: str
-    chooses: bool
-
-    @property
-    def thorough(self) -> bool:
-        return self.effort == "thorough"
-
-    @property
-    def quick(self) -> bool:
-        return self.effort == "quick"
 
     @classmethod
     def of(
-        cls, symmetries: Any, stages: Any, transform: Any, effort: Any, chooses: bool
+        cls,
+        data: TrainingData,
+        prior: Any,
+        symmetries: Any,
+        stages: Any,
+        transform: Any,
+        effort: Any,
     ) -> "Options":
-        """Check them. Nothing is added unasked to a quick fit, or to a prior that is given."""
-        if isinstance(symmetries, Symmetry):
-            symmetries = [symmetries]
-        if symmetries is None or isinstance(symmetries, list | tuple):
-            symmetries = Group(tuple(symmetries or ())).symmetries
-        elif symmetries != AUTO:
-            raise ValueError(
-                f'symmetries must be "auto", None or a list of Symmetry, not {symmetries!r}.'
-            )
-        if stages != AUTO:
-            stages = check_count("stages", stages, hint=' Or pass "auto".')
-        if transform not in (AUTO, "log", None):
-            raise ValueError(f'transform must be "auto", "log" or None, not {transform!r}.')
+        """Nothing is added unasked to a quick fit, or to a prior that is given."""
         if effort not in ("quick", "normal", "thorough"):
             raise ValueError(f'effort must be "quick", "normal" or "thorough", not {effort!r}.')
-        thorough = effort == "thorough"
-        if thorough and stages == 1:
-            raise ValueError(
-                'effort="thorough" puts a stage of finite operators before the infinite one, so it '
-                "needs two stages. Leave stages out, or leave effort out."
-            )
+        thorough, decides = effort == "thorough", prior is None and effort != "quick"
 
         def asked(value: Any, plain: Any) -> Any:
-            return value if (chooses and effort != "quick") or value != AUTO else plain
+            return value if value is not ... else AUTO if decides else plain
 
-        additions = asked(symmetries, ()), asked(stages, 1 + thorough), asked(transform, None)
-        return cls(*additions, effort, chooses)
+        symmetries, transform = _symmetries(asked(symmetries, ())), asked(transform, None)
+        if transform not in (AUTO, "log", None):
+            raise ValueError(f'transform must be "auto", "log" or None, not {transform!r}.')
+        if (stages := asked(stages, 1 + thorough)) != AUTO:
+            _check_stages(check_count("stages", stages, hint=' Or pass "auto".'), thorough, data)
+        if not isinstance(symmetries, str):
+            data.with_symmetries(
+                symmetries
+            )  # which raises if the grids or the channels forbid them
+        chosen = _defaults(data, effort == "quick") if prior is None else _named(prior)
+        return cls(tuple(chosen), prior is not None, symmetries, stages, transform, effort)
+
+
+def _symmetries(given: Any) -> tuple[Symmetry, ...] | str:
+    given = [given] if isinstance(given, Symmetry) else given
+    if given is None or isinstance(given, list | tuple):
+        return Group(tuple(given or ())).symmetries
+    if given != AUTO:
+        raise ValueError(f'symmetries must be "auto", None or a list of Symmetry, not {given!r}.')
+    return AUTO
+
+
+def _check_stages(stages: int, thorough: bool, data: TrainingData) -> None:
+    if thorough and stages == 1:
+        raise ValueError(
+            'effort="thorough" puts a stage of finite operators before the infinite one, so it '
+            "needs two stages. Leave stages out, or leave effort out."
+        )
+    if thorough and not (isinstance(data.grid, Grid) and data.on_one_domain):
+        raise ValueError(
+            'effort="thorough" trains finite operators, which need inputs and outputs on one Grid. '
+            'Pass effort="normal".'
+        )
+    if stages > 1:
+        check_can_have_stages(data)
+
+
+def _named(given: Any) -> list[Prior]:
+    chosen: dict[str, Prior] = {}
+    for each in given if isinstance(given, list | tuple) and given else [given]:
+        if (
+            getattr(priors, name := getattr(each, "__name__", ""), None) is each
+            and name in PER_POINT
+        ):
+            each = name
+        if callable(each) and not isinstance(each, Kernel):
+            name = f"custom_{len(chosen) + 1}" if "custom" in chosen else "custom"
+            chosen[name] = OwnPrior(each, name)
+        elif isinstance(each, str) and each in PER_POINT:
+            chosen[each] = getattr(priors, each)
+        else:
+            hint = " For a fixed kernel, pass prior=lambda: kernel." * isinstance(each, Kernel)
+            hint += ' In place of "layered", pass prior="local", stages=2.' * (
+                str(each) == "layered"
+            )
+            raise ValueError(
+                f"prior must be one of {list(PER_POINT)}, a function of no arguments that returns "
+                f"a kernel, or a list of those, not {each!r}.{hint}"
+            )
+    return list(chosen.values())
+
+
+def _defaults(data: TrainingData, quick: bool) -> list[Prior]:
+    """The priors that suit the data. A quick fit has two exact ones."""
+    names, read_on = ["linear", "pooled"], data.layout.read_on
+    if isinstance(read_on, Mesh):
+        local = ["graph", *["local"] * (not read_on.is_graph)]
+        names = ["interpolating", *names, *local * data.on_one_domain]
+    elif data.layout.source.crosses or not data.grid.ndim:
+        names += ["integral"] * (data.inputs is not None)
+    elif data.inputs is None:
+        names = ["position", *names]
+    elif quick:
+        names = ["position" if any(data.grid.bounded_axes) else "stationary", "residual"]
+    else:
+        names = ["stationary", "position", "residual", "filter", *names, "local"]
+    return [getattr(priors, name) for name in names[: 2 if quick else None]]

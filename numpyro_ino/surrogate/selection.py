@@ -1,184 +1,140 @@
-"""Choosing among the candidates by their errors on held-out functions."""
+"""The best recipe so far, and the record of every proposal."""
 
-import itertools
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_ino.device import Workers
-from numpyro_ino.domains.grid import Grid
 from numpyro_ino.memory import TooLargeError
-from numpyro_ino.solvers import Inducing, Solver
+from numpyro_ino.posterior.posterior import Posterior
+from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers.base import UnsuitableSolverError
-from numpyro_ino.surrogate import budget
-from numpyro_ino.surrogate.candidates import Candidate
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.hyperpriors import hidden_layer
-from numpyro_ino.surrogate.lookahead import Lookahead
-from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.scores import errors_of_the_mean, score, to_average
-from numpyro_ino.surrogate.search import Search, search_again, search_for_mode
-from numpyro_ino.surrogate.trial import Trial
-from numpyro_ino.surrogate.tuning import tuned
+from numpyro_ino.surrogate import judge
+from numpyro_ino.surrogate.budget import Budget, OverBudgetError
+from numpyro_ino.surrogate.options import Options
+from numpyro_ino.surrogate.recipes import Builder, Recipe
+from numpyro_ino.surrogate.rules import RULES
 
 
-class Selection(NamedTuple):
-    """The `best` search, and the `partners` to average with it.
+class Proposal(NamedTuple):
+    """A `recipe` to try; or None, with the reason to skip it as `detail`.
 
     Attributes:
-        others: All the searches but the best, in the order of their scores.
-        scores: Those that were compared, by name.
+        asked: Whether the user asked for it. It is then kept whatever its error.
+        safer: Whether it is kept unless the best so far is clearly better.
+        essential: Whether it must be built, whatever it costs.
     """
 
-    best: Search
-    partners: list[Search]
-    others: list[Search]
-    scores: dict[str, float]
+    name: str
+    recipe: Recipe | None
+    detail: str = ""
+    asked: bool = False
+    safer: bool = False
+    essential: bool = False
 
 
-def select_candidates(
-    candidates: list[Candidate], data: Dataset, solver: str | Solver, seed: int, progress: Progress
-) -> Selection:
-    """Search each candidate that is worth trying, in turn, and compare their held-out errors."""
-    first = _first_trial(candidates[0], data, solver, seed, progress)
-    if len(candidates) == 1:
-        return Selection(search_for_mode(first, progress), [], [], {})
-    with Workers(2) as workers:
-        return _compare(first, candidates[1:], Lookahead(workers, progress), progress)
+class Decision(NamedTuple):
+    """A row of `Posterior.decisions`."""
+
+    name: str
+    error: float
+    standard_error: float
+    work: float
+    kept: bool
+    reason: str
 
 
-def _compare(
-    first: Trial, others: list[Candidate], lookahead: Lookahead, progress: Progress
-) -> Selection:
-    data, leader = first.data, first.candidate.name
-    if lookahead.start(first):
-        lookahead.start(worth_trying(others[0], first, {leader: np.inf}))
-    searches = {leader: lookahead.search(first)}
-    errors = {leader: searches[leader].errors()}
-    for candidate, following in itertools.zip_longest(others, others[1:]):
-        best, scores = searches[leader], {name: score(x, data) for name, x in errors.items()}
-        trial, to_beat = worth_trying(candidate, best.trial, scores), scores[leader]
-        if isinstance(trial, str):
-            progress.say(f"Skipped the {candidate.name} prior, as {trial}.")
-            continue
-        if lookahead.start(trial) and following:
-            lookahead.start(worth_trying(following, best.trial, scores))
-        search = lookahead.search(trial)
-        if candidate.tunable and _tuning_could_win(search, to_beat):
-            search = tuned(search, progress)
-        searches[candidate.name] = search
-        errors[candidate.name] = _screened_errors(search, to_beat)
-        own = score(errors[candidate.name], data)
-        if own < to_beat < budget.SCREENING_GAIN * own:
-            errors[leader] = best.errors()
-        if own < candidate.limits.margin * score(errors[leader], data):
-            leader = candidate.name
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A recipe near its modes, with its held-out `errors` and their `score`."""
 
-    scores = {
-        name: score(x, data) for name, x in (errors | {"mean": errors_of_the_mean(data)}).items()
-    }
-    listed = ", ".join(f"{name} {value:.3g}" for name, value in scores.items())
-    progress.say(f"Kept the {leader} prior. Held-out error over the outputs' spread: {listed}.")
-    averaged = () if data.earlier else _to_average(leader, errors, data, progress)
-    partners = [searches[name] for name in averaged]
-    rest = [searches[name] for name in sorted(errors, key=scores.__getitem__) if name != leader]
-    return Selection(searches[leader], partners, rest, scores)
+    recipe: Recipe
+    posterior: Posterior
+    errors: np.ndarray
+    score: float
 
 
-def adopt(selection: Selection, best: Search, progress: Progress) -> Selection:
-    """`selection` on the data of a new `best`. Its partners stay if they still help."""
-    data, leader = best.trial.data, best.trial.candidate.name
-    partners = (x for x in selection.partners if x.trial.candidate.name != leader)
-    searches = [best, *(search_if_affordable(x, data, progress) for x in partners)]
-    named = {x.trial.candidate.name: x for x in searches if isinstance(x, Search)}
-    errors = {name: search.quick_errors() for name, search in named.items()}
-    averaged = _to_average(leader, errors, data, progress)
-    if selection.partners and not averaged:
-        progress.say("Predictions are no longer averaged.")
-    scores = selection.scores | {name: score(x, data) for name, x in errors.items()}
-    return Selection(best, [named[name] for name in averaged], selection.others, scores)
+@dataclass
+class Selection:
+    """What the moves know: the data, the options, and the candidates that were `tried`, by name."""
 
+    builder: Builder
+    options: Options
+    budget: Budget = field(default_factory=lambda: Budget(RULES.budget))
+    tried: dict[str, Candidate] = field(default_factory=dict)
+    decisions: list[Decision] = field(default_factory=list)
+    rival_score: float = np.inf  # what the last proposal had to beat
 
-def search_if_affordable(
-    search: Search, data: Dataset, progress: Progress, insist: bool = False
-) -> Search | str:
-    """As `search_again`; or unless `insist`, why the job on `data` is not worth its time."""
-    if not insist:
+    @property
+    def data(self) -> TrainingData:
+        return self.builder.data
+
+    @property
+    def best(self) -> Candidate:
+        """The last that was kept."""
+        return self.tried[next(x.name for x in reversed(self.decisions) if x.kept)]
+
+    @property
+    def kept(self) -> bool:
+        """Whether the last proposal was."""
+        return self.decisions[-1].kept
+
+    def consider(self, proposal: Proposal) -> None:
+        """Build and cross-validate a proposal if the budget allows, and decide on it."""
+        budget = Budget(np.inf if proposal.essential else self.budget.left)
+        name, verdict = proposal.name, (np.nan, np.nan, False, f"skipped, as {proposal.detail}")
         try:
-            trial = search.trial.on(data)
-        except UnsuitableSolverError:
-            return "the solver cannot take them"
-        except TooLargeError:
-            return "the job would not fit in memory"
-        if trial.work > budget.WORK_FOR_SYMMETRY * trial.candidate.limits.most_work:
-            return "the job would be too large"
-    return search_again(search, data, progress)
-
-
-def _to_average(
-    leader: str, errors: dict[str, np.ndarray], data: Dataset, progress: Progress
-) -> tuple[str, ...]:
-    if averaged := to_average(leader, errors, data):
-        together = score(np.mean([errors[name] for name in (leader, *averaged)], axis=0), data)
-        progress.say(
-            f"Predictions average it with the {' and the '.join(averaged)} prior. "
-            f"Together they score {together:.3g}."
+            if proposal.recipe is not None:
+                with self.builder.progress.status(f"Trying {name}"):
+                    self.tried[name] = self._candidate(proposal.recipe, budget)
+                verdict = self._verdict(self.tried[name], proposal)
+        except (OverBudgetError, TooLargeError, UnsuitableSolverError) as obstacle:
+            if proposal.essential:
+                raise
+            verdict = np.nan, np.nan, False, f"skipped: {obstacle}"
+        self.budget.spend(budget.spent)
+        error, standard_error, kept, reason = verdict
+        self.decisions.append(Decision(name, error, standard_error, budget.spent, kept, reason))
+        self.builder.progress.show(
+            f"{name}: " + f"error {error:.3g}, " * (name in self.tried) + reason
         )
-    return averaged
+
+    def _candidate(self, recipe: Recipe, budget: Budget) -> Candidate:
+        return self._judged(recipe, self.builder.build(recipe, budget))
+
+    def _judged(self, recipe: Recipe, posterior: Posterior) -> Candidate:
+        errors = judge.held_out_errors(posterior, self.data)
+        forget_factors(posterior)
+        return Candidate(recipe, posterior, errors, judge.score(errors, self.data))
+
+    def _verdict(self, new: Candidate, proposal: Proposal) -> tuple[float, float, bool, str]:
+        detail = f" ({proposal.detail})" * bool(proposal.detail)
+        if len(self.tried) == 1:
+            return new.score, np.nan, True, "kept, as the first" + detail
+        best = self.best
+        if _by_fold(new.posterior) and not _by_fold(best.posterior):  # they must see the same runs
+            folds = replace(best.posterior.folds, by_fold=True)
+            best = self._judged(best.recipe, replace(best.posterior, folds=folds))
+        self.rival_score = best.score
+        ours, theirs = (judge.by_function(x.errors, self.data) for x in (new, best))
+        test = RULES.standard_errors, self.data.folds.groups
+        if proposal.asked:
+            kept, reason = True, "it was asked for"
+        elif proposal.safer:
+            kept = not judge.clearly_below(theirs, ours, *test)
+            reason = f"it is {'not ' * kept}clearly above {best.score:.3g}"
+        else:
+            kept = judge.clearly_below(ours, theirs, *test)
+            reason = f"it is {'not ' * (not kept)}clearly below {best.score:.3g}"
+        spread = judge.standard_error(ours, theirs, self.data.folds.groups)
+        return new.score, spread, kept, f"{'kept' if kept else 'dropped'}, as {reason}{detail}"
 
 
-def worth_trying(candidate: Candidate, best: Trial, scores: dict[str, float]) -> Trial | str:
-    """A candidate's trial against the `best`, given the `scores` so far; or why there is none."""
-    limits, leader, job = candidate.limits, best.candidate, best.job
-    best_score = scores[leader.name]
-    way_in = f'. prior="{candidate.name}" asks for it'
-    crosses = best.data.source.crosses or not best.data.grid.ndim  # which leaves few candidates
-    if best_score < limits.needless_below and not crosses:
-        return f"the {leader.name} prior's error is already below {limits.needless_below:g}{way_in}"
-    try:
-        trial = Trial.of(candidate, best.data, job.requested, job.seed)
-    except UnsuitableSolverError:
-        return f"the {getattr(job.requested, 'name', job.requested)} solver cannot evaluate it"
-    except TooLargeError:
-        return "it would not fit in memory"
-    stand_in = scores.get(limits.stand_in or "", 0)
-    if trial.plan.without_nuts and stand_in > limits.hopeless * best_score:
-        return f"it would be slow, and the {limits.stand_in} prior is far behind{way_in}"
-    covariance = trial.job.covariance
-    too_large = trial.work > limits.most_work
-    if isinstance(covariance.domain, Grid):  # on a mesh, no solver of theirs forms points² values
-        too_large |= covariance.domain.size > limits.most_points
-        too_large |= covariance.pair_size > limits.most_pair_size
-    return f"the job is too large{way_in}" if too_large and not crosses else trial
+def _by_fold(posterior: Posterior) -> bool:
+    return posterior.predictor.must_refit(posterior.folds)
 
 
-def _first_trial(
-    candidate: Candidate, data: Dataset, solver: str | Solver, seed: int, progress: Progress
-) -> Trial:
-    trial = Trial.of(candidate, data, solver, seed)
-    if candidate.builds_on is None:
-        return trial
-    base = search_for_mode(Trial.of(candidate.builds_on, data, "auto", seed), progress)
-    return trial.holding(hidden_layer(base.sites))
-
-
-def _tuning_could_win(search: Search, to_beat: float) -> bool:
-    data, reach = search.trial.data, budget.TUNING_GAIN * to_beat
-    if score(search.quick_errors(), data) < reach:
-        return True
-    return score(_screened_errors(search, to_beat), data) < reach
-
-
-def _screened_errors(search: Search, to_beat: float) -> np.ndarray:
-    """The held-out errors, from fewer inducing points wherever those settle the comparison."""
-    data, solver, errors = search.trial.data, search.trial.plan.solver, search.quick_errors()
-    own, needed = score(errors, data), search.trial.candidate.limits.margin * to_beat
-    if own < needed or budget.SCREENING_GAIN * to_beat < own < np.inf:
-        return errors
-    if isinstance(solver, Inducing) and solver.count > 3 * budget.SCREENING_POINTS:
-        # Twice the points cost a third of what all do. The rest gain no more than these did.
-        errors = search.errors(replace(solver, count=2 * budget.SCREENING_POINTS))
-        if (doubled := score(errors, data)) < needed or doubled**2 / own > to_beat:
-            return errors
-    return search.errors()
+def forget_factors(posterior: Posterior) -> None:
+    """Free the memory of a candidate's factors, which may be gigabytes."""
+    for leaf in posterior.predictor.leaves(earlier=True):
+        leaf.forget_factors()

@@ -16,45 +16,45 @@ from numpyro_ino.checks import warn
 from numpyro_ino.domains.action import Action, alike, first_points_on_walls
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.symmetry import Element, Group, Symmetry
-from numpyro_ino.inference.thinning import evenly
-from numpyro_ino.surrogate import budget
-from numpyro_ino.surrogate.dataset import Dataset
-from numpyro_ino.surrogate.progress import Progress
-from numpyro_ino.surrogate.scores import clearly_above, clearly_better, error_by_function, score
-from numpyro_ino.surrogate.search import Search
-from numpyro_ino.surrogate.selection import Selection, adopt, search_if_affordable
+from numpyro_ino.inference.progress import Progress
+from numpyro_ino.predictors.base import Request
+from numpyro_ino.predictors.corrected import predicted
+from numpyro_ino.predictors.thinning import evenly
+from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.surrogate.judge import by_function, clearly_below
+from numpyro_ino.surrogate.rules import RULES
+from numpyro_ino.surrogate.selection import Candidate
 
+# So many runs' images are predicted, so many at a time.
+_TESTED, _AT_ONCE = 120, 20
+# Held-out errors are not independent, so it takes this many standard errors to contradict one.
+_CONTRADICTION = 3
 # A true symmetry changes how the data are standardised, which can raise the held-out error a
 # little. A false one multiplies it by more than this, and adds more than this share of the spread.
 _HARMFUL_FACTOR, _HARMFUL_SHARE = 1.5, 0.02
 
 
 class ImageTest:
-    """The errors of a surrogate on some of its runs: held out, and moved by a symmetry.
+    """The errors of a surrogate on some of its runs: held out, and moved by a symmetry."""
 
-    It holds the surrogate's factors, which may be gigabytes: let it go before conditioning again.
-    """
-
-    def __init__(self, search: Search) -> None:
-        self.data, self._stage = search.trial.data, search.as_stage(search.quick_solver)
-        errors = search.quick_errors()
-        seen = np.flatnonzero(np.isfinite(errors).reshape(len(errors), -1).any(1))
-        self._rows = seen[evenly(len(seen), budget.IMAGES_TESTED)]
-        self._held_out = errors[self._rows]
+    def __init__(self, candidate: Candidate, data: TrainingData) -> None:
+        self.data, self._predictor = data, candidate.posterior.predictor
+        self._rows = evenly(len(data), _TESTED)
+        self._held_out = candidate.errors[self._rows]
 
     def real_form(self, symmetry: Symmetry) -> Symmetry | None:
         """`symmetry` with the outputs' signs that make it real and of use, if there are any."""
-        first = self._predictions(symmetry, budget.IMAGES_AT_ONCE)
+        first = self._predictions(symmetry, _AT_ONCE)
         truth = self._truth[: len(first)]
         agreement = np.nansum((first * truth).reshape(-1, first.shape[-1]), 0)
         signs = np.where(agreement < 0, -1, 1)
         own, moved = self._sizes(self._held_out[: len(first)], truth - signs * first)
-        if not moved.mean() < budget.HOPELESS_IMAGES * own.mean():
+        if not moved.mean() < RULES.reach * own.mean():
             return None
         errors = self._truth - signs * self._predictions(symmetry)
         held_out = self._as_informed(symmetry)
         own, moved, averaged = self._sizes(held_out, errors, (held_out + errors) / 2)
-        if clearly_above(moved, own, budget.CONTRADICTION) or not averaged.mean() < own.mean():
+        if clearly_below(own, moved, _CONTRADICTION) or not averaged.mean() < own.mean():
             return None
         return replace(symmetry, outputs=_as_signs(signs))
 
@@ -62,18 +62,18 @@ class ImageTest:
         """Whether the errors on the images exceed the held-out ones by more than luck."""
         errors = self._truth - np.array(symmetry.outputs) * self._predictions(symmetry)
         own, moved = self._sizes(self._as_informed(symmetry), errors)
-        return clearly_above(moved, own, budget.CONTRADICTION)
+        return clearly_below(own, moved, _CONTRADICTION)
 
     @property
     def _truth(self) -> np.ndarray:
-        return np.asarray(self.data.outputs[self._rows] + 0 * self._held_out)
+        return np.asarray(self.data.values[self._rows] + 0 * self._held_out)
 
     def _sizes(self, *errors: np.ndarray) -> list[np.ndarray]:
-        return [error_by_function(x, self.data) for x in errors]
+        return [by_function(x, self.data) for x in errors]
 
     def _walls(self, symmetry: Symmetry) -> tuple[int, ...]:
         """The axes on which an image lacks its first point: the grid has no far wall to give it."""
-        return first_points_on_walls(Group((symmetry,)), as_grid(self.data.read_on))
+        return first_points_on_walls(Group((symmetry,)), as_grid(self.data.layout.read_on))
 
     def _as_informed(self, symmetry: Symmetry) -> np.ndarray:
         """The held-out errors, as they would be without the inputs that an image lacks."""
@@ -91,93 +91,72 @@ class ImageTest:
     ) -> np.ndarray:
         """g⁻¹ of the prediction for g f, for the first `count` runs, without the outputs' signs."""
         data, rows, parts = self.data, self._rows[:count], []
-        element, blind = _element(symmetry), Action.on(data.read_on, walls or self._walls(symmetry))
-        for start in range(0, len(rows), budget.IMAGES_AT_ONCE):
-            batch = np.resize(rows[start:], min(budget.IMAGES_AT_ONCE, len(self._rows)))
+        element, blind = (
+            _element(symmetry),
+            Action.on(data.layout.read_on, walls or self._walls(symmetry)),
+        )
+        for start in range(0, len(rows), _AT_ONCE):
+            batch = np.resize(rows[start:], min(_AT_ONCE, len(self._rows)))
             functions = scalars = None
             if data.inputs is not None:
-                functions = Action.on(data.read_on).apply(element, data.inputs[batch])
+                functions = Action.on(data.layout.read_on).apply(element, data.inputs[batch])
                 functions = blind.without_walls(functions) * np.array(symmetry.inputs)
             if data.parameters is not None:
                 scalars = data.parameters[batch]
-            with np.errstate(over="ignore"):
-                parts.append(data.transform(self._stage(functions, scalars)))
+            request = Request(functions, scalars, data.layout.read_on, data.grid)
+            parts.append(predicted(self._predictor, request).mean)
         return np.asarray(
             Action.on(data.grid).apply(element.inverse, np.concatenate(parts)[: len(rows)])
         )
 
 
-def find_symmetries(selection: Selection, progress: Progress) -> Selection:
-    """The same priors with the symmetries that the data have, if those predict clearly better."""
-    best, data = selection.best, selection.best.trial.data
-    if not isinstance(data.grid, Grid):
-        return selection
-    masked = data.input_gaps is not None and data.input_gaps.inside is not None
-    too_few = len(data.outputs) < budget.FEWEST_FOR_SYMMETRY
-    if data.inputs is None or data.source.crosses or not data.grid.ndim or masked or too_few:
-        return selection
-    group = _real_group(ImageTest(best), progress)
-    if not group.symmetries:
-        progress.say("Found no symmetry among mirrors, exchanges of axes and signs.")
-        return selection
-    found = " and ".join(map(repr, group.symmetries))
-    search = search_if_affordable(best, data.with_symmetries(group.symmetries), progress)
-    if isinstance(search, str):
-        progress.say(f"Found {found}, but used none, as {search}.")
-        return selection
-    before, after = best.quick_errors(), search.quick_errors()
-    scores = f"the held-out error is {score(after, data):.3g}, against {score(before, data):.3g}"
-    if not clearly_better(after, before, data):
-        progress.say(f"Tried {found}, and kept none: {scores}.")
-        return selection
-    progress.say(f"Kept {found}: {scores}.")
-    return adopt(selection, search, progress)
+def why_no_search(data: TrainingData) -> str | None:
+    """Why these data cannot be searched for symmetries, if they cannot."""
+    if not (isinstance(data.grid, Grid) and data.on_one_domain):
+        return "the search needs inputs and outputs on one Grid"
+    if data.layout.inside(data.grid) is not None:
+        return "some points lie outside the domain"
+    if len(data) < RULES.fewest_for_symmetry:
+        return f"there are fewer than {RULES.fewest_for_symmetry} runs"
+    return None
 
 
-def impose_symmetries(
-    selection: Selection, symmetries: tuple[Symmetry, ...], progress: Progress
-) -> Selection:
-    """The best prior that can take the user's `symmetries`. ValueError if any is plainly false."""
-    data, doubted = selection.best.trial.data, []
-    if len(data.outputs) >= budget.FEWEST_FOR_SYMMETRY:
-        doubted = list(filter(ImageTest(selection.best).mispredicts, symmetries))
-    symmetric, only = data.with_symmetries(symmetries), not selection.others
-    for search in (selection.best, *selection.others):
-        result = search_if_affordable(search, symmetric, progress, insist=only)
-        if not isinstance(result, str):
-            if doubted:
-                _judge(doubted, search, result)
-            name = search.trial.candidate.name
-            progress.say(f"Gave the {name} prior {' and '.join(map(repr, symmetries))}.")
-            return adopt(selection, result, progress)
-    raise ValueError(
-        f"No prior could take the symmetries, as {result}. Name one with prior=, or use fewer."
-    )
-
-
-def _real_group(test: ImageTest, progress: Progress) -> Group:
-    """The group of the symmetries that pass `test`."""
-    group = Group(())
-    for symmetry in progress.tracker("Symmetries")(list(_possible(test.data))):
-        if not _holds(group, symmetry, test.data) and (real := test.real_form(symmetry)):
+def search(candidate: Candidate, data: TrainingData, progress: Progress) -> tuple[Symmetry, ...]:
+    """Symmetries that generate all those which pass the test of images."""
+    test, group = ImageTest(candidate, data), Group(())
+    for symmetry in progress.tracker("Symmetries")(list(_possible(data))):
+        if not _holds(group, symmetry, data) and (real := test.real_form(symmetry)):
             with suppress(ValueError):  # its signs contradict those of the others
                 group = Group((*group.symmetries, real))
-    return group
+    return group.symmetries
 
 
-def _judge(doubted: list[Symmetry], plain: Search, symmetric: Search) -> None:
+def doubted(
+    stated: tuple[Symmetry, ...], candidate: Candidate, data: TrainingData
+) -> list[Symmetry]:
+    """Those of the `stated` symmetries whose images are mispredicted."""
+    if len(data) < RULES.fewest_for_symmetry:
+        return []
+    return list(filter(ImageTest(candidate, data).mispredicts, stated))
+
+
+def check_not_harmful(
+    doubted: list[Symmetry], plain: Candidate, symmetric: Candidate, data: TrainingData
+) -> None:
     """Refuse symmetries whose images were mispredicted, if they also spoil the runs themselves.
 
     If they do not, the images lie where there are no runs, and the data can say nothing of them.
     """
-    data, names = plain.trial.data, " and ".join(map(repr, doubted))
-    before, after = plain.quick_errors(), symmetric.quick_errors()
-    worse = clearly_better(before, after, data, 1 / _HARMFUL_FACTOR, budget.CONTRADICTION)
-    if worse and score(after, data) > score(before, data) + _HARMFUL_SHARE:
+    if not doubted:
+        return
+    names, before, after = " and ".join(map(repr, doubted)), plain.score, symmetric.score
+    own, imposed = (by_function(x.errors, data) for x in (plain, symmetric))
+    worse = clearly_below(own, imposed, _CONTRADICTION)
+    if worse and after > max(_HARMFUL_FACTOR * before, before + _HARMFUL_SHARE):
         raise ValueError(
-            f"The data contradict {names}: the held-out error rises from {score(before, data):.3g} "
-            f"to {score(after, data):.3g} of the outputs' spread. Check the axes and the signs, "
-            'which change about zero, or pass symmetries="auto".'
+            f"The data contradict {names}: the held-out error rises from {before:.3g} to "
+            f"{after:.3g} of the outputs' spread. Check the axes and the signs, which change "
+            'about zero, or pass symmetries="auto".'
         )
     warn(
         f"The data cannot confirm {names}, as they hold no runs like its images. Predictions for "
@@ -185,7 +164,7 @@ def _judge(doubted: list[Symmetry], plain: Search, symmetric: Search) -> None:
     )
 
 
-def _possible(data: Dataset) -> Iterator[Symmetry]:
+def _possible(data: TrainingData) -> Iterator[Symmetry]:
     """The grid's symmetries, the simplest first, with the inputs' signs but not yet the outputs'.
 
     A mirror turns one component of a vector, and a change of sign all channels: so the inputs'
@@ -212,7 +191,7 @@ def _element(symmetry: Symmetry) -> Element:
     return Group((symmetry,)).elements[:2][-1]
 
 
-def _holds(group: Group, symmetry: Symmetry, data: Dataset) -> bool:
+def _holds(group: Group, symmetry: Symmetry, data: TrainingData) -> bool:
     """Whether an element of `group` moves the inputs as `symmetry` does."""
     own, ndim = _element(symmetry), data.grid.ndim
     return any(

@@ -17,7 +17,7 @@ from numpyro_ino.linalg.jax_backend import JaxBackend
 from numpyro_ino.linalg.matrices import is_positive_definite, plus_diagonal
 from numpyro_ino.solvers.equivariant import predictive
 from numpyro_ino.solvers.equivariant.predictive import as_equivariant
-from numpyro_ino.solvers.factor import Basis, Factor, HeldOut, LowRankUpdate, Moments
+from numpyro_ino.solvers.factor import Basis, Factor, LowRankUpdate, Moments
 from numpyro_ino.solvers.predictive import PointCovariance
 from numpyro_ino.solvers.problem import Observations
 
@@ -34,16 +34,12 @@ def synthesise(orbits: Orbits, coordinates: Array) -> Array:
 
 
 class OrbitFactor(Factor):
-    """The L of each block within the band, and L⁻¹r, `(blocks, n·size, channels)`.
-
-    `observations` is kept only where some of `orbits` lie beyond the band.
-    """
+    """The L of each block within the band, and L⁻¹r, `(blocks, n·size, channels)`."""
 
     backend: Backend = eqx.field(static=True)
     orbits: Orbits = eqx.field(static=True)
     factors: BlockFactors
     whitened: Array
-    observations: Observations | None
 
     def is_positive_definite(self) -> Array:
         return is_positive_definite(self.factors.pivots)
@@ -76,7 +72,13 @@ class OrbitFactor(Factor):
     def basis(self, covariance: CovarianceOperator) -> Basis:
         return predictive.OrbitBasis(covariance.domain, self.orbits)
 
-    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
+    def _leave_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> tuple[Array | None, Moments]:
         backend, orbits, count = self.backend, self.orbits, covariance.count
         size, small = orbits.size, JaxBackend()
 
@@ -98,19 +100,22 @@ class OrbitFactor(Factor):
             return jnp.concatenate([own_blocks(backend.inverse(together)), residuals], -1)
 
         both = self.factors.map(leave_out, self.factors.solve_adjoint(self.whitened))
-        if (seen := self.observations) is not None:
-            beyond = orbits.beyond_band
+        noise = observations.noise_variance.reshape(-1, 1)
+        outputs = predictive.by_function(orbits, observations.residuals)
+        if len(beyond := orbits.beyond_band):
             prior = as_equivariant(covariance).orbit_diagonals(beyond).swapaxes(0, 1)
-            prior = plus_diagonal(
-                prior, seen.noise_variance.reshape(-1, 1) + beyond.padding[:, None]
-            )
-            rest = jnp.concatenate([prior, predictive.by_function(beyond, seen.residuals)], -1)
-            both = jnp.concatenate([both, rest])
-        covariances, residuals = both[..., :size], both[..., size:]
-        return HeldOut(
-            predictive.log_density(orbits, small.cholesky(covariances), residuals).sum(1),
-            synthesise(orbits, residuals),
-            predictive.pointwise_variance(orbits, covariances),
+            prior = plus_diagonal(prior, noise + beyond.padding[:, None])
+            both = jnp.concatenate([both, jnp.concatenate([prior, outputs[len(both) :]], -1)])
+        covariances, errors = both[..., :size], both[..., size:]
+        log_prob = predictive.log_density(orbits, small.cholesky(covariances), errors).sum(1)
+        real = ~orbits.padding[:, None] & observations.is_present[:, None]
+        real = real[..., None] & real[..., None, :]
+        blocks, scale = plus_diagonal(covariances, -noise) * real, jnp.max(covariances * real)
+        whole = predictive.OrbitCovariance(covariance.domain, backend, orbits, blocks, scale)
+        return log_prob, Moments(
+            synthesise(orbits, outputs - errors),
+            predictive.pointwise_variance(orbits, blocks),
+            whole if joint else None,
         )
 
     def _whiten(self, cross: Array) -> tuple[Array, Array]:

@@ -90,8 +90,7 @@ class EquivariantSpectral(Spectral):
         blocks, noise, _ = _system(covariance, orbits.within_band, observations.noise_by_function)
         factors = BlockFactors.of(self.backend, blocks, noise, self._packs(covariance, 0))
         whitened = factors.solve(analyse(orbits.within_band, observations.residuals))
-        beyond = observations if len(orbits.beyond_band) else None
-        return OrbitFactor(self.backend, orbits, factors, whitened, beyond)
+        return OrbitFactor(self.backend, orbits, factors, whitened)
 
     def prediction_size(
         self, covariance: CovarianceOperator, domain: Domain, missing: int | None, joint: bool

@@ -78,7 +78,7 @@ class FlowFactor(Factor):
     outputs: Array
     time: Array
 
-    held_out = posterior_update = _no_posterior
+    _leave_out = posterior_update = _no_posterior
 
     def is_positive_definite(self) -> Array:
         return jnp.array(True)  # a singular Θ will do

@@ -16,7 +16,7 @@ from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.mesh.tables import constant
 from numpyro_ino.linalg.matrices import safe_sqrt
 from numpyro_ino.precision import cache_per_precision
-from numpyro_ino.solvers.factor import Basis, Factor, HeldOut, LowRankUpdate, Moments
+from numpyro_ino.solvers.factor import Basis, Factor, LowRankUpdate, Moments
 from numpyro_ino.solvers.inducing.factor import InducingFactor
 from numpyro_ino.solvers.low_rank import LowRankCovariance, SparseColumns
 from numpyro_ino.solvers.problem import Observations
@@ -63,20 +63,15 @@ class Level(NamedTuple):
 
 
 class CoarseFactor(Factor):
-    """The factor on the coarse mesh, with the outputs at all nodes.
+    """The factor on the coarse mesh, and how to interpolate from it.
 
     Attributes:
-        residuals, kept: `(n, m, channels)` and `(n, m)`.
-        noise_variance: It broadcasts against `(n, m)`.
         prolongation: P, without the coarse nodes that no function has observed.
         error: `(m,)`, the variance of the interpolation's error on the training outputs.
     """
 
     level: Level = eqx.field(static=True)
     coarse: InducingFactor
-    residuals: Array
-    kept: Array
-    noise_variance: Array
     prolongation: SparseColumns
     error: Array
 
@@ -112,7 +107,7 @@ class CoarseFactor(Factor):
         typical = excess.sum() / jnp.maximum(counts.sum(), 1)
         error = jnp.where(counts > 0, excess / jnp.maximum(counts, 1), typical)
         error = (jnp.maximum(error, 0) * level.fine.free).at[level.coarsening.nodes.copy()].set(0)
-        return cls(level, coarse, residuals, kept, noise, prolongation, error)
+        return cls(level, coarse, prolongation, error)
 
     def is_positive_definite(self) -> Array:
         return self.coarse.is_positive_definite()
@@ -125,13 +120,30 @@ class CoarseFactor(Factor):
         domain: Domain,
         joint: bool,
     ) -> Moments:
+        level, mesh = self.level, self.level.coarsening.mesh
+        inputs = level.average(input_domain.interpolate(inputs, level.fine))
+        coarse = self.coarse.predict(level.covariance(covariance), inputs, mesh, mesh, joint)
+        return self._interpolated(coarse, domain)
+
+    def _leave_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> tuple[Array | None, Moments]:
+        """The density is of the coarse nodes. `prolongation` and `error` are not learnt again."""
+        level = self.level
+        log_prob, coarse = self.coarse._leave_out(
+            level.covariance(covariance), level.observations(observations), groups, joint
+        )
+        return log_prob, self._interpolated(coarse, level.fine)
+
+    def _interpolated(self, coarse: Moments, domain: Domain) -> Moments:
         """Standard deviations are interpolated, like means, and the interpolation's error added.
 
         What that gives beyond the interpolated covariance is independent between nodes.
         """
-        level, mesh = self.level, self.level.coarsening.mesh
-        inputs = level.average(input_domain.interpolate(inputs, level.fine))
-        coarse = self.coarse.predict(level.covariance(covariance), inputs, mesh, mesh, joint)
         columns, error = self._onto(domain)
         variance = _interpolate(columns, safe_sqrt(coarse.variance)) ** 2 + error
         moments = Moments(_interpolate(columns, coarse.mean), variance)
@@ -141,18 +153,6 @@ class CoarseFactor(Factor):
         diagonal = jnp.maximum(variance - jax.lax.map(columns.variance, points.matrices), 0)
         parts = columns, points.matrices, diagonal, variance.sum(1), points.scale
         return moments._replace(covariance=LowRankCovariance(domain, points.backend, *parts))
-
-    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        """The residuals and variances are at all nodes, and the density is of the coarse ones."""
-        assert groups is None
-        log_prob, mean, variance = self.coarse.left_out(self.level.covariance(covariance))
-        free = self.level.coarsening.mesh.free
-        deviation = safe_sqrt(variance - self.level.sample(self.noise_variance)) * free
-        latent = _interpolate(self.prolongation, deviation) ** 2 + self.error
-        errors = self.residuals - _interpolate(self.prolongation, mean)
-        return HeldOut(
-            log_prob, errors * self.kept[..., None], (latent + self.noise_variance) * self.kept
-        )
 
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         level = self.level

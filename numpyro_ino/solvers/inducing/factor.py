@@ -1,6 +1,7 @@
 """Prediction and cross-validation through the inducing points."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,44 +10,30 @@ from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
 from numpyro_ino.memory import require_memory
-from numpyro_ino.solvers.factor import Factor, HeldOut, LowRankUpdate, Moments
+from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments
 from numpyro_ino.solvers.inducing.points import InducingPoints
+from numpyro_ino.solvers.leaving_out import for_each, from_free_nodes, predict_by_group
 from numpyro_ino.solvers.predictive import PointCovariance
+from numpyro_ino.solvers.problem import Observations
 
 # Smaller matrix products lose more speed than symmetry saves.
 _LEAST_BLOCK = 256
 
 
-class LeftOut(NamedTuple):
-    """Each function's prediction from the others, at every node, whether observed or not.
-
-    Attributes:
-        log_prob: `(n,)`, over its observed values.
-        mean: `(n, m, channels)`.
-        variance: `(n, m)`, with the noise.
-    """
-
-    log_prob: Array
-    mean: Array
-    variance: Array
-
-
 class InducingFactor(Factor):
     """A linear model on the features: its weights' precision's factor, and their whitened mean.
 
-    `residuals`, `noise_variance` and `kept` have an entry for each training value. `typical` is
-    the mean variance that the inducing points leave unexplained.
+    `noise_variance` has an entry for each training value, and includes its share of the variance
+    that the inducing points leave unexplained.
     """
 
     inducing: InducingPoints
     factor: Array
     whitened: Array
-    residuals: Array
     noise_variance: Array
-    kept: Array
-    typical: Array
 
     def is_positive_definite(self) -> Array:
         return jnp.isfinite(diagonals(self.factor)).all()
@@ -101,17 +88,14 @@ class InducingFactor(Factor):
             mean, jnp.moveaxis(both, 2, 0), jnp.repeat(jnp.array([1.0, -1.0]), len(features))
         )
 
-    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        """It leaves out single functions only. The variances are those that `predict` gives."""
-        assert groups is None
-        shape, (log_prob, mean, variance) = covariance.inputs.shape[:-1], self.left_out(covariance)
-        residuals = (self.residuals - mean.reshape(self.residuals.shape)) * self.kept[:, None]
-        return HeldOut(
-            log_prob, residuals.reshape(*shape, -1), (variance.ravel() * self.kept).reshape(shape)
-        )
-
-    def left_out(self, covariance: CovarianceOperator) -> LeftOut:
-        """Take each function's values out of the posterior.
+    def _leave_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> tuple[Array | None, Moments]:
+        """Take each function's values out of the posterior, with the same inducing points.
 
         Let C be the covariance of its fitted values, D that of its noise and residual, and e its
         errors. The mean moves by −C (D − C)⁻¹ e, and C gains C (D − C)⁻¹ C.
@@ -122,15 +106,20 @@ class InducingFactor(Factor):
             f"Leaving out a function of {size} points with the inducing solver",
             "Use a coarser grid, or a stationary kernel.",
         )
+        _, residuals, counted = observations.flatten(covariance.domain)
+        if groups is not None:
+            totals = gram(self.factor[0].T), self.factor[0] @ self.whitened
+            without = partial(self._without, covariance, residuals, counted, totals)
+            return None, predict_by_group(covariance, groups, joint, without)
         residual = covariance.residual_matrix()
 
-        def one(_: None, at: Array, features: Array, unexplained: Array) -> tuple[None, LeftOut]:
-            features = backend.solve(self.factor, features[None])[0]
-            kept, noise = self.kept[at], self.noise_variance[at]
-            fitted, among = features.T @ self.whitened, gram(features)
+        def one(_: None, at: Array, features: Array, unexplained: Array) -> tuple[None, tuple]:
+            uncertain = backend.solve(self.factor, features[None])[0]
+            kept, noise = counted[at], self.noise_variance[at]
+            fitted, among = uncertain.T @ self.whitened, gram(uncertain)
             own = plus_diagonal(residual, noise)
             root = backend.cholesky(keep_only(own - among, kept)[None])
-            columns = jnp.concatenate([among, self.residuals[at] - fitted], 1) * kept[:, None]
+            columns = jnp.concatenate([among, residuals[at] - fitted], 1) * kept[:, None]
             gains, errors = jnp.split(backend.solve(root, columns[None])[0], [size], 1)
             # The held-out errors have the covariance D (D − C)⁻¹ D.
             pivots = jnp.where(kept, noise, 1)
@@ -138,13 +127,50 @@ class InducingFactor(Factor):
                 pivots = diagonals(backend.cholesky(keep_only(own, kept)[None]))[0] ** 2
             constant = 2 * jnp.log(pivots / diagonals(root)).sum() + kept.sum() * LOG_2PI
             log_prob = -0.5 * (jnp.sum(errors**2) + errors.shape[1] * constant)
-            # Training counted half of a value's own unexplained variance, and half of the typical.
-            variance = diagonals(own) + (unexplained - self.typical) / 2
-            variance += diagonals(among) + jnp.sum(gains**2, 0)
-            return None, LeftOut(log_prob, fitted - gains.T @ errors, variance)
+            variance = unexplained + diagonals(residual + among) + jnp.sum(gains**2, 0)
+            matrix = None
+            if joint:
+                matrix = covariance.entries(at) - gram(features) + among + gram(gains)
+            return None, (log_prob, fitted - gains.T @ errors, variance, matrix)
 
         rows = np.arange(covariance.size).reshape(covariance.count, size)
-        return self.inducing.scan(covariance, one, None, rows)[1]
+        log_prob, *moments = self.inducing.scan(covariance, one, None, rows)[1]
+        return log_prob, from_free_nodes(covariance.domain, backend, *moments)
+
+    def _without(
+        self,
+        covariance: CovarianceOperator,
+        residuals: Array,
+        kept: Array,
+        totals: tuple[Array, Array],
+        group: Array,
+    ) -> "InducingFactor":
+        """Subtract the mask `group` `(n,)` from `totals`: the precision, and it times the mean."""
+        backend, size = self.inducing.backend, covariance.domain.size
+
+        def subtract(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+            at = i * size + jnp.arange(size)
+            both = jnp.concatenate([self.inducing.features(covariance, at)[0].T, residuals[at]], 1)
+            both = whiten_noise(backend, covariance, self.noise_variance[at], kept[at], both)
+            features, values = jnp.split(both, [len(self.whitened)], 1)
+            return totals[0] - gram(features), totals[1] - features.T @ values
+
+        precision, projected = for_each(group, subtract, totals)
+        factor = backend.cholesky(precision[None])
+        return replace(self, factor=factor, whitened=backend.solve(factor, projected[None])[0])
+
+
+def whiten_noise(
+    backend: Backend, covariance: CovarianceOperator, variance: Array, kept: Array, columns: Array
+) -> Array:
+    """W times `columns`, where WᵀW is the precision of some values given the operator.
+
+    If there is a residual, they must be those of one function.
+    """
+    if covariance.residual is None:
+        return (kept / jnp.sqrt(variance))[:, None] * columns
+    own = keep_only(plus_diagonal(covariance.residual_matrix(), variance), kept)
+    return backend.solve(backend.cholesky(own[None]), (kept[:, None] * columns)[None])[0]
 
 
 def gram(columns: Array) -> Array:

@@ -12,14 +12,13 @@ from numpyro_ino.checks import check_count
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.mesh import Mesh
-from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import keep_only, plus_diagonal
+from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.memory import split_evenly
 from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense, LinearSystem
 from numpyro_ino.solvers.factor import Factor
 from numpyro_ino.solvers.inducing.coarse import CoarseFactor, Level
-from numpyro_ino.solvers.inducing.factor import InducingFactor, gram
+from numpyro_ino.solvers.inducing.factor import InducingFactor, gram, whiten_noise
 from numpyro_ino.solvers.inducing.points import BATCH_FEATURES, InducingPoints
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 
@@ -50,9 +49,6 @@ class Inducing(Solver):
     """
 
     name: ClassVar[str] = "inducing"
-    takes_padding: ClassVar[bool] = True
-    exact: ClassVar[bool] = False
-    holds_out_groups: ClassVar[bool] = False
     count: int = 3000
     subset: int = 1500
     seed: int = 0
@@ -62,6 +58,10 @@ class Inducing(Solver):
         check_count("count", self.count)
         check_count("subset", self.subset)
         check_count("coarse_nodes", self.coarse_nodes)
+
+    @property
+    def exact(self) -> bool:
+        return False
 
     def coarsened(self, covariance: CovarianceOperator) -> CovarianceOperator:
         """The covariance that it evaluates: `covariance`, or on a large mesh the coarse one."""
@@ -91,7 +91,7 @@ class Inducing(Solver):
             peak += 8 * min(BATCH_FEATURES, values * width)
         if self._level(covariance):
             peak += 8 * sets * covariance.size
-            stored += 2 * covariance.size
+            stored += 8 * covariance.domain.size
         remedy = "Lower the solver's count and subset, or use a coarser grid."
         return Cost(work, 8 * peak, 8 * stored, remedy)
 
@@ -120,18 +120,20 @@ class Inducing(Solver):
         """The order of the largest matrix."""
         return min(max(self.count, self.subset), covariance.count * self._nodes(covariance))
 
-    def _choose(self, kept: Array, count: int, stream: int, rows: Array | None = None) -> Array:
-        """Random rows, the observed ones first. Padding after so many `rows` changes nothing."""
+    def _choose(self, kept: Array, count: int, stream: int, present: Array | None = None) -> Array:
+        """Random rows, the observed ones first, as if only the functions `present` existed."""
         size = len(kept)
 
-        def shuffled(rows: Any) -> np.ndarray:
-            own = np.random.default_rng([self.seed, stream]).permutation(int(rows))
-            return np.r_[len(own) : size, own].astype(np.int32)
+        def shuffled(present: Any) -> np.ndarray:
+            rows = np.repeat(np.asarray(present), size // len(present))
+            own = np.random.default_rng([self.seed, stream]).permutation(rows.sum())
+            return np.r_[np.flatnonzero(~rows), np.flatnonzero(rows)[own]].astype(np.int32)
 
-        if rows is None:
-            order = jnp.asarray(shuffled(size))
+        if present is None:
+            order = jnp.asarray(shuffled([True]))
         else:
-            order = jax.pure_callback(shuffled, jax.ShapeDtypeStruct((size,), np.int32), rows)
+            shape = jax.ShapeDtypeStruct((size,), np.int32)
+            order = jax.pure_callback(shuffled, shape, present, vmap_method="sequential")
         first = jax.lax.optimization_barrier(kept)[order]  # or the compiler searches it, slowly
         return order[jnp.nonzero(first, size=min(count, len(kept)), fill_value=-1)[0]]
 
@@ -169,9 +171,8 @@ class Inducing(Solver):
     ) -> InducingFactor:
         backend = self.backend
         noise, residuals, kept = observations.flatten(covariance.domain)
-        present = observations.present
-        rows = None if present is None else present.sum() * covariance.domain.size
-        points = self._choose(kept, self.count, 1, rows)
+        present = None if observations.present is None else observations.is_present
+        points = self._choose(kept, self.count, 1, present)
         real = jnp.arange(len(points)) < kept.sum()
         operator = covariance.without_residual
         matrix = operator.entries(points) * (real[:, None] & real)
@@ -179,8 +180,8 @@ class Inducing(Solver):
         jitter = _JITTER * limits.eps * jnp.maximum(jnp.trace(matrix), limits.tiny**0.25)
         root = backend.cholesky(plus_diagonal(matrix[None], jitter))
         inducing = InducingPoints(backend, points, real, root)
-        sample = self._choose(kept, _TILE // 2, 2, rows)
-        drawn = jnp.arange(len(sample)) < (len(kept) if rows is None else rows)
+        sample = self._choose(kept, _TILE // 2, 2, present)
+        drawn = jnp.arange(len(sample)) < observations.is_present.sum() * covariance.domain.size
         typical = jnp.mean(inducing.features(covariance, sample)[1] * kept[sample], where=drawn)
         typical += jitter
 
@@ -189,7 +190,7 @@ class Inducing(Solver):
             # Weighing by a value's own share alone would ignore all but the inducing points.
             variance = noise[at] + (unexplained + typical) / 2
             both = jnp.concatenate([features.T, residuals[at]], 1)
-            both = _whiten(backend, covariance, variance, kept[at] & (tile < len(kept)), both)
+            both = whiten_noise(backend, covariance, variance, kept[at] & (tile < len(kept)), both)
             features, values = jnp.split(both, [len(points)], 1)
             return (totals[0] + gram(features), totals[1] + features.T @ values), variance
 
@@ -202,7 +203,7 @@ class Inducing(Solver):
         factor = backend.cholesky(precision[None])
         whitened = backend.solve(factor, projected[None])[0]
         variance = variance.ravel()[: len(kept)]
-        return InducingFactor(inducing, factor, whitened, residuals, variance, kept, typical)
+        return InducingFactor(inducing, factor, whitened, variance)
 
     def refinement(self, domain: Domain, *others: Domain) -> tuple[int, ...]:
         return (1,) * domain.ndim
@@ -218,16 +219,3 @@ class Inducing(Solver):
             return max(nodes * max(points, width, joint * nodes), sparse)
         matrix = domain.size * (domain.size if joint else covariance.domain.size)
         return images * max(covariance.domain.size * max(points, width), matrix)
-
-
-def _whiten(
-    backend: Backend, covariance: CovarianceOperator, variance: Array, kept: Array, columns: Array
-) -> Array:
-    """W times `columns`, where WᵀW is the precision of some values given the operator.
-
-    If there is a residual, they must be those of one function.
-    """
-    if covariance.residual is None:
-        return (kept / jnp.sqrt(variance))[:, None] * columns
-    own = keep_only(plus_diagonal(covariance.residual_matrix(), variance), kept)
-    return backend.solve(backend.cholesky(own[None]), (kept[:, None] * columns)[None])[0]

@@ -28,7 +28,7 @@ class Pattern(NamedTuple):
         nodes: `(m,)`, false at the nodes that every function misses. Those are dropped.
         gaps: The function and the node of each other missing value, `(k,)` each.
         real: `(k,)`, false for padding, in a channel set that misses fewer values than another.
-        present: `(n,)`, false for functions that are padding, and dropped; None if there are none.
+        present: `(n,)`, false for functions that are dropped; None if there are none.
     """
 
     nodes: Array
@@ -40,9 +40,14 @@ class Pattern(NamedTuple):
     def of(cls, kept: Array, most_gaps: int, present: Array | None = None) -> "Pattern":
         """From the values that count, `(n, m)`."""
         nodes = kept.any(0)
-        absent = ~kept & nodes
+        absent = ~kept & nodes & (True if present is None else present[:, None])
         function, node = jnp.nonzero(absent, size=most_gaps)
         return cls(nodes, (function, node), jnp.arange(most_gaps) < absent.sum(), present)
+
+    def without(self, functions: Array) -> "Pattern":
+        """The same nodes, with the mask `functions` `(n,)` dropped."""
+        present = ~functions if self.present is None else self.present & ~functions
+        return self._replace(real=self.real & present[self.gaps[0]], present=present)
 
 
 class Eigenbasis(Pytree):
@@ -71,7 +76,24 @@ class Eigenbasis(Pytree):
         a = jnp.where(pattern.nodes[:, None] & pattern.nodes, a, 0)
         spectrum, vectors = eigh(backend.solve(root, backend.solve(root, a[None]).mT)[0])
         analysis = backend.solve(root, vectors[None], transpose=True)[0].T
-        pivots, no_gaps = diagonals(root)[0], jnp.zeros((1, 0, 0))
+        return cls._of(backend, pattern, g, spectrum, analysis, diagonals(root)[0])
+
+    def without(self, functions: Array) -> "Eigenbasis":
+        """That of the functions outside the mask `functions` `(n,)`."""
+        pattern, g = self.pattern.without(functions), self.between_functions()
+        return self._of(self.backend, pattern, g, self.spectrum, self.analysis, self.pivots)
+
+    @classmethod
+    def _of(
+        cls,
+        backend: Backend,
+        pattern: Pattern,
+        g: Array,
+        spectrum: Array,
+        analysis: Array,
+        pivots: Array,
+    ) -> "Eigenbasis":
+        no_gaps = jnp.zeros((1, 0, 0))
         present = jnp.ones((1, 1)) if pattern.present is None else pattern.present[:, None]
         levels, functions = eigh(g * present * present.T)
         basis = cls(
@@ -96,6 +118,26 @@ class Eigenbasis(Pytree):
     def variances(self) -> Array:
         """Those of the coordinates, `(n, m)`."""
         return self.levels[:, None] * self.spectrum + 1
+
+    @property
+    def present(self) -> Array:
+        """The functions that are not dropped, `(n,)`."""
+        present = self.pattern.present
+        return jnp.ones(len(self.levels), bool) if present is None else present
+
+    @property
+    def own_levels(self) -> Array:
+        """The diagonal of `between_functions`."""
+        return self.functions**2 @ self.levels
+
+    @property
+    def typical_level(self) -> Array:
+        """The mean of G's diagonal."""
+        return self.levels.sum() / jnp.maximum(self.present.sum(), 1)
+
+    def between_functions(self) -> Array:
+        """G, with zeros for the dropped functions."""
+        return (self.functions * self.levels) @ self.functions.T
 
     def whiten(self, values: Array) -> Array:
         """The whitened coordinates of `values` `(channels, n, m)`, with the gaps integrated out."""

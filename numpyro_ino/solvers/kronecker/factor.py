@@ -1,25 +1,49 @@
 """Prediction and cross-validation in the Kronecker solver's eigenbasis."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
+from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only
-from numpyro_ino.solvers.factor import (
-    Basis,
-    Factor,
-    HeldOut,
-    LowRankUpdate,
-    Moments,
-    held_out_from_precision,
-)
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
+from numpyro_ino.solvers.factor import Basis, Factor, LowRankUpdate, Moments
 from numpyro_ino.solvers.kronecker.eigenbasis import Eigenbasis, Pattern
+from numpyro_ino.solvers.leaving_out import by_group, whiten_blocks
 from numpyro_ino.solvers.predictive import PointCovariance
+from numpyro_ino.solvers.problem import Observations
+
+
+class Explained(NamedTuple):
+    """What the data say of `count` functions at k points, whose `loadings` N are `(m, k)`.
+
+    Their mean is Nᵀ weights, and their covariance the prior's plus Nᵀ (cores − diag(taken)) N.
+
+    Attributes:
+        weights, taken: `(count, m, channels)` and `(count, m)`.
+        added: The diagonal of Nᵀ cores N, `(count, k)`; None without gaps.
+        cores: `(count, m, m)`; None without gaps, or unless it was asked for.
+    """
+
+    weights: Array
+    taken: Array
+    added: Array | None = None
+    cores: Array | None = None
+
+    def variance_change(self, loadings: Array) -> Array:
+        """`(count, k)`."""
+        return (0 if self.added is None else self.added) - self.taken @ loadings**2
+
+    def covariance_change(self, loadings: Array) -> Array:
+        """`(count, k, k)`."""
+        if self.cores is None:
+            return -loadings.T @ (self.taken[..., None] * loadings)
+        return loadings.T @ plus_diagonal(self.cores, -self.taken) @ loadings
 
 
 class KroneckerFactor(Factor):
@@ -28,11 +52,13 @@ class KroneckerFactor(Factor):
     Attributes:
         whitened: The data's whitened coordinates, `(channels, n, m)`.
         synthesis: W⁻¹, which takes a function's coordinates to its values.
+        among_nodes: A, with the dropped nodes.
     """
 
     eigenbasis: Eigenbasis
     whitened: Array
     synthesis: Array
+    among_nodes: Array
 
     @classmethod
     def of(
@@ -40,7 +66,7 @@ class KroneckerFactor(Factor):
     ) -> "KroneckerFactor":
         """From the matrices G, A and B, and `values` `(channels, n, m)`."""
         basis = Eigenbasis.of(backend, pattern, g, a, b)
-        return cls(basis, basis.whiten(values), keep_only(b, pattern.nodes) @ basis.analysis.T)
+        return cls(basis, basis.whiten(values), keep_only(b, pattern.nodes) @ basis.analysis.T, a)
 
     @property
     def rotation(self) -> Array:
@@ -61,8 +87,7 @@ class KroneckerFactor(Factor):
     def impute(self, normals: Array) -> Array:
         """The residuals with the gaps drawn given the rest, from normal values of their shape."""
         basis, columns = self.eigenbasis, normals.reshape(*self.whitened.shape[1:], -1)
-        filled = basis.functions @ (self.whitened * jnp.sqrt(basis.variances)) @ self.synthesis.T
-        filled += basis.fill_gaps(columns[basis.pattern.gaps])
+        filled = self._filled() + basis.fill_gaps(columns[basis.pattern.gaps])
         return jnp.moveaxis(filled, 0, -1).reshape(normals.shape)
 
     def predict(
@@ -73,115 +98,187 @@ class KroneckerFactor(Factor):
         domain: Domain,
         joint: bool,
     ) -> Moments:
-        basis, cross = self.eigenbasis, covariance.cross(inputs, input_domain, domain)
-        mean, features, nodes = self._mean_and_features(cross)
-        taken = jnp.sum(features**2, 1)  # from each coordinate, `(count, m)`
-        prior, random = cross.prior_variance(), ~domain.fixed
-        variance = prior.reshape(len(inputs), -1) - taken @ nodes**2
-        through_gaps = self.through_gaps(features) @ nodes
-        variance = jnp.maximum(variance + jnp.sum(through_gaps**2, 1), 0).reshape(prior.shape)
-        moments = Moments(mean * random[..., None], variance * random)
-        if not joint:
-            return moments
-        matrices = cross.prior_matrices() - nodes.T @ (taken[..., None] * nodes)
-        matrices += through_gaps.mT @ through_gaps
-        predictive = PointCovariance(domain, basis.backend, matrices, prior.max())
-        return moments._replace(covariance=predictive)
+        cross = covariance.cross(inputs, input_domain, domain)
+        levels, among_nodes = cross.kronecker_factors()
+        loadings = self.loadings(among_nodes)
+        explained, prior = self.explain(levels, loadings, joint), cross.prior_variance()
+        matrices = cross.prior_matrices() if joint else None
+        return self._moments(domain, explained, loadings, prior, matrices)
 
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         """The blocks are the eigenvectors. Gaps count as known, at their conditional mean."""
         cross = covariance.cross(inputs, covariance.domain, covariance.domain)
-        mean, features, _ = self._mean_and_features(cross)
+        levels, among_nodes = cross.kronecker_factors()
+        weights, features = self.weights_and_features(levels)
+        mean = (self.loadings(among_nodes).T @ weights).reshape(
+            len(inputs), *cross.domain.shape, -1
+        )
         features = (features * self.eigenbasis.spectrum).mT[..., None]
         return LowRankUpdate(mean, features, jnp.ones(covariance.count))
 
     def basis(self, covariance: CovarianceOperator) -> Basis:
-        basis, (levels, among_nodes) = self.eigenbasis, covariance.kronecker_factors()
+        basis, among_nodes = self.eigenbasis, self.among_nodes
         # A dropped node follows the others, by its regression on them under the prior.
-        typical = diagonals(levels).mean()
+        typical = basis.typical_level
         prior = (typical * among_nodes + covariance.residual_matrix()) * basis.pattern.nodes
         regression = prior @ basis.analysis.T / (typical * basis.spectrum + 1)
         synthesis = jnp.where(basis.pattern.nodes[:, None], self.synthesis, regression)
         return KroneckerBasis(covariance.domain, basis, synthesis)
 
-    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        """With `groups`, gaps count as known, at their conditional mean."""
-        shape = covariance.count, *covariance.domain.shape
-        log_prob, residuals, variance = self.held_out_along(None, groups)
-        return HeldOut(log_prob, residuals.reshape(*shape, -1), variance.reshape(shape))
+    def loadings(self, among_nodes: Array) -> Array:
+        """By eigenvector, the columns `(m, k)` of A for some points."""
+        basis = self.eigenbasis
+        return basis.analysis @ (among_nodes * basis.pattern.nodes[:, None])
 
-    def held_out_along(self, view: Array | None, groups: Array | None) -> HeldOut:
-        """`held_out`, for the products of `view` `(k, m)` with each function; or for its values."""
-        if self.eigenbasis.has_gaps and groups is None:
-            return self._held_out_with_gaps(view)
-        return self._held_out_by_coordinate(view, groups)
-
-    def mean_and_features(self, levels: Array, among_nodes: Array) -> tuple[Array, Array, Array]:
-        """For new values whose covariance with the training ones is `levels` ⊗ `among_nodes`.
+    def weights_and_features(self, levels: Array) -> tuple[Array, Array]:
+        """For new functions with the columns `levels` `(n, count)` of G.
 
         Returns:
-            Their mean `(count, k, channels)`, and two factors of that covariance once whitened. It
-            is features[j, a, s] · nodes[s, x], for the new function j at the node x.
+            `Explained.weights`; and features. The whitened covariance of the new function j at the
+            point x with the training values is features[j, a, s] · loadings[s, x].
         """
         basis = self.eigenbasis
         features = (levels.T @ basis.functions)[..., None] / jnp.sqrt(basis.variances)
-        nodes = basis.analysis @ (among_nodes * basis.pattern.nodes[:, None])
-        return nodes.T @ jnp.einsum("jas,cas->jsc", features, self.whitened), features, nodes
+        return jnp.einsum("jas,cas->jsc", features, self.whitened), features
 
-    def through_gaps(self, features: Array) -> Array:
+    def explain(self, levels: Array, loadings: Array, joint: bool) -> Explained:
+        """For new functions with the columns `levels` `(n, count)` of G."""
+        weights, features = self.weights_and_features(levels)
+        explained = Explained(weights, jnp.sum(features**2, 1))
+        if not self.eigenbasis.has_gaps:
+            return explained
+        roots = self._through_gaps(features)
+        added = jax.lax.map(lambda root: jnp.sum((root @ loadings) ** 2, 0), roots)
+        return explained._replace(added=added, cores=roots.mT @ roots if joint else None)
+
+    def explain_left_out(
+        self, loadings: Array, groups: Array | None, joint: bool
+    ) -> tuple[Array | None, Explained]:
+        """`loo`, and `explain` for each training function without its group.
+
+        With P the group's block of K⁻¹, and C its rows of K⁻¹ times the covariance with the
+        function, the mean moves by −Cᵀ P⁻¹ K⁻¹r and the covariance gains Cᵀ P⁻¹ C.
+        """
+        basis = self.eigenbasis
+        if groups is not None and basis.has_gaps:
+            return None, self._refactorised(loadings, groups, joint)
+        vectors, levels, present = basis.functions, basis.levels[:, None], basis.present
+        rotated = self.whitened / jnp.sqrt(basis.variances)
+        alpha, weights = (jnp.moveaxis(vectors @ x, 0, -1) for x in (rotated, levels * rotated))
+        precision, cross, taken = (vectors**2 @ (levels**k / basis.variances) for k in range(3))
+        if basis.has_gaps:
+            whole = Explained(weights, taken)
+            return self._left_out_with_gaps(whole, alpha, precision, cross, loadings, joint)
+        if groups is None:
+            precision += ~present[:, None]
+            errors = alpha / precision[..., None]
+            constant = 2 * jnp.log(basis.pivots).sum() - jnp.log(precision).sum(1)
+            constant += basis.pattern.nodes.sum() * LOG_2PI
+            log_prob = -0.5 * (jnp.sum(alpha * errors, (1, 2)) + alpha.shape[-1] * constant)
+            weights -= cross[..., None] * errors
+            return log_prob, Explained(weights, taken - cross**2 / precision)
+
+        def by_eigenvector(item: tuple[Array, Array]) -> tuple[Array, Array]:
+            scaled, together = vectors / item[0], groups[:, None] == groups
+            precision = plus_diagonal(scaled @ vectors.T * together, ~present * 1.0)
+            cross = (scaled * basis.levels) @ vectors.T * together
+            gains = jnp.linalg.solve(precision, cross)
+            return gains.T @ item[1], jnp.sum(gains * cross, 0)
+
+        moved, lost = jax.lax.map(by_eigenvector, (basis.variances.T, alpha.swapaxes(0, 1)))
+        return None, Explained(weights - moved.swapaxes(0, 1), taken - lost.T)
+
+    def _leave_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> tuple[Array | None, Moments]:
+        domain, among_nodes = covariance.domain, self.among_nodes
+        loadings, levels = self.loadings(among_nodes), self.eigenbasis.own_levels[:, None]
+        log_prob, explained = self.explain_left_out(loadings, groups, joint)
+        prior = levels * diagonals(among_nodes) + covariance.residual_variance(domain).ravel()
+        matrices = levels[..., None] * among_nodes + covariance.residual_matrix() if joint else None
+        return log_prob, self._moments(domain, explained, loadings, prior, matrices)
+
+    def _moments(
+        self,
+        domain: Domain,
+        explained: Explained,
+        loadings: Array,
+        prior: Array,
+        matrices: Array | None,
+    ) -> Moments:
+        """From the `prior` variance; and, for a joint covariance, the prior's `matrices`."""
+        shape, random = (len(prior), *domain.shape), ~domain.fixed
+        mean = (loadings.T @ explained.weights).reshape(*shape, -1)
+        variance = prior.reshape(shape) + explained.variance_change(loadings).reshape(shape)
+        moments = Moments(mean * random[..., None], jnp.maximum(variance, 0) * random)
+        if matrices is None:
+            return moments
+        matrices += explained.covariance_change(loadings)
+        predictive = PointCovariance(domain, self.eigenbasis.backend, matrices, prior.max())
+        return moments._replace(covariance=predictive)
+
+    def _filled(self) -> Array:
+        """The values `(channels, n, m)`, with the gaps at their conditional mean."""
+        basis = self.eigenbasis
+        return basis.functions @ (self.whitened * jnp.sqrt(basis.variances)) @ self.synthesis.T
+
+    def _through_gaps(self, features: Array) -> Array:
         """A root `(count, gaps, m)` of the covariance that the gaps add, by eigenvector.
 
         The mean is linear in their values, and inherits their uncertainty.
         """
-        basis = self.eigenbasis
-        if not basis.has_gaps:
-            return jnp.zeros((len(features), 0, features.shape[-1]))
-        weights = basis.at_gaps(features).swapaxes(0, 1)
-        whitened = basis.whiten_gaps(weights.reshape(len(weights), -1))
+        weights = self.eigenbasis.at_gaps(features).swapaxes(0, 1)
+        whitened = self.eigenbasis.whiten_gaps(weights.reshape(len(weights), -1))
         return whitened.reshape(weights.shape).swapaxes(0, 1)
 
-    def _mean_and_features(self, cross: CrossCovariance) -> tuple[Array, Array, Array]:
-        mean, features, nodes = self.mean_and_features(*cross.kronecker_factors())
-        return mean.reshape(cross.count, *cross.domain.shape, -1), features, nodes
+    def _left_out_with_gaps(
+        self,
+        whole: Explained,
+        alpha: Array,
+        precision: Array,
+        cross: Array,
+        loadings: Array,
+        joint: bool,
+    ) -> tuple[Array, Explained]:
+        """P and C are those for complete data, `(n, m)` by eigenvector, less a term from the gaps.
 
-    def _held_out_by_coordinate(self, view: Array | None, groups: Array | None) -> HeldOut:
-        basis, nodes = self.eigenbasis, self.eigenbasis.pattern.nodes
-        alpha = basis.functions @ (self.whitened / jnp.sqrt(basis.variances))
-        variances = 1 / (basis.functions**2 @ (1 / basis.variances))
-        errors = alpha * variances
-        constant = jnp.log(variances).sum(1) + 2 * jnp.log(basis.pivots).sum()
-        constant += nodes.sum() * LOG_2PI
-        log_prob = -0.5 * (jnp.sum(alpha * errors, (0, 2)) + len(alpha) * constant)
-        if groups is not None:
-
-            def by_group(item: tuple[Array, Array]) -> tuple[Array, Array]:
-                precision = (basis.functions / item[0]) @ basis.functions.T
-                together = jnp.linalg.inv(precision * (groups[:, None] == groups))
-                return diagonals(together), together @ item[1]
-
-            variances, errors = (x.T for x in jax.lax.map(by_group, (basis.variances.T, alpha.T)))
-        synthesis = self.synthesis * nodes[:, None]
-        synthesis = synthesis if view is None else view @ synthesis
-        return HeldOut(log_prob, synthesis @ errors.transpose(1, 2, 0), variances @ synthesis.T**2)
-
-    def _held_out_with_gaps(self, view: Array | None) -> HeldOut:
-        """Each function's block of K⁻¹ is that for complete data, less a term from the gaps."""
+        `whole` is from all the functions, and `alpha` is K⁻¹r by eigenvector, `(n, m, channels)`.
+        """
         basis, (nodes, gaps, real, _) = self.eigenbasis, self.eigenbasis.pattern
-        alpha = jnp.moveaxis(basis.whiten_adjoint(self.whitened), 0, -1)
-        kept = nodes & (jnp.zeros(basis.variances.shape).at[gaps].add(real) == 0)
+        backend, analysis = basis.backend, basis.analysis
+        kept = nodes & basis.present[:, None] & (jnp.zeros(cross.shape).at[gaps].add(real) == 0)
 
-        def one(item: tuple) -> HeldOut:
-            precisions, function, alpha, kept = item
-            through_gaps = basis.whiten_gaps(basis.gaps_against(function))
-            complete = basis.analysis.T @ (precisions[:, None] * basis.analysis)
-            precision = complete - through_gaps.T @ through_gaps
-            return held_out_from_precision(
-                basis.backend, precision[None], alpha[None], kept[None], view
+        def one(i: Array) -> tuple:
+            features = (basis.functions[i] * basis.levels)[:, None] / jnp.sqrt(basis.variances)
+            root = self._through_gaps(features[None])[0]
+            shared = basis.whiten_gaps(basis.gaps_against(i))
+            own = analysis.T @ (precision[i][:, None] * analysis) - shared.T @ shared
+            log_prob, factor, errors = whiten_blocks(
+                backend, own[None], (analysis.T @ alpha[i])[None], kept[i][None]
             )
+            rows = (analysis.T * cross[i] - shared.T @ root) * kept[i][:, None]
+            gains = backend.solve(factor, rows[None])[0]
+            core = root.T @ root + gains.T @ gains
+            added = jnp.sum(loadings * (core @ loadings), 0)
+            return log_prob[0], gains.T @ errors[0], added, core if joint else None
 
-        precisions = basis.functions**2 @ (1 / basis.variances)
-        result = jax.lax.map(one, (precisions, jnp.arange(len(alpha)), alpha, kept))
-        return HeldOut(*(x[:, 0] for x in result))
+        log_prob, moved, added, cores = jax.lax.map(one, jnp.arange(len(kept)))
+        return log_prob, Explained(whole.weights - moved, whole.taken, added, cores)
+
+    def _refactorised(self, loadings: Array, groups: Array, joint: bool) -> Explained:
+        """Factorise G and the gaps again without each group."""
+        levels, values = self.eigenbasis.between_functions(), self._filled()
+
+        def without(group: Array) -> Callable[[Array], Explained]:
+            basis = self.eigenbasis.without(group)
+            rest = replace(self, eigenbasis=basis, whitened=basis.whiten(values))
+            return lambda i: rest.explain(levels[:, i, None], loadings, joint)
+
+        return by_group(groups, without)
 
 
 @dataclass(frozen=True)

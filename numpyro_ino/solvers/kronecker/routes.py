@@ -1,7 +1,7 @@
 """The interface to the Kronecker solver's routes, and the one that forms A and B whole."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array
@@ -49,7 +49,7 @@ class WholeRoute(Route):
         return Cost(
             12 * (count**3 + size**3) + 2 * gaps * count * size**2 + gaps**3 / 3,
             8 * (14 * (count**2 + size**2) + 5 * gaps * count * size),
-            8 * (count**2 + 2 * size**2 + gaps**2 + count * size),
+            8 * (count**2 + 3 * size**2 + gaps**2 + count * size),
             "Use fewer points, or leave out the functions with most gaps.",
         )
 
@@ -85,8 +85,8 @@ def _problem(
 
 
 def by_function(observations: Observations, domain: Domain) -> tuple[Array, Array, Array | None]:
-    """The noise's variance `(m,)`, the observed values `(n, m)`, and any `present` `(n,)`."""
-    noise, _, kept = replace(observations, present=None).flatten(domain)
+    """The noise's variance `(m,)`, the values that count `(n, m)`, and any `present` `(n,)`."""
+    noise, _, kept = observations.flatten(domain)
     present = None if observations.present is None else observations.present.ravel()
     return noise[: domain.size], kept.reshape(-1, domain.size), present
 

@@ -1,6 +1,6 @@
 """The exact solver for G ⊗ A + I ⊗ B, which chooses one of two routes for each job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from jax import Array
@@ -28,13 +28,35 @@ class Kronecker(Solver):
     that every function misses cost nothing, and k other gaps add a k × k factorisation. On a mesh
     that keeps few eigenpairs, and with noise that is uniform in space, the work is linear in m.
 
+    Attributes:
+        truncated: Whether the job's mesh omits some eigenpairs, so that the solver is not `exact`.
+            `choose_solver` sets it, and it changes no result.
+
     Examples:
         >>> Kronecker().exact  # for InfiniteNO(..., solver=Kronecker())
         True
     """
 
     name: ClassVar[str] = "kronecker"
-    takes_padding: ClassVar[bool] = True
+    truncated: bool = field(default=False, kw_only=True, repr=False)
+
+    @property
+    def exact(self) -> bool:
+        return not self.truncated
+
+    def on(self, domain: Domain) -> "Kronecker":
+        """The same solver, with `truncated` as it is on `domain`."""
+        truncated = bool(0 < _rank(domain) < domain.free.sum())
+        return self if truncated == self.truncated else replace(self, truncated=truncated)
+
+    def describe(self, covariance: CovarianceOperator) -> str:
+        domain = covariance.domain
+        if self.on(domain).exact:
+            return "The kronecker solver is exact."
+        return (
+            f"The kronecker solver is approximate: it keeps about {_rank(domain)} of the mesh's "
+            f"{domain.free.sum()} eigenpairs, and takes the variance of the rest as white noise."
+        )
 
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure

@@ -78,11 +78,14 @@ class Subspace(Pytree):
     smooth: Array
 
     @classmethod
-    def of(cls, mesh: Mesh, rank: int, kept: Array, most_gaps: int) -> "Subspace":
-        """From the values that count, `(n, m)`."""
+    def of(
+        cls, mesh: Mesh, rank: int, kept: Array, most_gaps: int, present: Array | None
+    ) -> "Subspace":
+        """From the values that count, `(n, m)`, and the functions that do, `(n,)`."""
         kept = jax.lax.optimization_barrier(kept)  # or the compiler evaluates it, slowly
         nodes, functions = kept.any(0), smooth_functions(mesh, rank)
-        complete = kept.all(0) if most_gaps else nodes
+        unmissed = kept if present is None else kept | ~present[:, None]
+        complete = nodes & unmissed.all(0) if most_gaps else nodes
         gappy = jnp.nonzero(nodes & ~complete, size=most_gaps)[0]
         real = jnp.arange(most_gaps) < jnp.sum(nodes & ~complete)
         squares, vectors = jnp.linalg.eigh(_gram(mesh, functions, complete))

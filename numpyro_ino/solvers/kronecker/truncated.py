@@ -65,7 +65,9 @@ class TruncatedRoute(Route):
     ) -> TruncatedFactor:
         split = _Split.of(self.backend, as_mesh_operator(covariance), observations)
         small = KroneckerFactor.of(self.backend, *split.small)
-        return TruncatedFactor(split.subspace, small, split.remainder, split.root, split.white)
+        return TruncatedFactor(
+            split.subspace, small, split.remainder, split.root, split.white, split.correlation
+        )
 
 
 class _Split(NamedTuple):
@@ -76,6 +78,7 @@ class _Split(NamedTuple):
         remainder: `(channels, n, m)`.
         root: The Cholesky factor of its covariance between functions, `(1, n, n)`.
         white: The multiple of the identity in B.
+        correlation: A.
     """
 
     subspace: Subspace
@@ -83,6 +86,7 @@ class _Split(NamedTuple):
     remainder: Array
     root: Array
     white: Array
+    correlation: Spectrum
 
     @classmethod
     def of(cls, backend: Backend, covariance: MeshOperator, observations: Observations) -> "_Split":
@@ -92,10 +96,10 @@ class _Split(NamedTuple):
         b = Spectrum.of(covariance.residual_covariance, len(a.variances))
         b = b._replace(nugget=b.nugget + observations.noise_variance.reshape(()))
         _, kept, present = by_function(observations, mesh)
-        subspace = Subspace.of(mesh, len(a.variances), kept, gaps)
+        subspace = Subspace.of(mesh, len(a.variances), kept, gaps, present)
         coordinates, remainder = subspace.split(by_channel(observations.residuals) * kept)
         pattern = Pattern.of(subspace.kept(kept), gaps, present)
         small = pattern, levels, subspace.restrict(a), subspace.restrict(b), coordinates
         white = b.nugget if present is None else jnp.where(present, b.nugget, ABSENT)
         root = backend.cholesky(plus_diagonal(a.nugget * levels, white)[None])
-        return cls(subspace, small, remainder, root, b.nugget)
+        return cls(subspace, small, remainder, root, b.nugget, a)

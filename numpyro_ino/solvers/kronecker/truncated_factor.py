@@ -3,39 +3,40 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ino.covariance.mesh import MeshCross, as_mesh_operator
+from numpyro_ino.covariance.mesh import MeshOperator, as_mesh_operator
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.interpolation import Stencil
 from numpyro_ino.domains.mesh.laplacian import DENSE_NODES
+from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_positive_definite, plus_diagonal
-from numpyro_ino.solvers.factor import Basis, Factor, HeldOut, LowRankUpdate, Moments
-from numpyro_ino.solvers.kronecker.factor import KroneckerFactor
+from numpyro_ino.solvers.factor import Basis, Factor, LowRankUpdate, Moments
+from numpyro_ino.solvers.kronecker.factor import Explained, KroneckerFactor
 from numpyro_ino.solvers.kronecker.subspace import Spectrum, Subspace
 from numpyro_ino.solvers.low_rank import DenseColumns, LowRankCovariance
 from numpyro_ino.solvers.predictive import PointCovariance
+from numpyro_ino.solvers.problem import Observations
 
 
-class _Conditioned(NamedTuple):
-    """What the data say of `count` new functions. Their covariance lies in U = [Φ, E].
+class _View(NamedTuple):
+    """How the points of `domain` see the subspace. A covariance there lies in U = [Φ, E].
 
     Attributes:
-        mean: `(channels, count, m)`.
-        features, directions: The small factor's, `(count, n, size)` and `(size, rank + size)`.
-        white: The whitened covariance with the remainder, `(count, n)`.
-        levels, correlation: Their prior is each of `levels` `(count,)` times `correlation`.
+        columns: U at the points, `(points, rank + size)`.
+        directions: The small factor's loadings in U, `(size, rank + size)`.
     """
 
-    mean: Array
-    features: Array
+    domain: Mesh
+    columns: Array
     directions: Array
-    white: Array
-    levels: Array
-    correlation: Spectrum
+
+    @property
+    def loadings(self) -> Array:
+        """The small factor's at the points, `(size, points)`."""
+        return self.directions @ self.columns.T
 
 
 class TruncatedFactor(Factor):
@@ -45,6 +46,7 @@ class TruncatedFactor(Factor):
         remainder: `(channels, n, m)`.
         root: The Cholesky factor of its covariance between functions, `(1, n, n)`.
         white: The multiple of the identity in B.
+        correlation: A.
     """
 
     subspace: Subspace
@@ -52,6 +54,7 @@ class TruncatedFactor(Factor):
     remainder: Array
     root: Array
     white: Array
+    correlation: Spectrum
 
     def is_positive_definite(self) -> Array:
         return self.small.is_positive_definite() & is_positive_definite(diagonals(self.root))
@@ -72,37 +75,119 @@ class TruncatedFactor(Factor):
         joint: bool,
     ) -> Moments:
         """On a large other mesh, the joint covariance takes the white part as independent."""
-        covariance, subspace = as_mesh_operator(covariance), self.subspace
-        mesh, backend, rank = subspace.mesh, self.small.eigenbasis.backend, subspace.rank
+        covariance = as_mesh_operator(covariance)
         cross = covariance.cross(inputs, input_domain, domain)
-        mean, features, directions, white, levels, correlation = self._condition(cross)
+        levels, own, _ = cross.separable_factors()
+        view = self._view(cross.domain)
+        small = self.small.explain(levels, view.loadings, joint)
+        outside, white = self._outside(self.correlation.nugget * levels)
+        return self._moments(covariance, view, own, small, outside, jnp.sum(white**2, 1), joint)
+
+    def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
+        """The blocks are those of `TruncatedBasis`. Gaps count as known, at their mean."""
+        covariance, mesh = as_mesh_operator(covariance), self.subspace.mesh
+        levels = covariance.cross(inputs, mesh, mesh).separable_factors()[0]
+        weights, features = self.small.weights_and_features(levels)
+        outside, white = self._outside(self.correlation.nugget * levels)
+        small = (features * self.small.eigenbasis.spectrum).mT
+        white = white[:, None] * self.subspace.nodes[:, None] / jnp.sqrt(self.white)
+        features = jnp.concatenate([small, white], 1)[..., None]
+        mean = jnp.moveaxis(self._mean(self._view(mesh), weights, outside), 0, -1)
+        return LowRankUpdate(mean, features, jnp.ones(covariance.count))
+
+    def basis(self, covariance: CovarianceOperator) -> Basis:
+        covariance, subspace = as_mesh_operator(covariance), self.subspace
+        a, basis = self.correlation, self.small.eigenbasis
+        b = Spectrum.of(covariance.residual_covariance, subspace.rank)
+        # A dropped node follows the others, by its regression on them under the prior.
+        typical, columns = basis.typical_level, subspace.columns()
+        prior = (subspace.smooth * (typical * a.variances + b.variances)).T
+        regression = subspace.functions @ (
+            prior @ basis.analysis.T / (typical * basis.spectrum + 1)
+        )
+        synthesis = jnp.where(subspace.nodes[:, None], columns @ self.small.synthesis, regression)
+        spectrum = jnp.append(basis.spectrum, jnp.full(subspace.mesh.size, a.nugget / self.white))
+        return TruncatedBasis(subspace.mesh, self, spectrum, columns, synthesis)
+
+    def _leave_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> tuple[Array | None, Moments]:
+        covariance, subspace = as_mesh_operator(covariance), self.subspace
+        view, basis = self._view(subspace.mesh), self.small.eigenbasis
+        log_prob, small = self.small.explain_left_out(view.loadings, groups, joint)
+        precision = basis.backend.inverse(self.root)[0]
+        alpha, own = precision @ self.remainder, diagonals(precision)
+        if groups is None:
+            errors, variance = alpha / own[:, None], 1 / own
+        else:
+            among = jnp.linalg.inv(precision * (groups[:, None] == groups))
+            errors, variance = among @ alpha, diagonals(among)
+        if log_prob is not None:
+            constant = len(alpha) * subspace.remainder_size * (LOG_2PI - jnp.log(own))
+            log_prob -= 0.5 * (jnp.sum(alpha * errors, (0, 2)) + constant)
+        levels, outside = basis.own_levels, self.remainder - errors
+        taken = jnp.maximum(self.correlation.nugget * levels + self.white - variance, 0)
+        return log_prob, self._moments(covariance, view, levels, small, outside, taken, joint)
+
+    def _view(self, domain: Mesh) -> _View:
+        subspace, mesh, a = self.subspace, self.subspace.mesh, self.correlation
+        columns = jnp.concatenate([subspace.functions, subspace.columns()], 1)
+        columns = columns if mesh.same_nodes(domain) else mesh.stencil(domain)(columns, 0)
+        among = [subspace.smooth * a.variances, a.nugget * jnp.eye(len(subspace.smooth))]
+        return _View(domain, columns, self.small.loadings(jnp.concatenate(among, 1)))
+
+    def _outside(self, cross: Array) -> tuple[Array, Array]:
+        """The remainder's mean `(channels, count, m)` and (L⁻¹cross)ᵀ, from `(n, count)`."""
+        backend = self.small.eigenbasis.backend
+        white = backend.solve(self.root, cross[None])
+        return backend.solve_adjoint(self.root, white)[0].T @ self.remainder, white[0].T
+
+    def _mean(self, view: _View, weights: Array, outside: Array) -> Array:
+        """On the training mesh, `(channels, count, m)`, from the small factor's `weights`."""
+        subspace = self.subspace
+        smooth, within = jnp.split(
+            jnp.moveaxis(weights, -1, 0) @ view.directions, [subspace.rank], -1
+        )
+        return smooth @ subspace.functions.T + subspace.join(within, outside)
+
+    def _moments(
+        self,
+        covariance: MeshOperator,
+        view: _View,
+        levels: Array,
+        small: Explained,
+        outside: Array,
+        taken: Array,
+        joint: bool,
+    ) -> Moments:
+        """Join the two parts, for functions whose prior is each of `levels` `(count,)` times A.
+
+        `outside` is the remainder's mean, and `taken` `(count,)` what its variance has lost.
+        """
+        subspace, correlation, (domain, columns, directions) = self.subspace, self.correlation, view
+        mesh, backend, rank = subspace.mesh, self.small.eigenbasis.backend, subspace.rank
         residual = Spectrum.of(covariance.residual_covariance, rank)
         smooth = levels[:, None] * correlation.variances + residual.variances
         nugget = levels[:, None] * correlation.nugget + residual.nugget
         # The remainder's share is taken from every node, and given back within the subspace.
-        taken = jnp.sum(white**2, 1, keepdims=True)
-        diagonal = jnp.maximum(nugget - taken * subspace.nodes, 0) * mesh.free
-        explained, through_gaps = jnp.sum(features**2, 1), self.small.through_gaps(features)
+        diagonal = jnp.maximum(nugget - taken[:, None] * subspace.nodes, 0) * mesh.free
+        prior = jnp.concatenate([smooth, jnp.tile(taken[:, None], len(directions))], 1)
 
-        stencil, same = mesh.stencil(cross.domain), mesh.same_nodes(domain)
-        functions, within = subspace.functions, subspace.columns()
+        stencil, same = mesh.stencil(domain), mesh.same_nodes(domain)
         independent = stencil._replace(weights=stencil.weights**2)(diagonal, 1)
-        if not same:
-            functions, within, mean = stencil(functions, 0), stencil(within, 0), stencil(mean, 2)
-        at_nodes = functions @ directions[:, :rank].T + within @ directions[:, rank:].T
-        variance = (functions**2 @ smooth.T - at_nodes**2 @ explained.T).T + independent
-        variance += taken * jnp.sum(within**2, 1)
-        if self.small.eigenbasis.has_gaps:
-            variance += jax.lax.map(lambda x: jnp.sum((at_nodes @ x.T) ** 2, 1), through_gaps)
+        mean = self._mean(view, small.weights, outside)
+        mean = mean if same else stencil(mean, 2)
+        variance = prior @ columns.T**2 + small.variance_change(view.loadings) + independent
         variance = jnp.maximum(variance, 0) * domain.free
         moments = Moments(jnp.moveaxis(mean * domain.free, 0, -1), variance)
         if not joint:
             return moments
 
-        columns = jnp.concatenate([functions, within], 1)
-        prior = jnp.concatenate([smooth, jnp.tile(taken, len(directions))], 1)
-        change = plus_diagonal(through_gaps.mT @ through_gaps, -explained)
-        cores = plus_diagonal(directions.T @ change @ directions, prior)
+        cores = plus_diagonal(small.covariance_change(directions), prior)
         scale = jnp.max(smooth.sum(1) / mesh.volume + nugget[:, 0])
         if not same and domain.size <= DENSE_NODES:
             matrices = columns @ cores @ columns.T + _interpolated_white(diagonal, stencil)
@@ -112,60 +197,6 @@ class TruncatedFactor(Factor):
         parts = DenseColumns(columns * units), cores / jnp.outer(units, units), independent
         predictive = LowRankCovariance(domain, backend, *parts, variance.sum(1), scale)
         return moments._replace(covariance=predictive)
-
-    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        """With `groups`, gaps count as known, at their conditional mean."""
-        subspace, columns = self.subspace, self.subspace.columns()
-        small = self.small.held_out_along(columns, groups)
-        precision = self.small.eigenbasis.backend.inverse(self.root)[0]
-        alpha, own = precision @ self.remainder, diagonals(precision)
-        constant = len(alpha) * subspace.remainder_size * (LOG_2PI - jnp.log(own))
-        log_prob = small.log_prob - 0.5 * (jnp.sum(alpha**2, (0, 2)) / own + constant)
-        together = jnp.eye(len(own), dtype=bool) if groups is None else groups[:, None] == groups
-        among = jnp.linalg.inv(precision * together)
-        outside = jnp.maximum(subspace.complete * (1 - jnp.sum(columns**2, 1)), 0)
-        return HeldOut(
-            log_prob,
-            small.residuals + jnp.moveaxis(among @ alpha, 0, -1),
-            small.variance + jnp.outer(diagonals(among), outside),
-        )
-
-    def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
-        """The blocks are those of `TruncatedBasis`. Gaps count as known, at their mean."""
-        covariance = as_mesh_operator(covariance)
-        mesh = covariance.mesh
-        new = self._condition(covariance.cross(inputs, mesh, mesh))
-        small = (new.features * self.small.eigenbasis.spectrum).mT
-        white = new.white[:, None] * self.subspace.nodes[:, None] / jnp.sqrt(self.white)
-        features = jnp.concatenate([small, white], 1)[..., None]
-        return LowRankUpdate(jnp.moveaxis(new.mean, 0, -1), features, jnp.ones(covariance.count))
-
-    def basis(self, covariance: CovarianceOperator) -> Basis:
-        covariance, subspace = as_mesh_operator(covariance), self.subspace
-        (levels, correlation), basis = covariance.separable_factors(), self.small.eigenbasis
-        a = Spectrum.of_correlation(correlation, subspace.mesh)
-        b = Spectrum.of(covariance.residual_covariance, subspace.rank)
-        # A dropped node follows the others, by its regression on them under the prior.
-        typical, columns = diagonals(levels).mean(), subspace.columns()
-        prior = (subspace.smooth * (typical * a.variances + b.variances)).T
-        regression = subspace.functions @ (
-            prior @ basis.analysis.T / (typical * basis.spectrum + 1)
-        )
-        synthesis = jnp.where(subspace.nodes[:, None], columns @ self.small.synthesis, regression)
-        spectrum = jnp.append(basis.spectrum, jnp.full(subspace.mesh.size, a.nugget / self.white))
-        return TruncatedBasis(subspace.mesh, self, spectrum, columns, synthesis)
-
-    def _condition(self, cross: MeshCross) -> _Conditioned:
-        subspace, backend = self.subspace, self.small.eigenbasis.backend
-        levels, own, correlation = cross.separable_factors()
-        a = Spectrum.of_correlation(correlation, subspace.mesh)
-        among = [subspace.smooth * a.variances, a.nugget * jnp.eye(len(subspace.smooth))]
-        mean, features, directions = self.small.mean_and_features(levels, jnp.concatenate(among, 1))
-        smooth, within = jnp.split(jnp.moveaxis(mean, -1, 0), [subspace.rank], -1)
-        white = backend.solve(self.root, a.nugget * levels[None])
-        outside = backend.solve_adjoint(self.root, white)[0].T @ self.remainder
-        mean = smooth @ subspace.functions.T + subspace.join(within, outside)
-        return _Conditioned(mean, features, directions, white[0].T, own, a)
 
 
 @dataclass(frozen=True)

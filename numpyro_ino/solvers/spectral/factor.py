@@ -12,7 +12,9 @@ from numpyro_ino.domains.spectral.modes import FourierModes, fourier_modes
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.block_factors import BlockFactors
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_positive_definite, squared
-from numpyro_ino.solvers.factor import Basis, Factor, HeldOut, LowRankUpdate, Moments
+from numpyro_ino.linalg.packing import PackedMatrices
+from numpyro_ino.solvers.factor import Basis, Factor, LowRankUpdate, Moments
+from numpyro_ino.solvers.leaving_out import from_free_nodes, predict_by_group
 from numpyro_ino.solvers.predictive import PointCovariance
 from numpyro_ino.solvers.problem import Observations
 from numpyro_ino.solvers.spectral.gaps import Gaps
@@ -30,17 +32,36 @@ def synthesise(modes: FourierModes, coefficients: Array) -> Array:
 
 
 class SpectralFactor(Factor):
-    """Each mode's L, and L⁻¹r, `(modes, n, channels)`, with the gaps filled.
-
-    `observations` is kept only where `modes` are not all of the grid's.
-    """
+    """Each mode's L, and L⁻¹r, `(modes, n, channels)`, with the gaps filled."""
 
     backend: Backend = eqx.field(static=True)
     modes: FourierModes = eqx.field(static=True)
     factors: BlockFactors
     whitened: Array
     gaps: Gaps | None
-    observations: Observations | None
+
+    @classmethod
+    def of(
+        cls,
+        backend: Backend,
+        modes: FourierModes,
+        blocks: PackedMatrices,
+        observations: Observations,
+        packed: bool = False,
+    ) -> "SpectralFactor":
+        """From the covariance's `blocks` at these `modes`. If `packed`, it overwrites them."""
+        factors = BlockFactors.of(backend, blocks, observations.noise_by_function, packed)
+        residuals, gaps = observations.residuals, None
+
+        def whiten(residuals: Array) -> Array:
+            return factors.solve(analyse(modes, residuals))
+
+        if observations.missing:
+            gaps = Gaps.of(backend, modes.grid, factors.inverse(), observations)
+            for _ in range(3):  # the later rounds repair the explicit inverse's rounding errors
+                alpha = synthesise(modes, factors.solve_adjoint(whiten(residuals)))
+                residuals = gaps.fill(residuals, alpha)
+        return cls(backend, modes, factors, whiten(residuals), gaps)
 
     def is_positive_definite(self) -> Array:
         regular = is_positive_definite(self.factors.pivots)
@@ -49,8 +70,11 @@ class SpectralFactor(Factor):
     def impute(self, normals: Array) -> Array:
         """The residuals with the gaps drawn given the rest, from normal values of their shape."""
         assert self.gaps is not None
-        filled = synthesise(self.modes, self.factors.multiply(self.whitened))
-        return self.gaps.perturb(filled, normals)
+        return self.gaps.perturb(self._filled(), normals)
+
+    def _filled(self) -> Array:
+        """The residuals with the gaps at their conditional mean."""
+        return synthesise(self.modes, self.factors.multiply(self.whitened))
 
     def predict(
         self,
@@ -100,9 +124,9 @@ class SpectralFactor(Factor):
 
     def _on_all_modes(self, values: Array, beyond: Array | float = 0) -> Array:
         """Continue `values` `(modes, ...)` beyond the band."""
-        if self.observations is None:
-            return values
         every = fourier_modes(self.modes.grid)
+        if len(every) == len(self.modes):
+            return values
         inside = every.within(tuple(np.abs(self.modes.frequency).max(0)))
         full = jnp.broadcast_to(beyond, (len(every), *values.shape[1:])).astype(values.dtype)
         return full.at[np.flatnonzero(inside)].set(values)
@@ -138,12 +162,28 @@ class SpectralFactor(Factor):
             predictive = PointCovariance(cross.domain, self.backend, matrices, prior.max())
         return jnp.moveaxis(mean, -2, 0), variance, predictive, flat
 
-    def held_out(self, covariance: CovarianceOperator, groups: Array | None = None) -> HeldOut:
-        """With `groups`, gaps count as known, at their conditional mean."""
+    def _leave_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> tuple[Array | None, Moments]:
         backend, every = self.backend, fourier_modes(covariance.grid)
+        if self.gaps is not None and groups is not None:
+            blocks = covariance.blocks(every)
+
+            def without(group: Array) -> SpectralFactor:
+                return self.of(backend, every, blocks, observations.without(group))
+
+            return None, predict_by_group(covariance, groups, joint, without)
         alpha = self.factors.solve_adjoint(self.whitened)
-        if self.gaps is not None and groups is None:
-            return self.gaps.held_out(self.factors.inverse(), alpha)
+        if self.gaps is not None:
+            log_prob, errors, variance, matrices = self.gaps.leave_out(
+                self.factors.inverse(), alpha, observations, joint
+            )
+            mean = self._filled().reshape(errors.shape) - errors
+            return log_prob, from_free_nodes(covariance.grid, backend, mean, variance, matrices)
 
         def leave_out(factors: Array, columns: Array) -> Array:
             """The variances and then the residuals, along the last axis."""
@@ -156,12 +196,16 @@ class SpectralFactor(Factor):
             return jnp.concatenate([diagonals(backend.inverse(together))[..., None], residuals], -1)
 
         both = self.factors.map(leave_out, alpha)
-        variances, residuals = both[..., 0].real, both[..., 1:]
-        if self.observations is not None:
-            prior = covariance.block_diagonals(every) + self.observations.noise_variance.ravel()
-            variances = self._on_all_modes(variances, prior)
-            residuals = self._on_all_modes(residuals, analyse(every, self.observations.residuals))
-        terms = squared(residuals) / variances[..., None] + jnp.log(variances)[..., None] + LOG_2PI
+        variances, errors = both[..., 0].real, both[..., 1:]
+        noise, outputs = observations.noise_variance.ravel(), analyse(every, observations.residuals)
+        if len(self.modes) < len(every):
+            variances = self._on_all_modes(variances, covariance.block_diagonals(every) + noise)
+            errors = self._on_all_modes(errors, outputs)
+        terms = squared(errors) / variances[..., None] + jnp.log(variances)[..., None] + LOG_2PI
         log_prob = alpha.shape[-1] * every.log_jacobian - every.multiplicity @ terms.sum(-1) / 2
-        variance = jnp.moveaxis(every.pointwise_variance(variances), -1, 0)
-        return HeldOut(log_prob, synthesise(every, residuals), variance)
+        variances = jnp.maximum(variances - noise, 0) * observations.is_present
+        return log_prob, Moments(
+            synthesise(every, outputs - errors),
+            jnp.moveaxis(every.pointwise_variance(variances), -1, 0),
+            ModalCovariance(covariance.grid, backend, variances) if joint else None,
+        )

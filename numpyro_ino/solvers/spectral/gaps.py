@@ -5,6 +5,7 @@ precision Λₘₘ. The density of the rest is the complete one with the gaps at
 times (2π)^(k/2) |Λₘₘ|^(−½).
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import equinox as eqx
@@ -17,10 +18,14 @@ from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.spectral.aliases import Aliases
 from numpyro_ino.domains.spectral.modes import fourier_modes
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, squared
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal, squared
 from numpyro_ino.pytree import Pytree
-from numpyro_ino.solvers.factor import HeldOut, held_out_from_precision
+from numpyro_ino.solvers.leaving_out import whiten_blocks
 from numpyro_ino.solvers.problem import Observations
+
+# For one function, given the others: its log density; and at all m nodes its errors `(m, c)`, their
+# variance `(m,)` and their covariance `(m, m)`, or None. Gaps have errors like any other value.
+LeftOut = tuple[Array, Array, Array, Array | None]
 
 
 class Gaps(Pytree):
@@ -34,7 +39,6 @@ class Gaps(Pytree):
 
     backend: Backend = eqx.field(static=True)
     grid: Grid = eqx.field(static=True)
-    observed: Array
     index: tuple[Array, ...]
     real: Array
     factor: Array
@@ -44,14 +48,13 @@ class Gaps(Pytree):
         cls, backend: Backend, grid: Grid, precision: Array, observations: Observations
     ) -> "Gaps":
         """From the precision of each mode, `(modes, n, n)`."""
-        assert observations.observed is not None
-        modes, absent = fourier_modes(grid), ~observations.observed & grid.free
+        modes, absent = fourier_modes(grid), observations.gaps(grid)
         index = jnp.nonzero(absent, size=observations.missing)
         real = jnp.arange(len(index[0])) < absent.sum()
         rows = tuple(entry[:, None] for entry in index)
         matrix = modes.covariance_at(modes.lags(precision), rows[1:], index[1:], rows[0], index[0])
         factor = backend.cholesky(keep_only(matrix, real)[None])
-        return cls(backend, grid, observations.observed, index, real, factor)
+        return cls(backend, grid, index, real, factor)
 
     @property
     def _noise_factor(self) -> Array:
@@ -101,16 +104,29 @@ class Gaps(Pytree):
         step = self.backend.solve_adjoint(self.factor, columns[None])[0]
         return residuals.at[self.index].add(step * self._noise_factor[:, None])
 
-    def held_out(self, precision: Array, alpha: Array) -> HeldOut:
+    def leave_out(
+        self, precision: Array, alpha: Array, observations: Observations, joint: bool
+    ) -> LeftOut:
         """Leave each function out, given each mode's K⁻¹ `(modes, n, n)` and K⁻¹r `(modes, n, c)`.
 
-        Each takes a factorisation among the gaps or among its own points, whichever are fewer.
+        Each takes a factorisation among the gaps or among its own points, whichever are fewer. The
+        results are stacked, and their variances are without the noise.
         """
+        count = alpha.shape[1]
+        noise, _, kept = observations.flatten(self.grid)
         if len(self.real) < self.grid.size:
-            return self._held_out_among_gaps(precision, alpha)
-        return self._held_out_among_points(precision, alpha)
+            one = self._among_gaps(precision, alpha, joint)
+        else:
+            one = self._among_points(precision, alpha, kept.reshape(count, -1), joint)
+        log_prob, errors, variance, matrices = jax.lax.map(one, jnp.arange(count))
+        noise, present = noise.reshape(count, -1), observations.is_present[:, None]
+        if matrices is not None:
+            matrices = plus_diagonal(matrices, -noise) * present[..., None]
+        return log_prob, errors, (variance - noise) * present, matrices
 
-    def _held_out_among_gaps(self, precision: Array, alpha: Array) -> HeldOut:
+    def _among_gaps(
+        self, precision: Array, alpha: Array, joint: bool
+    ) -> Callable[[Array], LeftOut]:
         """Predict each function as if the others were complete, and then correct for their gaps.
 
         Without function f, the others' gaps m have the precision Λₘₘ − Λₘf Λff⁻¹ Λfₘ. Their mean
@@ -120,7 +136,7 @@ class Gaps(Pytree):
         measure = (grid.free / np.maximum(grid.noise_factor, 1)).ravel()
         among_gaps = self.factor[0] @ self.factor[0].T
 
-        def one(i: Array) -> HeldOut:
+        def one(i: Array) -> LeftOut:
             column, variances = precision[:, :, i], 1 / precision[:, i, i, None].real
             coefficients = variances * alpha[:, i]
             terms = squared(coefficients) / variances + jnp.log(variances) + LOG_2PI
@@ -135,32 +151,43 @@ class Gaps(Pytree):
             weights, step = others.whiten(weights), others.whiten(coupling @ residuals)
             variance = modes.pointwise_variance(variances[:, 0]).ravel() + jnp.sum(weights**2, 0)
             volume = channels * (self.log_volume() - others.log_volume())
-            kept = self.observed[i] & grid.free
-            return HeldOut(
-                log_prob + volume - jnp.sum(step**2) / 2,
-                (residuals + weights.T @ step).reshape(*grid.shape, channels) * kept[..., None],
-                variance.reshape(grid.shape) * kept,
-            )
+            log_prob += volume - jnp.sum(step**2) / 2
+            matrices = None
+            if joint:
+                matrices = self._between_points(modes.lags(variances[:, 0])) + weights.T @ weights
+            return log_prob, residuals + weights.T @ step, variance, matrices
 
-        return jax.lax.map(one, jnp.arange(alpha.shape[1]))
+        return one
 
-    def _held_out_among_points(self, precision: Array, alpha: Array) -> HeldOut:
-        grid, modes = self.grid, fourier_modes(self.grid)
+    def _among_points(
+        self, precision: Array, alpha: Array, kept: Array, joint: bool
+    ) -> Callable[[Array], LeftOut]:
+        """Predict each function's `kept` values, `(n, m)`. Its gaps follow by regression."""
+        backend, grid, modes = self.backend, self.grid, fourier_modes(self.grid)
         lags, alpha = modes.lags(precision), jnp.moveaxis(modes.synthesise(alpha), -2, 0)
-        points = np.indices(grid.shape).reshape(grid.ndim, -1)
         scale = 1 / np.maximum(grid.noise_factor, 1).reshape(-1, 1)
+        among_gaps = backend.inverse(self.factor)[0]
+        numbers = self.real * jnp.arange(1, len(self.real) + 1)
+        numbers = jnp.zeros(alpha.shape[:-1], int).at[self.index].add(numbers).reshape(kept.shape)
 
-        def one(i: Array) -> HeldOut:
-            shared = self.whiten(self.against_points(lags[..., i, None])[:, 0])
-            own = modes.covariance_at(lags[..., i, i], (*points[..., None],), (*points,))
-            return held_out_from_precision(
-                self.backend,
-                ((own - shared.T @ shared) * scale * scale.T)[None],
-                alpha[i].reshape(1, grid.size, -1) * scale,
-                (self.observed[i] & grid.free).reshape(1, -1),
+        def one(i: Array) -> LeftOut:
+            coupling = self.against_points(lags[..., i, None])[:, 0] * scale.T
+            shared = self.whiten(coupling)
+            own = self._between_points(lags[..., i, i]) * scale * scale.T - shared.T @ shared
+            log_prob, root, whitened = whiten_blocks(
+                backend, own[None], alpha[i].reshape(1, grid.size, -1) * scale, kept[i][None]
             )
+            gap, weight = numbers[i] - 1, (numbers[i] > 0)[:, None] / scale
+            rows = among_gaps[gap] * weight
+            slopes = (jnp.eye(grid.size) - rows @ coupling) * kept[i]
+            gains, rest = backend.solve(root, slopes.T[None])[0], rows[:, gap] * weight.T
+            variance = jnp.sum(gains**2, 0) + diagonals(rest)
+            matrices = gains.T @ gains + rest if joint else None
+            return log_prob[0], gains.T @ whitened[0], variance, matrices
 
-        log_prob, residuals, variance = jax.lax.map(one, jnp.arange(len(alpha)))
-        return HeldOut(
-            log_prob[:, 0], residuals.reshape(alpha.shape), variance.reshape(alpha.shape[:-1])
-        )
+        return one
+
+    def _between_points(self, lags: Array) -> Array:
+        """`(m, m)`, from `lags` `torus.shape`."""
+        points = np.indices(self.grid.shape).reshape(self.grid.ndim, -1)
+        return fourier_modes(self.grid).covariance_at(lags, (*points[..., None],), (*points,))

@@ -16,14 +16,12 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.spectral.modes import FourierModes, fourier_modes
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.block_factors import BlockFactors
 from numpyro_ino.linalg.matrices import log_density_from_factors, plus_diagonal
 from numpyro_ino.memory import kept_bytes, require_memory
 from numpyro_ino.solvers.base import ENTRY_WORK, Cost, Solver
 from numpyro_ino.solvers.predictive import varies_in_space
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 from numpyro_ino.solvers.spectral.factor import SpectralFactor, analyse, synthesise
-from numpyro_ino.solvers.spectral.gaps import Gaps
 from numpyro_ino.solvers.spectral.sharding import sharded_log_density
 
 
@@ -34,7 +32,7 @@ class Spectral(Solver):
     Attributes:
         band: The highest frequency at which the outputs are read: one, or one per axis. `log_prob`
             is the exact density of the frequencies up to it, and beyond it predictions keep to
-            the prior. Time and memory fall in proportion.
+            the prior. Time and memory fall in proportion, and the solver is not `exact`.
         mesh: Devices, of one machine or several, that share `log_prob` and its derivatives.
             Drawing and conditioning stay on one device.
 
@@ -44,7 +42,6 @@ class Spectral(Solver):
     """
 
     name: ClassVar[str] = "spectral"
-    takes_padding: ClassVar[bool] = True
     band: int | Sequence[int] | None = None
     mesh: Mesh | None = field(default=None, kw_only=True)
 
@@ -61,6 +58,11 @@ class Spectral(Solver):
                     f"band must be at least 1, not {self.band}. Use None for no limit."
                 )
             object.__setattr__(self, "band", band)
+
+    @property
+    def exact(self) -> bool:
+        """False with a `band`. `choose_solver` drops one that holds every frequency."""
+        return self.band is None
 
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure
@@ -119,10 +121,17 @@ class Spectral(Solver):
         )
 
     def describe(self, covariance: CovarianceOperator) -> str:
-        if self.band is None:
-            return super().describe(covariance)
+        if self.band is None or self.reads_all(covariance.grid):
+            return "The spectral solver is exact."
         band = " × ".join(map(str, np.ravel(self.band)))
-        return f"The spectral solver is exact up to frequency {band}, and reads no higher."
+        return (
+            f"The spectral solver is approximate: it reads the outputs up to frequency {band}, and "
+            "beyond that predictions keep to the prior."
+        )
+
+    def reads_all(self, grid: Grid) -> bool:
+        """Whether the band holds every frequency of `grid`."""
+        return len(self.modes(grid)) == len(fourier_modes(grid))
 
     def modes(self, grid: Grid) -> FourierModes:
         """Those that it reads."""
@@ -168,25 +177,10 @@ class Spectral(Solver):
     def factorise(
         self, covariance: CovarianceOperator, observations: Observations
     ) -> SpectralFactor:
-        backend, modes = self.backend, self.modes(covariance.grid)
-        noise = observations.noise_by_function
-        packed = self._packs(covariance, observations.missing)
-        factors = BlockFactors.of(backend, covariance.blocks(modes), noise, packed)
-
-        def whiten(residuals: Array) -> Array:
-            return factors.solve(analyse(modes, residuals))
-
-        if not observations.missing:
-            source = None if self.band is None else observations
-            return SpectralFactor(
-                backend, modes, factors, whiten(observations.residuals), None, source
-            )
-        gaps = Gaps.of(backend, covariance.grid, factors.inverse(), observations)
-        residuals = observations.residuals
-        for _ in range(3):  # the later rounds repair the rounding errors of the explicit inverse
-            alpha = synthesise(modes, factors.solve_adjoint(whiten(residuals)))
-            residuals = gaps.fill(residuals, alpha)
-        return SpectralFactor(backend, modes, factors, whiten(residuals), gaps, None)
+        modes, packed = self.modes(covariance.grid), self._packs(covariance, observations.missing)
+        return SpectralFactor.of(
+            self.backend, modes, covariance.blocks(modes), observations, packed
+        )
 
     def _whole_bytes(self, covariance: CovarianceOperator) -> int:
         modes = self.modes(covariance.grid)

@@ -1,0 +1,1 @@
+"""Conditioned operators, and the wrappers that compose them. `base.py` has the interface."""

@@ -1,0 +1,165 @@
+"""The leaf of every predictor: one process, conditioned at each draw of its hyperparameters."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from numpyro_ino.checks import as_channels, split_channels
+from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.query import as_layers_read
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.predictors.base import Predictor, Request, Training
+from numpyro_ino.predictors.component import Component
+from numpyro_ino.predictors.padding import with_spare_room
+from numpyro_ino.predictors.thinning import evenly
+from numpyro_ino.solvers import Solver, choose_solver
+from numpyro_ino.solvers.kronecker.solver import Kronecker
+
+_CACHES = "_factorised", "_padded", "_refined"
+
+
+class ConditionedDraws(Predictor):
+    """It factorises when it is first asked, and keeps the factors until `forget_factors`.
+
+    Attributes:
+        used: The draws over which predictions mix; None if `ensemble` has just those, factorised.
+        samples: The sites at all the draws, `(draws, ...)`; None if they are the posterior's own.
+        infers_noise: Whether the noise depends on the hyperparameters, and so may be recalibrated.
+        growing: Whether it has been updated. It then keeps spare room for further runs.
+    """
+
+    ensemble: Ensemble
+    used: np.ndarray | None
+    samples: dict[str, np.ndarray] | None = None
+    infers_noise: bool = eqx.field(static=True, default=True)
+    growing: bool = eqx.field(static=True, default=False)
+
+    def components(self, request: Request) -> list[Component]:
+        process, domain = self.ensemble.processes, request.domain
+        inputs, on = as_layers_read(request.functions, request.scalars, request.on, domain, process)
+        factorise = partial(self._factorised_for, domain if request.rows is None else None)
+        return [Component(factorise, inputs, on, domain, process.domain)]
+
+    @property
+    def training(self) -> Training:
+        process, outputs = self.ensemble.processes, np.asarray(self.ensemble.outputs[0])
+        return Training(
+            *split_channels(np.asarray(process.inputs[0]), process.parameters),
+            outputs,
+            self.ensemble.observed,
+            process.source.read_on(process.domain),
+            process.domain,
+        )
+
+    def given(self, training: Training) -> "ConditionedDraws":
+        old, own = self.ensemble.processes, self.ensemble.abstract_process
+        inputs = as_channels(training.functions, training.scalars, training.on)[None]
+        outputs = np.nan_to_num(training.outputs, posinf=0, neginf=0)[None]
+        count, added = own.covariance.count, len(training.outputs) - own.covariance.count
+        if len(self.ensemble.outputs) > 1:  # latent outputs, which differ between draws
+            outputs = _joined(self.ensemble.outputs, outputs[:, count:], count, added)
+        present: Any = None if training.present is None else training.present[None]
+        processes = replace(old, inputs=inputs, present=present)
+        if not added:
+            return replace(self, ensemble=Ensemble(processes, outputs))
+
+        noise = training.noise
+        if noise is not None and self.samples is not None:  # it was given for other draws
+            noise = noise.mean(0, keepdims=True)
+        if noise is not None and own.noise.shape[0] == 1 and np.all(old.noise == noise):
+            noise = None  # so that all functions still share it
+        loc, noise = (
+            _joined(*x, count, added) for x in ((old.loc, training.loc), (old.noise, noise))
+        )
+        ensemble = Ensemble(replace(processes, loc=loc, noise=noise), outputs)
+        ensemble = _with_suitable_solver(ensemble.observing(training.observed))
+        return replace(self, ensemble=ensemble, growing=True)
+
+    def with_leaves(self, change: Callable[[Any], Any], earlier: bool = False) -> Any:
+        return change(self)
+
+    def at(self, draws: np.ndarray) -> "ConditionedDraws":
+        """With only these draws, which all predict. They count round again past the last."""
+        count = max([len(self.ensemble), *map(len, (self.samples or {}).values())])
+        draws = draws % count if count > 1 or self.samples is None else np.zeros(1, int)
+        samples = self.samples and {name: x[draws] for name, x in self.samples.items()}
+        ensemble = self.ensemble.select(draws)
+        return replace(self, ensemble=ensemble, used=np.arange(len(draws)), samples=samples)
+
+    def with_samples(self, samples: dict[str, np.ndarray]) -> "ConditionedDraws":
+        """The same leaf with these `samples`, and with any factors that it has."""
+        leaf = replace(self, samples=samples)
+        vars(leaf).update({k: x for k, x in vars(self).items() if k in _CACHES})
+        return leaf
+
+    def solved_by(self, solver: Solver) -> "ConditionedDraws":
+        """The same draws, conditioned by another solver."""
+        processes = replace(self.ensemble.processes, solver=solver)
+        return replace(self, ensemble=Ensemble(processes, self.ensemble.outputs))
+
+    def ready(self, most: int | None = None) -> "ConditionedDraws":
+        """With only the draws that predict, or `most` of them, and their factors as its leaves."""
+        ensemble = self._factorised
+        if most is not None and most < len(ensemble):
+            ensemble = ensemble.select(evenly(len(ensemble), most))
+        return ConditionedDraws(ensemble, None, None, self.infers_noise)
+
+    def forget_factors(self) -> None:
+        """Free the memory that they take. They are computed again if they are needed."""
+        for name in _CACHES:
+            vars(self).pop(name, None)
+
+    @cached_property
+    def _factorised(self) -> Ensemble:
+        return self._with_factors(self.ensemble)
+
+    @cached_property
+    def _padded(self) -> Ensemble:
+        return self._with_factors(with_spare_room(self.ensemble))
+
+    def _factorised_for(self, domain: Domain | None) -> Ensemble:
+        """For new runs on `domain`. A finer grid needs its own factors, and the latest are kept."""
+        if domain is None:
+            return self._factorised
+        process = self.ensemble.processes
+        refinement = process.solver.refinement(process.domain, domain)
+        if max(refinement, default=1) == 1:
+            return self._padded if self.growing else self._factorised
+        kept = vars(self).get("_refined")
+        if kept is None or kept.processes.refinement != refinement:
+            ensemble = with_spare_room(self.ensemble) if self.growing else self.ensemble
+            kept = vars(self)["_refined"] = self._with_factors(ensemble.refined(refinement))
+        return kept
+
+    def _with_factors(self, ensemble: Ensemble) -> Ensemble:
+        """The factors are concrete, even if they are first needed under `jit`."""
+        if self.used is None and ensemble.factors is not None:
+            return ensemble
+        if isinstance(ensemble.outputs, jax.core.Tracer):  # they were too large to keep
+            return ensemble
+        with jax.core.eval_context():
+            return (ensemble if self.used is None else ensemble.select(self.used)).with_factors()
+
+
+def _joined(before: Any, new: Any, count: int, added: int) -> Any:
+    """Two arrays `(draws, functions, ...)`, which broadcast; or the first, if the other is None."""
+    if new is None:
+        return before
+    draws = max(len(before), len(new))
+    rest = np.maximum(before.shape[2:], new.shape[2:])
+    parts = (before, count), (new, added)
+    return np.concatenate([np.broadcast_to(x, (draws, n, *rest)) for x, n in parts], 1)
+
+
+def _with_suitable_solver(ensemble: Ensemble) -> Ensemble:
+    """Noise that now differs between functions rules the Kronecker solver out."""
+    process = ensemble.abstract_process
+    job, solver = (process.covariance, process.noise_structure), process.solver
+    outgrown = isinstance(solver, Kronecker) and solver.obstacle(*job)
+    solver = choose_solver("auto" if outgrown else solver, *job)
+    return replace(ensemble, processes=replace(ensemble.processes, solver=solver))

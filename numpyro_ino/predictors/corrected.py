@@ -1,0 +1,139 @@
+"""A predictor that reads an earlier one's prediction, and corrects it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from numpyro_ino.distributions.mixture import Mixture
+from numpyro_ino.distributions.query import Query
+from numpyro_ino.distributions.transforms import Affine
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.precision import array_module, to_numpy
+from numpyro_ino.predictors.base import Predictor, Request, Training, Wrapper
+from numpyro_ino.predictors.component import Component
+from numpyro_ino.predictors.cross_validation import left_out
+from numpyro_ino.predictors.networks import Networks
+from numpyro_ino.predictors.transformed import on_nodes
+from numpyro_ino.preprocessing.folds import Folds
+
+
+class Earlier(NamedTuple):
+    """An earlier stage's `mean` for some runs; and its `spread`, one number for each."""
+
+    mean: Any
+    spread: Any
+
+
+class Corrected(Wrapper):
+    """The outputs are the `first` stage's mean, plus a share of what the inner predictor gives.
+
+    The inner one reads the input functions and that mean. It learns from held-out means, which err
+    as those for new inputs do. Where the first stage is surer than it typically was on those, as at
+    a training input, there is less to correct, and the share falls in proportion.
+
+    Attributes:
+        typical: The median `Earlier.spread` of held-out runs; None if the share is always 1.
+        shares: Those of the training runs, `(n, 1, ...)`.
+        domain: That of the inputs and the outputs.
+    """
+
+    first: Predictor | Networks
+    typical: Any
+    shares: Any
+    domain: Domain = eqx.field(static=True)
+
+    def components(self, request: Request) -> list[Component]:
+        domain, functions = self.domain, on_nodes(request, self.domain)
+        request = Request(functions, request.scalars, domain, domain, request.rows)
+        if request.rows is None:
+            mean, spread = predicted(self.first, request)
+            shares = share(spread, self.typical, domain.ndim)
+        else:
+            mean, shares = self._training_means[request.rows], self.shares[request.rows]
+        both = array_module(functions, mean).concatenate([functions, mean], -1)
+        parts = self.inner.components(replace(request, functions=both))
+        return [part.rescaled(Affine(mean, shares), domain) for part in parts]
+
+    @property
+    def training(self) -> Training:
+        own, means = self.inner.training, self._training_means
+        functions = own.functions[..., : -means.shape[-1]]
+        outputs, observed = (
+            means + self.shares * own.outputs,
+            own.observed & self.domain.free[..., None],
+        )
+        return Training(functions, own.scalars, outputs, observed, self.domain, self.domain)
+
+    def given(self, training: Training) -> Self:
+        first = self.first
+        if isinstance(first, Networks):  # which cannot forget a run, but have seen no new one
+            new = np.arange(len(self.shares), len(training.outputs))
+            means = [first(training.request(new))] if new.size else []
+            earlier = Earlier(np.concatenate([self._training_means, *means]), None)
+        else:
+            earlier = held_out(first := first.given(training), training)
+        shares = share(earlier.spread, self.typical, training.domain.ndim)
+        shares = np.broadcast_to(shares, (len(training.outputs), *shares.shape[1:]))
+        left = replace(
+            training,
+            functions=np.concatenate([training.functions, earlier.mean], -1),
+            outputs=(training.outputs - earlier.mean) / shares,
+        )
+        return replace(self, inner=self.inner.given(left), first=first, shares=shares)
+
+    def with_leaves(self, change: Callable[[Any], Any], earlier: bool = False) -> Self:
+        changed = replace(self, inner=self.inner.with_leaves(change, earlier))
+        if not earlier or isinstance(self.first, Networks):
+            return changed
+        return replace(changed, first=self.first.with_leaves(change, earlier))
+
+    def must_refit(self, folds: Folds) -> bool:
+        """The first stage's held-out means have seen the other runs, and would give them away."""
+        return not isinstance(self.first, Networks) or self.inner.must_refit(folds)
+
+    @property
+    def _training_means(self) -> np.ndarray:
+        own = self.inner.training
+        return own.functions[..., -own.outputs.shape[-1] :]
+
+
+def predicted(first: Predictor | Networks, request: Request) -> Earlier:
+    """What an earlier stage gives for new runs."""
+    if isinstance(first, Networks):
+        return Earlier(first(request), None)
+    return _summary(part.on_nodes(request.rows) for part in first.components(request))
+
+
+def held_out(first: Predictor, training: Training) -> Earlier:
+    """What it gives for each training run without that run's group, or any that is not present."""
+    earlier = _summary(left_out(first, training))
+    if training.present is None:
+        return earlier
+    hidden = np.flatnonzero(~training.present)
+
+    def placed(whole: np.ndarray, part: np.ndarray) -> np.ndarray:
+        whole = np.array(whole)
+        whole[hidden] = part
+        return whole
+
+    return jax.tree.map(placed, earlier, predicted(first, training.request(hidden)))
+
+
+def share(spread: Any, typical: Any, ndim: int) -> Any:
+    """That of the correction which runs of this `spread` get, `(count, 1, ...)`."""
+    shape = (-1, *[1] * (ndim + 1))
+    if typical is None:
+        return np.ones(1).reshape(shape)
+    return array_module(spread, typical).minimum(spread / typical, 1).reshape(shape)
+
+
+def _summary(queries: Iterable[Query]) -> Earlier:
+    parts = to_numpy([moments[:2] for moments in Mixture.of(queries).moments()])
+    mean, variance = (array_module(x).concatenate(x) for x in zip(*parts, strict=True))
+    # A geometric mean over the channels has no units of its own.
+    xp, by_channel = array_module(variance), variance.reshape(len(mean), -1, mean.shape[-1]).mean(1)
+    return Earlier(mean, xp.exp(xp.log(xp.maximum(by_channel, 1e-300)).mean(1) / 2))

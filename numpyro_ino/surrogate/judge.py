@@ -1,0 +1,76 @@
+"""The one score of held-out errors, and the one test between two of them."""
+
+from typing import Any
+
+import numpy as np
+from scipy.stats import rankdata
+
+from numpyro_ino.posterior.posterior import Posterior
+from numpyro_ino.preprocessing.training_data import TrainingData
+
+
+def held_out_errors(posterior: Posterior, data: TrainingData) -> np.ndarray:
+    """Those of `cross_validate`, shaped as `data.values`, with NaN where nothing counts."""
+    mean = data.layout.names.outputs.to_grid(np.asarray(posterior.cross_validate().mean))
+    errors = data.values - mean.reshape(data.values.shape)
+    return np.where(
+        data.counted, np.nan_to_num(errors, nan=np.inf, posinf=np.inf, neginf=np.inf), np.nan
+    )
+
+
+def errors_of_the_mean(data: TrainingData) -> np.ndarray:
+    """Those of predicting each function by the mean of the ones that are not held out with it."""
+    labels, means = data.folds.labels, np.zeros_like(data.values)
+    if data.folds.order is None:
+        sums, sizes = np.zeros_like(data.values), np.bincount(labels)[labels]
+        np.add.at(sums, labels, data.values)
+        means = ((sums.sum(0) - sums[labels]).T / (len(data) - sizes)).T
+    else:
+        for present, rows in data.folds.splits():
+            means[rows] = data.values[present].mean(0)
+    return np.where(data.counted, data.values - means, np.nan)
+
+
+def by_function(errors: np.ndarray, data: TrainingData) -> np.ndarray:
+    """Each function's root mean square error, over the outputs' spread."""
+    seen = data.observed.any((0, -1)) & data.grid.free
+    variance = data.values.var(0)[seen].mean(0)[data.varying]
+    with np.errstate(over="ignore"):
+        squares = (errors[..., data.varying] ** 2 / variance).reshape(len(errors), -1)
+        return np.sqrt(np.nansum(squares, 1) / np.maximum(np.sum(~np.isnan(squares), 1), 1))
+
+
+def score(errors: np.ndarray, data: TrainingData) -> float:
+    """The mean of `by_function`; infinite if the predictions failed."""
+    return float(by_function(errors, data).mean())
+
+
+def clearly_below(first: np.ndarray, second: np.ndarray, by: float, groups: Any = None) -> bool:
+    """Whether errors `by_function` are lower than the `second` ones, `by` so many standard errors.
+
+    It is a paired t-test on the signed ranks of the differences. On the differences themselves, one
+    hard function would raise the standard error as fast as the mean, and hide a gain on the rest.
+    """
+    gains = _differences(second, first, groups)
+    ranks = np.sign(gains) * rankdata(np.abs(gains))
+    return bool(first.mean() < second.mean() and ranks.mean() > by * _standard_error(ranks))
+
+
+def standard_error(first: np.ndarray, second: np.ndarray, groups: Any = None) -> float:
+    """That of the difference between the means of two sets of errors `by_function`."""
+    return _standard_error(_differences(first, second, groups))
+
+
+def _differences(first: np.ndarray, second: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """Their mean in each of the `groups`, which are independent."""
+    differences = np.minimum(first, 1e100) - np.minimum(second, 1e100)
+    return differences if groups is None else np.bincount(groups, differences) / np.bincount(groups)
+
+
+def _standard_error(values: np.ndarray) -> float:
+    return float(values.std() / np.sqrt(max(len(values) - 1, 1)))
+
+
+def correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """That of two sets of held-out errors, about zero."""
+    return float(np.nansum(first * second) / np.sqrt(np.nansum(first**2) * np.nansum(second**2)))

@@ -1,0 +1,155 @@
+"""What `fit` chooses, and how it builds that from the public parts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from numpyro_ino.domains.symmetry import Symmetry
+from numpyro_ino.inference.progress import Progress
+from numpyro_ino.inference.shortcuts import SAMPLING_WORK
+from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, average
+from numpyro_ino.posterior.infer import ConvergenceError, infer
+from numpyro_ino.posterior.posterior import Posterior
+from numpyro_ino.preprocessing.folds import FOLDS
+from numpyro_ino.preprocessing.scaling import PER_POINT
+from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.priors.models import Prior
+from numpyro_ino.solvers import Inducing, Solver
+from numpyro_ino.surrogate.budget import Budget, planned
+from numpyro_ino.surrogate.presentation import in_user_units
+from numpyro_ino.surrogate.rules import RULES
+from numpyro_ino.surrogate.training import NetworkStage
+from numpyro_ino.surrogate.tuning import tuned_layer
+
+# Arguments of `infer`: for an operator that is not the lead, and for comparing proposals.
+_AT_THE_MODE: dict[str, Any] = {"method": "map", "budget": SAMPLING_WORK}
+_ROUGHLY = _AT_THE_MODE | {"rough": True}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One operator: its prior, and whether its hidden layer is `tuned` on held-out error."""
+
+    prior: Prior
+    tuned: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.prior.__name__
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A whole surrogate: exp(stages(average(first))), with the symmetries throughout.
+
+    Attributes:
+        first: The operators to average; or none, for trained finite operators.
+        stages: The operators that each correct all before them.
+        screening: Whether the inducing solver is judged with fewer points than it predicts with.
+    """
+
+    first: tuple[Choice, ...]
+    stages: tuple[Choice, ...] = ()
+    logarithm: bool = False
+    symmetries: tuple[Symmetry, ...] = ()
+    screening: bool = True
+
+    @property
+    def lead(self) -> Choice:
+        """The operator whose hyperparameters are sampled. All others stay at their modes."""
+        return self.stages[-1] if self.stages else self.first[0]
+
+
+@dataclass
+class Builder:
+    """Builds recipes on one data set. It keeps what it has inferred, for later recipes.
+
+    Attributes:
+        failure: Why the last NUTS did not converge, if it did not.
+    """
+
+    data: TrainingData
+    solver: str | Solver
+    seed: int
+    progress: Progress
+    failure: str | None = None
+    _rough: dict[Recipe, Posterior] = field(default_factory=dict)
+    _modes: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
+    _layers: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
+    _networks: dict[Recipe, Stage] = field(default_factory=dict)
+
+    def build(
+        self, recipe: Recipe, budget: Budget, sampling: Mapping[str, Any] | None = None
+    ) -> Posterior:
+        """The uncalibrated surrogate: near its modes, or else with the lead drawn by `sampling`.
+
+        Args:
+            sampling: Arguments of `infer`.
+        """
+        data = self.data.with_symmetries(recipe.symmetries)
+        logarithm = Logarithm(data) if recipe.logarithm else None
+        data = logarithm.data if logarithm else data
+
+        def operator(part: Recipe, data: TrainingData, leads: bool) -> Posterior:
+            if sampling is None:
+                return self._rough_operator(part, data, budget)
+            return self._operator(part, data, budget, **(sampling if leads else _AT_THE_MODE))
+
+        members = [
+            operator(
+                replace(recipe, first=(choice,), stages=()), data, not (index or recipe.stages)
+            )
+            for index, choice in enumerate(recipe.first)
+        ]
+        posterior = average(*members) if members else None
+        for count in range(1, len(recipe.stages) + 1):
+            stage = Stage(data, posterior) if posterior else self._after_networks(recipe, data)
+            part = replace(recipe, stages=recipe.stages[:count])
+            posterior = stage.restore(operator(part, stage.data, count == len(recipe.stages)))
+        assert posterior is not None
+        return logarithm.restore(posterior) if logarithm else posterior
+
+    def _rough_operator(self, part: Recipe, data: TrainingData, budget: Budget) -> Posterior:
+        """The lead of `part`, near its mode. Each is inferred once."""
+        if (key := replace(part, screening=True)) not in self._rough:
+            self._rough[key] = self._operator(part, data, budget, **_ROUGHLY)
+        posterior = self._rough[key]
+        if part.screening and isinstance(solver := posterior.solver, Inducing):
+            fewer = replace(solver, count=min(solver.count, RULES.screening_points))
+            predictor = posterior.predictor.with_leaves(lambda leaf: leaf.solved_by(fewer))
+            posterior = replace(posterior, predictor=predictor)
+        budget.spend(2 * posterior.cost * (FOLDS * 2 if part.stages else 1))
+        return posterior
+
+    def _operator(
+        self, part: Recipe, data: TrainingData, funds: Budget, /, **options: Any
+    ) -> Posterior:
+        """The lead of `part`: its prior on the standardised `data`, inferred with `options`."""
+        choice, place = part.lead, (part.lead.prior, len(part.stages))
+        units = Standardisation(data, choice.name if choice.name in PER_POINT else "stationary")
+        corrects = bool(part.first and part.stages)
+        if choice.tuned and place not in self._layers:
+            model, _ = planned(choice.prior, units.data, None, self.solver, funds, corrects)
+            self._layers[place] = tuned_layer(model, units.data, self.seed, funds, self.progress)
+        fixed = self._layers[place] if choice.tuned else None
+        model, settings = planned(choice.prior, units.data, fixed, self.solver, funds, corrects)
+        settings["init_params"] = self._modes.get(place) or None
+        settings["progress"] = self.progress.shown and "num_samples" in options
+        try:
+            posterior = infer(model, calibrate=False, seed=self.seed, **settings | options)
+        except ConvergenceError as error:
+            posterior, self.failure = error.posterior, str(error)
+        if len(posterior) == 1 and choice.name in PER_POINT:  # whose latent sites are unconstrained
+            found = {name: x[0] for name, x in posterior.samples.items()}
+            self._modes[place] = self._modes.get(place, {}) | found
+        return replace(
+            in_user_units(units.restore(posterior), units, choice.name in PER_POINT),
+            prior=choice.name,
+        )
+
+    def _after_networks(self, recipe: Recipe, data: TrainingData) -> Stage:
+        if (key := replace(recipe, stages=(), screening=True)) not in self._networks:
+            self._networks[key] = NetworkStage(data, self.seed, self.progress)
+        return self._networks[key]

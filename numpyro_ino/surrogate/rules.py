@@ -1,0 +1,57 @@
+"""Every number by which `fit` decides, with its reason.
+
+Work is a count of floating-point operations, of which two cores do about 2e10 a second. On an
+accelerator it is divided by `device.relative_speed`. Sizes follow from such counts, never from the
+clock, so that a seed fixes the result. Errors are held-out ones, over the outputs' spread.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rules:
+    # The budget for all proposals. One is tried if what is left covers its search, which takes as
+    # long as so many densities, and conditioning on all the data.
+    budget: float = 2.5e13
+    search_densities: int = 450
+    # The work of one density at the last mode. A few functions tell a prior on the dense solver
+    # little, so that gets more.
+    mode_work: float = 8e9
+    dense_mode_work: float = 8e11
+    # The search for a mode starts from up to so many points: fewer, if its density is slow.
+    most_starts: int = 4
+    # Proposals on the inducing solver are judged with so many points.
+    screening_points: int = 800
+    # Spectral factors keep every frequency, unless they would take more bytes than this.
+    largest_factor: float = 3.2e9
+
+    # The one test: two errors differ if a paired test puts them so many standard errors apart. It
+    # asks for no least share, as noise can hide a large gain in a small one.
+    standard_errors: float = 2.0
+
+    # Below these errors, a residual, an average or a stage has nothing to explain; and a slow prior
+    # has little to win over the noise's floor.
+    explained: float = 0.05
+    solved: float = 3e-4
+    # A slow proposal is made only if its quick relative erred at most so many times the best.
+    reach: float = 2.0
+    # A prior is averaged in only if it erred at most so many times the best. One that is poorer can
+    # seem to cancel the best one's errors on a few functions, but on new ones it adds its own.
+    close: float = 1.1
+    most_averaged: int = 3
+    # Priors whose errors correlate more than this are one and the same for an average.
+    same: float = 0.995
+    # Tuning, and a further stage, gain less than this factor. So the first is tried only within it
+    # of the best, and the second only after a stage that gained as much.
+    modest_gain: float = 1.25
+    # A logarithm with a smaller standard deviation than this is nearly linear in the outputs.
+    least_log_spread: float = 0.1
+
+    # Fewer runs than these cannot tell a symmetry from luck, teach a stage, or tune ten numbers.
+    fewest_for_symmetry: int = 10
+    fewest_for_stages: int = 30
+    fewest_for_tuning: int = 50
+    most_stages: int = 3
+
+
+RULES = Rules()
