@@ -63,6 +63,7 @@ nav:
       - symmetry.md
       - measured.md
       - models.md
+      - parts.md
       - checks.md
       - kernels.md
       - tangent.md

@@ -13,16 +13,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from common import command_line, report
-from numpyro.distributions import biject_to
 from scipy import special, stats
 
 import numpyro_ino as ino
-from numpyro_ino.inference.adaptation import TARGET_ACCEPT_PROB, tune
-from numpyro_ino.inference.chains import DEEPEST_TREE, state_at, transition
-from numpyro_ino.inference.nuts import centre_of_mass
-from numpyro_ino.inference.potential import Potential, Programs
 
-SETS, DRAWS, THINNING, BINS, LEVEL = 200, 49, 4, 10, 0.01
+SETS, DRAWS, BINS, LEVEL = 200, 49, 10, 0.01
 FUNCTIONS, GRID = 10, ino.Grid(12, length=1.0)
 PRIORS = {
     "lengthscale": dist.LogNormal(-1.8, 0.5),
@@ -48,37 +43,22 @@ def model(solver, weight, f, u=None):
         numpyro.sample("u", operator, obs=u)
 
 
-def posterior_draws(potential, rng):
-    """Thinned positions, and the number of divergences.
-
-    These are the steps of `warm_nuts`, with the data as arguments so that they compile once.
-    """
-    mode, _ = centre_of_mass(potential, starts=4)
-    tuning = tune(potential, mode, rng, TARGET_ACCEPT_PROB)
-    state, positions, divergences = state_at(potential, tuning.positions[-1]), [], 0
-    for _ in range(THINNING * DRAWS):
-        random = rng.normal(size=potential.size), tuning.step_size, rng.integers(2**31)
-        state, statistics = potential.run(transition, state, *random, tuning.metric, DEEPEST_TREE)
-        positions.append(state.position)
-        divergences += int(statistics["diverging"])
-    return np.array(positions[THINNING - 1 :: THINNING]), divergences
-
-
 def ranks_of_the_truth(solver, weight, sets):
-    """Each hyperparameter's ranks, from 0 to `DRAWS`; and the number of divergences."""
-    rng, programs, own = np.random.default_rng(0), Programs(), partial(model, solver)
+    """Each hyperparameter's ranks, from 0 to `DRAWS`; and the numbers of divergences and draws."""
+    rng, own = np.random.default_rng(0), partial(model, solver)
     simulate = jax.jit(numpyro.infer.Predictive(partial(own, 1.0), num_samples=1))
-    ranks, divergences = {name: [] for name in PRIORS}, 0
+    ranks, divergences, total = {name: [] for name in PRIORS}, 0, 0
     for seed in range(sets):
         f = rng.normal(size=(FUNCTIONS, *GRID.shape))
         truth = {name: x[0] for name, x in simulate(jax.random.key(seed), f).items()}
-        bound = jax.tree_util.Partial(own, weight, f, truth["u"])
-        potential = Potential.of(bound, seed, programs)
-        positions, divergent = posterior_draws(potential, rng)
-        divergences += divergent
-        for (name, _), draws in zip(potential.latents.shapes, positions.T, strict=True):
-            ranks[name].append(np.sum(draws < biject_to(PRIORS[name].support).inv(truth[name])))
-    return {name: np.array(x) for name, x in ranks.items()}, divergences
+        # With its data as leaves, the model compiles once for all the data sets.
+        bound = jax.tree_util.Partial(own, np.array(weight), f, truth["u"])
+        posterior = ino.infer(bound, calibrate=False, progress=False, seed=seed)
+        divergences += int(posterior.idata.sample_stats["diverging"].sum())
+        total += len(posterior)
+        for name, draws in posterior.thin(DRAWS).samples.items():
+            ranks[name].append(np.sum(draws < truth[name]))
+    return {name: np.array(x) for name, x in ranks.items()}, divergences, total
 
 
 def p_value(ranks):
@@ -113,11 +93,11 @@ def main():
     sets, results = 5 if arguments.quick else SETS, {}
     for solver in arguments.cases:
         for case, weight in {solver: 1.0, f"{solver}_counted_twice": 2.0}.items():
-            ranks, divergences = ranks_of_the_truth(solver, weight, sets)
+            ranks, divergences, draws = ranks_of_the_truth(solver, weight, sets)
             p = {f"p_{name}": p_value(x) for name, x in ranks.items()}
             rejected = min(p.values()) < LEVEL / len(p)
             numbers = {"sets": sets, **p, "rejected": rejected, "divergences": divergences}
-            report(arguments, "calibration", case, numbers)
+            report(arguments, "calibration", case, numbers | {"draws": draws})
             results.setdefault(solver, []).append(ranks)
     plot(results, arguments.out / "calibration.png")
 

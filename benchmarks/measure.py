@@ -3,6 +3,7 @@
 It runs on any commit of the package, so it may use only public names.
 """
 
+import inspect
 import json
 import signal
 import sys
@@ -114,6 +115,8 @@ def measure_fit(row, problem, options, stopwatch):
     domain, posteriors, parts, averages = problem.domain, [], [], []
     options = options | {"grid": domain, "input_grid": problem.input_grid, "progress": False}
     for train, test in problem.splits:
+        if problem.order is not None and "order" in inspect.signature(ino.fit).parameters:
+            options["order"] = problem.order[train]
         with stopwatch.running():
             posterior = ino.fit(outputs=problem.observed[train], **problem.given(train), **options)
             prediction = posterior.predict(**problem.given(test))

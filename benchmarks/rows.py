@@ -23,6 +23,7 @@ class Problem:
     Attributes:
         splits: The indices of the training and the test runs, for each fit.
         noisy: The outputs as a method sees them, if not exactly. Bands are scored against these.
+        order: Each run's time, if they form a record that `fit` cannot find for itself.
         finer: The test inputs and outputs on a finer grid, and that grid.
     """
 
@@ -33,6 +34,7 @@ class Problem:
     parameters: np.ndarray | None = None
     input_grid: ino.Grid | None = None
     noisy: np.ndarray | None = None
+    order: np.ndarray | None = None
     finer: tuple[np.ndarray, np.ndarray, ino.Grid] | None = None
 
     @property
@@ -177,7 +179,8 @@ def open_axis(coordinates):
 
 
 def curves_to_curves(data):
-    return Problem(data["x"], data["y"], open_axis(data["coordinates"]), source_split(data))
+    axis, order = open_axis(data["coordinates"]), data.get("order")
+    return Problem(data["x"], data["y"], axis, source_split(data), order=order)
 
 
 def curves_to_scalars(data, train=100):

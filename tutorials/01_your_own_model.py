@@ -57,14 +57,11 @@ plt.show()
 # %% [markdown]
 # ## NUTS
 #
-# With thousands of observed values the posterior is narrow and correlated. `warm_nuts` finds its
-# mode and uses the curvature there as the mass matrix, so 50 steps of warm-up are enough.
+# With thousands of observed values the posterior is narrow and correlated. `infer` finds its mode,
+# tunes NUTS there, and runs until the chains have converged.
 
 # %%
-options = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
-mcmc = MCMC(ino.warm_nuts(model, f, u), num_warmup=50, num_samples=20 if QUICK else 300, **options)
-mcmc.run(jax.random.key(0), f, u)
-posterior = ino.Posterior.from_mcmc(mcmc, f, u)
+posterior = ino.infer(model, f, u, num_samples=50 if QUICK else 300, progress=False)
 print("divergences:", int(posterior.idata.sample_stats["diverging"].sum()))
 az.summary(posterior.idata, round_to=4)
 
@@ -80,10 +77,11 @@ plt.show()
 # ## Predictions
 #
 # A prediction mixes over the draws. Here is the test function with the largest error, and how
-# often the bands hold the truth. They are too narrow, although the sampler did its job: the empty
-# high frequencies of noise-free outputs have pushed ν up and the noise down to its floor. Good
-# diagnostics say that the posterior was sampled, not that the model is right. `fit` leaves those
-# frequencies out of the likelihood, and calibrates the bands.
+# often the bands hold the truth. The model's own are too narrow, although the sampler did its job:
+# the empty high frequencies of noise-free outputs have pushed ν up and the noise down to its floor.
+# Good diagnostics say that the posterior was sampled, not that the model is right. So by default
+# the bands are calibrated, on the errors with which each training function is predicted from the
+# others.
 
 # %%
 prediction = posterior.predict(f_test)
@@ -91,7 +89,9 @@ errors = prediction.relative_error(u_test)
 print(f"mean relative error: {errors.mean():.3f}")
 _, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), width_ratios=(3, 2))
 ino.plot.prediction(prediction, u_test, index=errors.argmax(), ax=left)
-ino.plot.calibration(prediction, u_test, ax=right)
+ino.plot.calibration(prediction, u_test, label="calibrated", ax=right)
+own = posterior.predict(f_test, calibrate=False)
+ino.plot.calibration(own, u_test, label="the model's own", ax=right)
 plt.show()
 
 # %% [markdown]
@@ -101,6 +101,7 @@ plt.show()
 # and its trees cut short.
 
 # %%
+options = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
 bad = MCMC(
     NUTS(model, max_tree_depth=3), num_warmup=10, num_samples=20 if QUICK else 100, **options
 )
@@ -117,7 +118,7 @@ az.summary(bad_idata, round_to=4)
 #
 # | Symptom | Usual cause | Remedy |
 # |---|---|---|
-# | High `r_hat`, low ESS | The mass matrix was not learnt | `warm_nuts`, or a long warm-up with `dense_mass=True` |
+# | High `r_hat`, low ESS | The mass matrix was not learnt | `infer`, `warm_nuts`, or a long warm-up with `dense_mass=True` |
 # | Every draw diverges, and the noise heads for 0 | A singular covariance | A floor under the noise, and data of order one |
 # | A few divergences | A parameter rests on a bound | `target_accept_prob=0.98` |
 # | A warning of a rival optimum | Two explanations of the data | Tighter priors, or one run for each |

@@ -28,7 +28,13 @@ posterior = ino.fit(inputs[:60], training, grid, method=method, progress=False)
 posterior
 
 # %% [markdown]
-# The notes say what was tried and kept. The summary has the hyperparameters, and `loo_error`: the
+# `decisions` lists all that was tried, with its error on held-out runs.
+
+# %%
+posterior.decisions
+
+# %% [markdown]
+# The summary has the hyperparameters, and `loo_error`: the
 # relative error on each training function when predicted from the others. The noise is in the
 # outputs' units.
 
