@@ -101,6 +101,7 @@ def test_a_latent_operator_is_sampled_and_is_not_calibrated():
         ((MODEL,), {"rough": True}, "needs method"),
         ((MODEL,), {"budget": 0}, "positive"),
         ((MODEL,), {"num_chains": 0}, "num_chains"),
+        ((MODEL,), {"init_params": {"zzz": 1.0}}, "init_params has 'zzz'"),
         ((MODEL,), {"site": "v"}, "site="),
         ((MODEL,), {"groups": [0, 1]}, "one label per function"),
         ((with_a_mean, F, None), {}, "Pass the observations"),

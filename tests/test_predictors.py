@@ -148,6 +148,61 @@ def staged(f, u):
     )
 
 
+def with_known_noise(u, noise):
+    data = ino.TrainingData.from_arrays(F, u, GRID, noise=noise)
+    stage = ino.Stage(data, fixed(data, kernel(), noise))
+    deep = ino.Linear() + ino.Bias() >> ino.Erf() >> ino.Linear()
+    return stage.restore(fixed(stage.data, deep, stage.data.noise[..., 0]))
+
+
+def test_a_stage_shrinks_its_correction_but_never_the_noise():
+    u = np.sin(2 * F) + np.roll(F, 3, 1)
+    assert with_known_noise(u, 0.1).predict(F).std.min() >= 0.1
+    noise = np.where(np.arange(16) % 4, 1e-5, 0.6)[:, None]
+    by_run, quiet = with_known_noise(u, noise), noise[:, 0] < 0.1
+    assert np.abs(by_run.predict(F, noise=1e-5).mean - u)[quiet].max() < 0.01
+    assert (by_run.cross_validate().std >= noise).all()
+    assert (by_run.update(NEW, NEW, noise=0.9).cross_validate().std[16:] >= 0.9).all()
+
+
+def test_a_very_wide_band_under_the_logarithm_leaves_the_mean_near_the_outputs():
+    logarithm = ino.Logarithm(ino.TrainingData.from_arrays(F, np.exp(U), GRID))
+    narrow, wide = (fixed(logarithm.data, ino.Linear(1e-6), noise) for noise in (0.5, 4.0))
+    close(logarithm.restore(narrow).predict(NEW).mean, np.exp(U.mean() + 0.5**2 / 2), 1e-3)
+    both = logarithm.restore(ino.average(narrow, wide)).predict(NEW)
+    assert both.mean.max() < 2  # the wide one's own mean is e⁸
+    assert both.interval(0.9)[1].min() > 100
+
+
+def test_update_holds_new_trajectories_and_new_groups_out_whole():
+    states = np.stack([F, np.sin(F) + 0.1, np.sin(np.sin(F) + 0.1) + 0.1], 1)
+    before, after = states[:, :-1].reshape(-1, 8), states[:, 1:].reshape(-1, 8)
+    old = ino.Posterior.from_samples(model, DRAWS, before[:12], after[:12], calibrate=False)
+    assert old.update(before[12:18], after[12:18]).folds.groups.tolist() == [*np.arange(18) // 2]
+    assert posterior().update(NEW, NEW, groups=["b", "a", "b"]).folds.groups[16:].tolist() == [
+        17,
+        16,
+        17,
+    ]
+
+
+def test_a_record_with_many_ties_still_looks_forward():
+    folds = posterior(order=[0] * 3 + [1] * 13).folds
+    assert folds.splits()[1][0].tolist() == [True] * 3 + [False] * 13
+
+
+def test_scores_that_take_a_runs_own_site_as_known_say_so():
+    def with_offsets(f, u):
+        offset = numpyro.sample("offset", dist.Normal().expand([len(f)]))
+        operator = ino.InfiniteNO(kernel(), f, GRID, noise=0.4, loc=offset[:, None])
+        numpyro.sample("u", operator, obs=u)
+
+    assert "each run's offset as known" in repr(
+        posterior(model=with_offsets, draws={"offset": U.T})
+    )
+    assert not posterior().notes
+
+
 def test_stages_keep_their_training_outputs_and_never_see_a_run_that_they_hold_out():
     u = np.sin(2 * F) + np.roll(F, 3, 1)
     whole = staged(F, u)

@@ -63,6 +63,7 @@ def test_a_prior_names_data_and_options_that_do_not_suit_it():
         (lambda: ino.priors.graph(F, GRID), ValueError, "on a Mesh"),
         (lambda: ino.priors.stationary(F, None, input_grid=GRID), ValueError, "not on the domain"),
         (lambda: ino.priors.filter(None, GRID, parameters=P), ValueError, "needs input functions"),
+        (lambda: ino.priors.linear(F, GRID, scale=np.ones(2)), ValueError, "one number"),
         (lambda: ino.priors.linear(F, GRID, nosie=1), TypeError, "no option 'nosie'"),
     ):
         with pytest.raises(error, match=message):

@@ -109,6 +109,9 @@ _LEFT_OUT = Program(_left_out, static_argnums=2)
 def _finish(task: Task, query: Query, parts: tuple, *arguments: Any) -> Any:
     """This is a program of its own, so that the solver's serves every task and calibration."""
     change, prior_mean, variance, noise, covariance = parts
+    noise = (
+        noise if query.noise is None else query.noise[:, arguments[0] % query.noise.shape[1]] ** 2
+    )
     # A process on a padded domain does not know which nodes are fixed.
     moving = jnp.asarray(~query.domain.fixed[None, ..., None], float)
     mean = prior_mean + moving * change

@@ -38,7 +38,7 @@ _LEAST_TILE = 32
 _MOST_PADDING, _PADDING_WORK = 64, 2e9
 
 # The fields of a query that may differ by function.
-_BY_FUNCTION = "inputs", "loc", "noise", "units", "widening", "columns"
+_BY_FUNCTION = "inputs", "loc", "noise", "noise_gain", "units", "widening", "columns"
 
 # Called as task(gaussian, transform, the draw's number, arrays by function, shared arrays).
 Task = Callable[[Gaussian, Transform, Array, Any, Any], Any]
@@ -63,6 +63,7 @@ class Query(Pytree):
             or None for each draw's own from training.
         domain: That of the outputs; `input_domain` is that of the inputs.
         single: Whether users see one function, without a batch axis.
+        noise_gain: A factor on the trained noise's variance, `(count, 1, ..., channels)`.
         units: Maps the process's values to those before `transform`. It may differ by function.
         adjust: A pytree that then changes each `Gaussian`'s variance, as calibration does.
         widening: Its second argument, `(count, 1, ...)`: a factor on the operator's variance.
@@ -81,6 +82,7 @@ class Query(Pytree):
     input_domain: Domain = eqx.field(static=True)
     include_residual: bool = eqx.field(static=True, default=True)
     single: bool = eqx.field(static=True, default=False)
+    noise_gain: Array | None = None
     units: Affine | None = None
     adjust: Callable[[Gaussian, Any], Gaussian] | None = None
     widening: Array | None = None
@@ -149,7 +151,11 @@ class Query(Pytree):
         noise = self.ensemble.processes.noise if self.noise is None else self.noise.swapaxes(0, 1)
         scale = 1 if self.units is None else self.units.scale
         variance = np.mean(noise**2, 0) * self.domain.noise_factor[..., None] * scale**2
-        return np.broadcast_to(variance, self.shape)
+        return np.broadcast_to(variance * self._noise_factor, self.shape)
+
+    @property
+    def _noise_factor(self) -> Any:
+        return self.noise_gain if self.noise is None and self.noise_gain is not None else 1
 
     def chunks(
         self,
@@ -265,7 +271,8 @@ class Query(Pytree):
         )
 
     def for_user(self, gaussian: Gaussian) -> Gaussian:
-        """The process's prediction, through `units`, `adjust` and `columns`."""
+        """The process's prediction, through `noise_gain`, `units`, `adjust` and `columns`."""
+        gaussian = replace(gaussian, noise_variance=gaussian.noise_variance * self._noise_factor)
         if (units := self.units) is not None:
             scale = units.scale * gaussian.output_scale
             gaussian = replace(gaussian, mean=units.restore(gaussian.mean), output_scale=scale)

@@ -23,6 +23,7 @@ from numpyro_ino.pytree import Pytree
 # Expectations under a standard normal use the trapezoidal rule, which converges geometrically.
 _NODES = np.linspace(-8, 8, 129)
 _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
+_LARGEST_EXPONENT = 300
 # The terms of Mehler's series for a covariance, each with its normalised Hermite polynomial.
 _TERMS = 24
 _HERMITE = np.polynomial.hermite_e.hermevander(_NODES, _TERMS)[:, 1:] / np.sqrt(
@@ -119,11 +120,18 @@ CURVES = {
 
 
 class Warp(Transform):
-    """outer(curve(inner(values))), where `curve` names one of `CURVES`."""
+    """outer(curve(inner(values))), where `curve` names one of `CURVES`.
+
+    Attributes:
+        most_variance: For `"exp"`, the largest variance of the values that the outputs' mean allows
+            for, by channel; or None. A log-normal's mean grows as exp(variance / 2), so that of one
+            very wide band would swamp every other part of a mixture.
+    """
 
     inner: Affine
     curve: str = eqx.field(static=True)
     outer: Affine
+    most_variance: Any = None
 
     def __call__(self, values: Any) -> Any:
         xp = array_module(self, values)
@@ -141,11 +149,13 @@ class Warp(Transform):
 
     def moments(self, mean: Array, variance: Array) -> tuple[Array, Array]:
         if self.curve == "exp":  # whose tail is too heavy for the quadrature
-            spread = self.inner.scale**2 * variance
-            average = jnp.exp(self.inner.restore(mean) + spread / 2)
-            return self.outer.restore(average), (self.outer.scale * average) ** 2 * jnp.expm1(
-                spread
-            )
+            spread = counted = self.inner.scale**2 * variance
+            if self.most_variance is not None:
+                spread = jnp.minimum(spread, _LARGEST_EXPONENT)
+                counted = jnp.minimum(spread, self.most_variance)
+            average = jnp.exp(self.inner.restore(mean) + counted / 2)
+            square = (self.outer.scale * average) ** 2
+            return self.outer.restore(average), square * jnp.expm1(spread)
         median, std = self(mean), safe_sqrt(variance)
 
         def add(sums: tuple, node: tuple) -> tuple:

@@ -208,6 +208,10 @@ class Search:
     def _starts(self, problem: Problem) -> list[np.ndarray]:
         if self.init_params is not None:
             median = problem.latents.unravel(np.median(problem.exact.prior_draws, axis=0))
+            if unknown := self.init_params.keys() - median.keys():
+                raise ValueError(
+                    f"init_params has {min(unknown)!r}, but the latent sites are {list(median)}."
+                )
             start = as_position(median | dict(self.init_params), problem.latents)
             if np.isfinite(problem.potential(start)[0]):
                 return [start]

@@ -107,7 +107,7 @@ def _predictor(part: Fields, used: np.ndarray, samples: Any, *flags: bool) -> Pr
         first = _predictor(stage, np.zeros(1, int), {}, flags[0], False)
     shares = np.ones((outputs.shape[1], *[1] * (outputs.ndim - 2)))
     inner = Standardised(leaf, scaling, units.get("unlearnt_spread"))
-    return Corrected(inner, first, None, shares, units["grid"])
+    return Corrected(inner, first, None, shares, 0.0, units["grid"])
 
 
 def _is_standardised(units: Fields) -> bool:

@@ -241,6 +241,7 @@ SCHEMA: dict[str, Row] = {
             "first": "first",
             "typical": "typical",
             "shares": "shares",
+            "real_noise": "real_noise",
             "domain": "domain",
         },
     ),
@@ -257,7 +258,11 @@ SCHEMA: dict[str, Row] = {
     ),
     # Units and calibration
     "Transform": Row(Transform),
-    "Warp": Row(Warp, {"inner": "inner", "curve": "curve", "outer": "outer"}),
+    "Warp": Row(
+        Warp,
+        {"inner": "inner", "curve": "curve", "outer": "outer", "most_variance": "most_variance"},
+        defaults={"most_variance": None},
+    ),
     "Affine": Row(Affine, {"offset": "offset", "scale": "scale"}),
     "Layout": Row(
         Layout,

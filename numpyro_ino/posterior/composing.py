@@ -138,19 +138,21 @@ class Stage(_Step):
         shares = corrected.share(earlier.spread, typical, data.grid.ndim)
         self._fields = first, typical, np.broadcast_to(shares, (len(data), *shares.shape[1:]))
         assert data.inputs is not None
-        channels = data.inputs.shape[-1], data.values.shape[-1]
+        channels, noise = (data.inputs.shape[-1], data.values.shape[-1]), data.noise
         self.given, self.data = (
             data,
             replace(
                 data,
                 inputs=np.concatenate([data.inputs, earlier.mean], -1),
                 values=(data.values - earlier.mean) / shares,
+                noise=noise if noise is None or len(noise) == 1 else noise / shares,
                 symmetries=tuple(_with_predictions(each, *channels) for each in data.symmetries),
             ),
         )
 
     def _wrap(self, inner: Predictor) -> Predictor:
-        return Corrected(inner, *self._fields, self.given.grid)
+        noise = corrected.real_noise(self._fields[0], inner)
+        return Corrected(inner, *self._fields, noise, self.given.grid)
 
 
 def check_can_have_stages(data: TrainingData) -> None:

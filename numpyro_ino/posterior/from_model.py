@@ -76,6 +76,11 @@ class Reading:
         names = self._names(process, _output_labels(draws, replay.site, shape, process))
         notes: list[str] = []
         folds = self._folds(predictor, notes.append)
+        if own := _sites_by_run(draws, process):
+            notes.append(
+                f"Held-out errors and the log likelihood take each run's {own} as known, though "
+                "that was inferred with the run. They flatter this model beside one that has none."
+            )
         if self._calibrates(replay.site, len(ensemble.outputs) > 1, folds):
             predictor = Calibrated.of(predictor, folds)
         group = process.kernel.averaged_over
@@ -153,6 +158,14 @@ class Reading:
                     if np.allclose(as_floats("inputs", values).ravel(), wanted.ravel()):
                         return values
         return None
+
+
+def _sites_by_run(draws: Draws, process: Process) -> str:
+    """The names of the sites with a value for each run, if those can reach `loc` or `noise`."""
+    count = process.inputs.shape[1]
+    if count < 2 or all(x.shape[1] == 1 for x in (process.loc, process.noise)):
+        return ""
+    return " and ".join(name for name, x in draws.flat().items() if x.shape[1:2] == (count,))
 
 
 def latent_error(feature: str, site: str) -> ValueError:

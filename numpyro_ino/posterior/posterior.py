@@ -28,6 +28,7 @@ from numpyro_ino.inference.replay import Replay
 from numpyro_ino.io import storage
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.labels import Labels
+from numpyro_ino.labels.runs import Runs
 from numpyro_ino.posterior import report, updating
 from numpyro_ino.posterior.by_draw import for_runs
 from numpyro_ino.posterior.from_model import Reading, latent_error, svi_samples
@@ -44,7 +45,7 @@ from numpyro_ino.predictors.calibration import Calibration
 from numpyro_ino.predictors.component import Component
 from numpyro_ino.predictors.cross_validation import cross_validate, with_few_draws
 from numpyro_ino.predictors.thinning import evenly
-from numpyro_ino.preprocessing.folds import Folds
+from numpyro_ino.preprocessing.folds import Folds, as_labels
 from numpyro_ino.preprocessing.layout import Layout
 from numpyro_ino.preprocessing.similarity import InputRange
 from numpyro_ino.solvers import Solver, adapted
@@ -292,9 +293,9 @@ class Posterior:
     def cross_validate(self) -> Prediction:
         """The `Prediction` of every training function, from the functions outside its group.
 
-        It describes all that `predict` does: averages, stages and calibration. The hyperparameters
-        stay as they are. A record is predicted forward in time, in four stretches; stages are
-        conditioned again without each of four folds of the groups.
+        It has `predict`'s averages, stages and calibration. The hyperparameters stay as they are,
+        and so does any latent site that belongs to one run. A record is predicted forward in time,
+        in four stretches; stages are conditioned again without each of four folds of the groups.
 
         Examples:
             >>> posterior.cross_validate().relative_error(training_outputs)  # doctest: +SKIP
@@ -390,6 +391,7 @@ class Posterior:
         parameters: ArrayLike | None = None,
         loc: ArrayLike | Callable | None = None,
         noise: ArrayLike | Callable | None = None,
+        groups: ArrayLike | None = None,
         screen: bool = True,
     ) -> "Posterior":
         """A posterior that is also conditioned on more runs. NaN marks a missing output.
@@ -397,7 +399,8 @@ class Posterior:
         It keeps the draws, the standardisation and the calibration: nothing is inferred again.
         Every stage and every member of an average gets the runs. Its predictions keep spare room
         for runs, so that a loop of updates seldom compiles.
-        `loc` and `noise` are those of the new runs, as in `predict`, and `screen` is as in `fit`.
+        `loc` and `noise` are those of the new runs, as in `predict`. `groups` and `screen` are as
+        in `fit`, but the groups are new ones, whatever their labels.
         """
         labels, notes, old = self.layout.names.outputs, list(self.notes), self.predictor.training
         given = labels.read("outputs", outputs, self.grid)
@@ -413,7 +416,8 @@ class Posterior:
             updating.check_inputs_suffice(queries[0])
         own = for_runs(runs, labels, self.grid, self.samples, loc=loc, noise=noise)
         training = updating.with_more_runs(old, runs, values, self.predictor, *own)
-        folds = self.folds.extended(training.pairs)
+        groups = Runs.of_vector(groups).following("groups", Runs(None, runs.labels), "the new runs")
+        folds = self.folds.extended(training.pairs, as_labels("groups", groups, len(values), False))
         return replace(
             self,
             predictor=self.predictor.given(replace(training, folds=folds)),

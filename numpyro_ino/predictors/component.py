@@ -30,7 +30,7 @@ class Component:
         nodes: Where the process is evaluated. Outputs on other points are interpolated from there.
         units: None if the process has the outputs' units. It may differ by function.
         transform, calibration: Both are for `trained`, the domain of the training outputs.
-        unlearnt_spread: As in `Bands`.
+        unlearnt_spread, noise_gain: As in `Bands`, and in `Query`.
         weight: Its share of the mixture.
     """
 
@@ -43,6 +43,7 @@ class Component:
     transform: Transform = field(default_factory=Transform)
     calibration: Calibration | None = None
     unlearnt_spread: Any = None
+    noise_gain: Any = None
     weight: float = 1.0
 
     @property
@@ -89,9 +90,7 @@ class Component:
         bands = Bands(
             calibration and calibration.on(self.trained, self.nodes), self.unlearnt_spread
         )
-        return replace(
-            query, units=self.units, adjust=bands, transform=transform, weight=self.weight
-        )
+        return replace(query, adjust=bands, transform=transform, **self._for_queries)
 
     def on_nodes(self, rows: np.ndarray | None = None) -> Query:
         """For the outputs on the training domain, with the `loc` and the `noise` of training.
@@ -114,11 +113,14 @@ class Component:
             noise = (noise**2).mean(0, keepdims=True) ** 0.5
         return Query(
             *(self.ensemble, self.inputs, loc, noise, self.trained, self.input_domain),
-            units=self.units,
             adjust=Bands(self.calibration, self.unlearnt_spread),
             transform=self.transform,
-            weight=self.weight,
+            **self._for_queries,
         )
+
+    @property
+    def _for_queries(self) -> dict[str, Any]:
+        return {"noise_gain": self.noise_gain, "units": self.units, "weight": self.weight}
 
     def left_out(self, groups: np.ndarray | None) -> Query:
         """For all the training runs, each without the others of its group, in closed form."""

@@ -33,17 +33,20 @@ class Corrected(Wrapper):
 
     The inner one reads the input functions and that mean. It learns from held-out means, which err
     as those for new inputs do. Where the first stage is surer than it typically was on those, as at
-    a training input, there is less to correct, and the share falls in proportion.
+    a training input, there is less to correct, and the share falls in proportion. Noise that
+    both stages see is real, and does not fall with it.
 
     Attributes:
         typical: The median `Earlier.spread` of held-out runs; None if the share is always 1.
         shares: Those of the training runs, `(n, 1, ...)`.
+        real_noise: The part of the inner predictor's noise variance that is real, by channel.
         domain: That of the inputs and the outputs.
     """
 
     first: Predictor | Networks
     typical: Any
     shares: Any
+    real_noise: Any
     domain: Domain = eqx.field(static=True)
 
     def components(self, request: Request) -> list[Component]:
@@ -56,7 +59,9 @@ class Corrected(Wrapper):
             mean, shares = self._training_means[request.rows], self.shares[request.rows]
         both = array_module(functions, mean).concatenate([functions, mean], -1)
         parts = self.inner.components(replace(request, functions=both))
-        return [part.rescaled(Affine(mean, shares), domain) for part in parts]
+        gain = None if self.typical is None else 1 + self.real_noise * (shares**-2 - 1)
+        parts = [part.rescaled(Affine(mean, shares), domain) for part in parts]
+        return [replace(part, noise_gain=gain) for part in parts]
 
     @property
     def training(self) -> Training:
@@ -82,6 +87,7 @@ class Corrected(Wrapper):
             training,
             functions=np.concatenate([training.functions, earlier.mean], -1),
             outputs=(training.outputs - earlier.mean) / shares,
+            noise=None if (x := training.noise) is None else x / self._new_shares(shares),
         )
         return replace(self, inner=self.inner.given(left), first=first, shares=shares)
 
@@ -94,6 +100,11 @@ class Corrected(Wrapper):
     def must_refit(self, folds: Folds) -> bool:
         """The first stage's held-out means have seen the other runs, and would give them away."""
         return not isinstance(self.first, Networks) or self.inner.must_refit(folds)
+
+    def _new_shares(self, shares: np.ndarray) -> Any:
+        """What to divide the noise of further runs by. One that all runs share stays as it is."""
+        by_run = self.leaves()[0].ensemble.processes.noise.shape[1] > 1
+        return shares[len(self.shares) :] if by_run else 1
 
     @property
     def _training_means(self) -> np.ndarray:
@@ -131,9 +142,28 @@ def share(spread: Any, typical: Any, ndim: int) -> Any:
     return array_module(spread, typical).minimum(spread / typical, 1).reshape(shape)
 
 
+def real_noise(first: Predictor | Networks, inner: Predictor) -> Any:
+    """`Corrected.real_noise`. Each stage takes for noise whatever it cannot explain."""
+    if isinstance(first, Networks):
+        return 0.0
+
+    def noise(predictor: Predictor) -> np.ndarray:
+        request = predictor.training.request()
+        parts = [x.on_nodes(request.rows).noise_variance for x in predictor.components(request)]
+        return np.reshape(parts, (-1, parts[0].shape[-1])).mean(0)
+
+    return np.minimum(noise(first) / np.maximum(noise(inner), 1e-300), 1)
+
+
 def _summary(queries: Iterable[Query]) -> Earlier:
-    parts = to_numpy([moments[:2] for moments in Mixture.of(queries).moments()])
+    parts = to_numpy([moments[:2] for moments in Mixture.of(map(_quietest, queries)).moments()])
     mean, variance = (array_module(x).concatenate(x) for x in zip(*parts, strict=True))
     # A geometric mean over the channels has no units of its own.
     xp, by_channel = array_module(variance), variance.reshape(len(mean), -1, mean.shape[-1]).mean(1)
     return Earlier(mean, xp.exp(xp.log(xp.maximum(by_channel, 1e-300)).mean(1) / 2))
+
+
+def _quietest(query: Query) -> Query:
+    """With the least noise of any training run, so that a spread depends on the input alone."""
+    noise = query.ensemble.processes.noise
+    return query if query.noise is None else replace(query, noise=noise.min(1)[None])

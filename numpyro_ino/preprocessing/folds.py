@@ -64,6 +64,8 @@ class Folds:
         times = (np.bincount(self.groups, self.order) / np.bincount(self.groups))[self.groups]
         earlier = np.searchsorted(np.sort(times), times)
         stretches = np.unique(earlier * FOLDS // len(times), return_inverse=True)[1]
+        if not stretches.any():  # most runs share the last time
+            stretches = np.unique(times, return_inverse=True)[1]
         return stretches if stretches.any() else self.groups
 
     @property
@@ -89,15 +91,28 @@ class Folds:
             for own in [np.flatnonzero(folds == fold)]
         ]
 
-    def extended(self, pairs: Pairs) -> "Folds":
-        """For `pairs` that have further runs, each in a new group and later than the others."""
-        added = 1 + np.arange(len(pairs.outputs) - len(self.groups))
-        order = None if self.order is None else np.r_[self.order, self.order.max() + added]
-        return Folds.of(pairs, np.r_[self.groups, self.groups.max() + added], order)
+    def extended(self, pairs: Pairs, groups: np.ndarray | None = None) -> "Folds":
+        """For `pairs` that have further runs, which are later than the others.
+
+        Those form new `groups`, by default one each. Steps in time then join their trajectory.
+        """
+        (inputs, _, outputs), old = pairs, len(self.groups)
+        added = np.arange(len(outputs) - old)
+        order = None if self.order is None else np.r_[self.order, self.order.max() + 1 + added]
+        labels = np.r_[self.groups, self.groups.max() + 1 + (added if groups is None else groups)]
+        steps = inputs is not None and inputs.shape == outputs.shape
+        if steps and groups is None and order is None:
+            for runs in find_trajectories(inputs, outputs):
+                labels[runs[runs >= old]] = labels[runs.min()]
+        return Folds.of(pairs, labels, order)
 
 
-def as_labels(name: str, values: Any, count: int) -> np.ndarray | None:
-    """The argument `groups` or `order` for `count` runs, as numbers from 0 in the labels' order."""
+def as_labels(name: str, values: Any, count: int, whole: bool = True) -> np.ndarray | None:
+    """The argument `groups` or `order` for `count` runs, as numbers from 0 in the labels' order.
+
+    Args:
+        whole: Whether these are all the runs, and not further ones.
+    """
     if values is None:
         return None
     if np.shape(values) != (count,):
@@ -105,12 +120,11 @@ def as_labels(name: str, values: Any, count: int) -> np.ndarray | None:
             f"{name} has shape {np.shape(values)}, not ({count},): give one label per function."
         )
     values = np.asarray(values)
-    labels = pandas.factorize(values if values.dtype.kind in "Mm" else values.astype(object), True)[
-        0
-    ]
+    sortable = values if values.dtype.kind in "Mm" else values.astype(object)
+    labels, _ = pandas.factorize(sortable, sort=True)
     if labels.min() < 0:
         raise ValueError(f"{name} has no label for run {labels.argmin()}. Give it one.")
-    if not labels.any():
+    if whole and not labels.any():
         raise ValueError(f"{name} needs at least two labels, so that one can be held out.")
     if name == "order" and pandas.api.types.infer_dtype(values) == "string":
         raise ValueError(

@@ -48,4 +48,7 @@ def logarithmic(data: TrainingData) -> tuple[TrainingData, Warp]:
     values = np.nan_to_num(warp.inverse(positive), neginf=0)
     if fixed.any():
         values = np.where(fixed & (spread == 0), 0, values)
-    return replace(data, values=values), warp
+    # No prediction is known to err by more than the outputs vary, or their mean would do better.
+    squares = np.where(data.counted, values**2, 0).reshape(-1, values.shape[-1]).sum(0)
+    counts = np.broadcast_to(data.counted, values.shape).reshape(-1, values.shape[-1]).sum(0)
+    return replace(data, values=values), replace(warp, most_variance=squares / counts)

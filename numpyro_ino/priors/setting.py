@@ -70,6 +70,11 @@ class Setting:
             raise TypeError(
                 f"A prior has no option {min(unknown)!r}, only {list(Options.__annotations__)}."
             )
+        if np.ndim(options.get("scale", 1.0)):
+            raise ValueError(
+                "scale must be one number. For channels of different sizes, pass the data through "
+                "Standardisation."
+            )
         given, symmetries = options.get("input_grid"), options.get("symmetries") or ()
         outputs = output_domain(grid, given, inputs is not None)
         source = InputDomain.of(given, outputs)

@@ -49,15 +49,18 @@ class Budget:
 def planned(
     prior: Prior,
     data: TrainingData,
-    fixed: Mapping[str, Any] | None,
     solver: str | Solver,
     budget: Budget,
     corrects: bool,
+    fixed: Mapping[str, Any] | None = None,
+    start: Mapping[str, Any] | None = None,
 ) -> tuple[Callable[[], None], dict[str, Any]]:
     """The model of standardised `data`, and arguments for `infer`. `budget` pays for its search.
 
     Args:
         corrects: Whether it is a stage, whose calibration conditions all the stages for each fold.
+        fixed: Latent sites that are held at these values.
+        start: Latent sites from which to search. Any that the model lacks are left out.
 
     Raises:
         OverBudgetError, TooLargeError, UnsuitableSolverError: If it cannot be done.
@@ -86,5 +89,6 @@ def planned(
     assert plan is not None
     budget.spend(RULES.search_densities * plan.work * relative_speed(), conditioning)
     starts = int(np.clip(2 * SAMPLING_WORK / plan.work, 1, RULES.most_starts))
-    dense = isinstance(process.solver, Dense)
-    return model, {"starts": starts, "budget": RULES.dense_mode_work if dense else RULES.mode_work}
+    work = RULES.dense_mode_work if isinstance(process.solver, Dense) else RULES.mode_work
+    start = fitted_to(start or {}, found.latents) or None
+    return model, {"starts": starts, "budget": work, "init_params": start}

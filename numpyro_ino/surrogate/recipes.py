@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ class Builder:
     progress: Progress
     failure: str | None = None
     _rough: dict[Recipe, Posterior] = field(default_factory=dict)
-    _modes: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
+    _modes: dict[Recipe | tuple, dict[str, np.ndarray]] = field(default_factory=dict)
     _layers: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
     _networks: dict[Recipe, Stage] = field(default_factory=dict)
 
@@ -127,27 +128,30 @@ class Builder:
         self, part: Recipe, data: TrainingData, funds: Budget, /, **options: Any
     ) -> Posterior:
         """The lead of `part`: its prior on the standardised `data`, inferred with `options`."""
-        choice, place = part.lead, (part.lead.prior, len(part.stages))
-        units = Standardisation(data, choice.name if choice.name in PER_POINT else "stationary")
-        corrects = bool(part.first and part.stages)
+        choice, built_in = part.lead, part.lead.name in PER_POINT
+        units = Standardisation(data, choice.name if built_in else "stationary")
+        plan = partial(
+            planned,
+            *(choice.prior, units.data, self.solver, funds),
+            corrects=bool(part.first and part.stages),
+        )
+        place, key = (choice.prior, len(part.stages)), replace(part, screening=True)
         if choice.tuned and place not in self._layers:
-            model, _ = planned(choice.prior, units.data, None, self.solver, funds, corrects)
-            self._layers[place] = tuned_layer(model, units.data, self.seed, funds, self.progress)
-        fixed = self._layers[place] if choice.tuned else None
-        model, settings = planned(choice.prior, units.data, fixed, self.solver, funds, corrects)
-        settings["init_params"] = self._modes.get(place) or None
+            self._layers[place] = tuned_layer(
+                plan()[0], units.data, self.seed, funds, self.progress
+            )
+        # The search starts from this operator's own mode, or else from that of the latest like it.
+        start = self._modes.get(key) or self._modes.get(place, {})
+        model, settings = plan(fixed=self._layers[place] if choice.tuned else None, start=start)
         settings["progress"] = self.progress.shown and "num_samples" in options
         try:
             posterior = infer(model, calibrate=False, seed=self.seed, **settings | options)
         except ConvergenceError as error:
             posterior, self.failure = error.posterior, str(error)
-        if len(posterior) == 1 and choice.name in PER_POINT:  # whose latent sites are unconstrained
+        if len(posterior) == 1 and built_in:  # whose latent sites are unconstrained
             found = {name: x[0] for name, x in posterior.samples.items()}
-            self._modes[place] = self._modes.get(place, {}) | found
-        return replace(
-            in_user_units(units.restore(posterior), units, choice.name in PER_POINT),
-            prior=choice.name,
-        )
+            self._modes[key] = self._modes[place] = start | found
+        return replace(in_user_units(units.restore(posterior), units, built_in), prior=choice.name)
 
     def _after_networks(self, recipe: Recipe, data: TrainingData) -> Stage:
         if (key := replace(recipe, stages=(), screening=True)) not in self._networks:

@@ -65,7 +65,7 @@ def tuned_layer(
     budget: Budget,
     progress: Progress,
 ) -> dict[str, np.ndarray]:
-    """The latent sites of the hidden layer of a `model` of `data`, by Adam from the prior's median."""
+    """The latent sites of the hidden layer of a `model` of `data`, by Adam from their median."""
     problem = Problem.of(Bound.of(model, (), {}).with_free_params(), None, seed)
     work = _SEEN * (_SEEN + _HIDDEN) * (_SEEN + problem.replay.process.covariance.entry_size[1])
     budget.spend(3 * _STEPS * work)
