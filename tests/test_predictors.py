@@ -151,8 +151,7 @@ def staged(f, u):
 def with_known_noise(u, noise):
     data = ino.TrainingData.from_arrays(F, u, GRID, noise=noise)
     stage = ino.Stage(data, fixed(data, kernel(), noise))
-    deep = ino.Linear() + ino.Bias() >> ino.Erf() >> ino.Linear()
-    return stage.restore(fixed(stage.data, deep, stage.data.noise[..., 0]))
+    return stage.restore(fixed(stage.data, kernel(), stage.data.noise[..., 0]))
 
 
 def test_a_stage_shrinks_its_correction_but_never_the_noise():
