@@ -57,6 +57,7 @@ nav:
       - tutorials/10_hierarchical_model.md
       - tutorials/11_meshes.md
       - tutorials/12_gradient_descent.md
+      - tutorials/13_fit_by_hand.md
   - Guide:
       - choosing.md
       - surrogates.md

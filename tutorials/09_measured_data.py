@@ -50,8 +50,8 @@ plt.show()
 # ## One call
 #
 # Given DataArrays, `fit` can read the grid from their coordinates, and then takes its boundaries to
-# be open. A year wraps round, so here we give it the grid. The notes list each candidate's error
-# on held-out stations, beside that of the mean curve.
+# be open. A year wraps round, so here we give it the grid. `posterior.decisions` lists each
+# candidate's error on held-out stations.
 
 # %%
 year = ino.Grid.from_coordinates(day, boundary="periodic")
