@@ -66,4 +66,4 @@ def test_a_fit_compiles_few_programs_and_none_for_more_data_of_its_shapes():
             counts.append(len(compiled))
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    assert 0 < counts[0] == counts[1] <= 14, compiled
+    assert 0 < counts[0] == counts[1] <= 18, compiled

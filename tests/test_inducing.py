@@ -120,3 +120,12 @@ def test_log_prob_is_the_density_of_a_subset_of_the_observed_values(rng):
 def test_a_second_spatial_layer_is_refused_by_name():
     with pytest.raises(ValueError, match=r"cannot evaluate FourierConv\(2\)"):
         ino.InfiniteNO(local() >> ino.FourierConv(2), F, GRID, solver="inducing")
+
+
+def test_a_symmetry_that_cancels_most_of_the_variance_leaves_it_regular(rng):
+    f, odd = rng.normal(size=(12, 8)), ino.Symmetry(inputs=-1, outputs=-1)
+    kernel = (ino.Linear(1e-2) + ino.Bias(1e7)).equivariant(odd)
+    operator = ino.InfiniteNO(kernel, f, ino.Grid(8), noise=1e-2, solver=ino.Inducing(40))
+    np.testing.assert_allclose(
+        operator.condition(f / 10).predict(f[:2]).mean, f[:2] / 10, atol=2e-3
+    )

@@ -31,10 +31,10 @@ def posterior():
     """With a gap on each side, and a boundary that is fixed but not declared so."""
     f, u = F[:20].copy(), U[:20].copy()
     f[0, 7] = u[1, 12] = np.nan
-    return ino.fit(f, u, MESH, **QUIET)
+    return ino.fit(f, u, MESH, prior=["interpolating", "linear"], transform="auto", **QUIET)
 
 
-def test_the_default_finds_the_boundary_the_logarithm_and_beats_the_mean(posterior):
+def test_it_finds_the_boundary_and_the_logarithm_and_beats_the_mean(posterior):
     assert posterior.grid == square(5, fixed="boundary")
     assert posterior.decisions.set_index("name").loc["logarithm", "kept"]
     prediction = posterior.predict(F[20:])

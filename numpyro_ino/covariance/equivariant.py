@@ -112,6 +112,10 @@ class EquivariantOperator(CovarianceOperator):
         values = self._mean_of_entries(CovarianceOperator.matched_entries_at, rows, rows)
         return jnp.maximum(values + self._residual_entries(rows, rows), 0)
 
+    def magnitudes(self, rows: Array) -> Array:
+        """B's own variance, of which the mean over the group may cancel nearly all."""
+        return self._plain(self.inputs).diagonal_entries(rows) / self.group.order
+
     def orbit_blocks(self, orbits: Orbits, padding: Array) -> PackedMatrices:
         """Where B is stationary, the covariance of each block of `orbits`, of order n·size.
 

@@ -194,6 +194,10 @@ class CovarianceOperator(Pytree):
         """The diagonal of `entries(rows)`."""
         return jnp.maximum(self.matched_entries_at(self._locate(rows)), 0)
 
+    def magnitudes(self, rows: Array) -> Array:
+        """The size of the terms that make up `diagonal_entries`, which sets their rounding."""
+        return self.diagonal_entries(rows)
+
     def entries_at(self, rows: Index, columns: Index | None = None) -> Array:
         """`entries`, for an index into each axis."""
         count = len(rows[0])

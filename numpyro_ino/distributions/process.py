@@ -169,9 +169,13 @@ class Process(Pytree):
         return Observations(residuals, variance, observed, self.missing, self.scattered, present)
 
 
-def singular_error(process: Process) -> ValueError:
-    """The error to raise when a factorisation has failed."""
-    return ValueError(
+class SingularError(ValueError):
+    """A factorisation has failed."""
+
+
+def singular_error(process: Process) -> SingularError:
+    """With the cause and the remedy."""
+    return SingularError(
         f"The covariance is singular to working precision at noise={process.noise.min():.3g}. "
         "Repeated inputs, or a prior with no power at some frequencies, make it so. Raise noise "
         "to about 1e-4 of the prior's standard deviation or more."

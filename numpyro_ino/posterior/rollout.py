@@ -218,6 +218,11 @@ def _paths(
                 added = jnp.maximum(jnp.moveaxis(whole, 0, -1) - variance, 0)
                 white = jax.random.normal(jax.random.fold_in(key, 2), states.shape)
                 variance, deviation = variance + added, deviation + safe_sqrt(added) * white
+            if query.noise_gain is not None:  # which the path's own noise lacks
+                added = (query.noise_gain - 1) * noise * domain.noise_factor[..., None]
+                deviation += safe_sqrt(added) * jax.random.normal(
+                    jax.random.fold_in(key, 3), states.shape
+                )
             gaussian = query.for_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
             deviation = gaussian.output_scale * deviation * moving
             centre = mean_step(states, parameters) if widened else gaussian.mean

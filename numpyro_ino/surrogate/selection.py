@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_ino.distributions.process import SingularError
 from numpyro_ino.memory import TooLargeError
 from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.preprocessing.training_data import TrainingData
@@ -88,7 +89,7 @@ class Selection:
                 with self.builder.progress.status(f"Trying {name}"):
                     self.tried[name] = self._candidate(proposal.recipe, budget)
                 verdict = self._verdict(self.tried[name], proposal)
-        except (OverBudgetError, TooLargeError, UnsuitableSolverError) as obstacle:
+        except (OverBudgetError, SingularError, TooLargeError, UnsuitableSolverError) as obstacle:
             if proposal.essential:
                 raise
             verdict = np.nan, np.nan, False, f"skipped: {obstacle}"

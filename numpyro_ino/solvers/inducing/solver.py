@@ -176,8 +176,8 @@ class Inducing(Solver):
         real = jnp.arange(len(points)) < kept.sum()
         operator = covariance.without_residual
         matrix = operator.entries(points) * (real[:, None] & real)
-        limits = jnp.finfo(matrix.dtype)
-        jitter = _JITTER * limits.eps * jnp.maximum(jnp.trace(matrix), limits.tiny**0.25)
+        limits, trace = jnp.finfo(matrix.dtype), jnp.sum(operator.magnitudes(points) * real)
+        jitter = _JITTER * limits.eps * jnp.maximum(trace, limits.tiny**0.25)
         root = backend.cholesky(plus_diagonal(matrix[None], jitter))
         inducing = InducingPoints(backend, points, real, root)
         sample = self._choose(kept, _TILE // 2, 2, present)
