@@ -29,8 +29,8 @@ def test_one_hard_function_does_not_hide_a_gain_on_all(hardness):
 def test_luck_is_seldom_taken_for_a_gain_even_if_it_is_shared_within_groups(rng):
     groups = np.arange(100) // 5
     pairs = rng.lognormal(0, 2, 100) * rng.lognormal(size=(400, 2, 20))[..., groups]
-    assert np.mean([clearly_below(*pair, RULES.standard_errors, groups) for pair in pairs]) < 0.06
-    assert np.mean([clearly_below(*pair, RULES.standard_errors) for pair in pairs]) > 0.1
+    assert np.mean([clearly_below(*pair, 2, groups) for pair in pairs]) < 0.06
+    assert np.mean([clearly_below(*pair, 2) for pair in pairs]) > 0.1
 
 
 def test_the_default_search_records_all_that_it_tried_and_its_chains_converge(tmp_path):
