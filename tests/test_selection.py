@@ -85,13 +85,13 @@ def test_a_proposal_that_cannot_be_factorised_is_skipped(monkeypatch):
 
 
 def test_a_staged_logarithmic_symmetric_average_is_built_by_hand(rng):
-    mirror, names = ino.Symmetry(flip=0), ("stationary", "residual")
+    mirror, names = ino.Symmetry(flip=0), ("filter", "linear")
     around = np.roll(F, 1, 1) + np.roll(F, -1, 1)
     u = np.exp(np.tanh(around / 2) + 0.1 * rng.normal(size=F.shape))
     options = {"method": "map", "progress": False}
     asked = {"prior": names, "transform": "log", "symmetries": [mirror], "stages": 2}
     fitted = ino.fit(F[:N], u[:N], GRID, **asked, **options)
-    assert fitted.decisions["kept"][fitted.decisions["name"].str.startswith("average")].all()
+    assert fitted.decisions["kept"][fitted.decisions["name"].str.startswith("average")].item()
 
     def operator(name, data):
         units = ino.Standardisation(data, name)
