@@ -151,12 +151,14 @@ def test_bad_options_are_named(options, message):
 
 
 @pytest.mark.slow
-def test_a_mirror_is_found_although_its_images_lack_a_wall():
+def test_a_mirror_whose_images_lack_a_wall_is_tried_and_dropped_if_that_input_matters():
     grid, f = ino.Grid(8, boundary="dirichlet"), np.random.default_rng(0).normal(size=(40, 9))
     u = (np.roll(f, 1, 1) + np.roll(f, -1, 1))[:, :8] * grid.free
     options = {"prior": "local", "method": "map", "progress": False}
-    assert (
-        ino.Symmetry(flip=0) in ino.fit(f[:, :8], u, grid, symmetries="auto", **options).symmetries
-    )
+    posterior = ino.fit(f[:, :8], u, grid, symmetries="auto", **options)
+    _, both, sign = posterior.decisions.itertuples()
+    assert ("flip=0" in both.reason, "flip=0" in sign.reason) == (True, False)
+    assert both.error > sign.error
+    assert ino.Symmetry(flip=0) not in posterior.symmetries
     with pytest.raises(ValueError, match="contradict"):
         ino.fit(f[:, :8], u, grid, symmetries=ino.Symmetry(flip=0, outputs=-1), **options)

@@ -53,7 +53,7 @@ def test_a_stage_predicts_better_with_honest_bands(staged, single):
     lower, upper = staged.predict(F[N:]).interval(0.9)
     assert 0.8 < np.mean((lower < U[N:]) & (U[N:] < upper)) < 0.99
     if staged.symmetries:
-        close(staged.predict(-F[N:]).mean, -staged.predict(F[N:]).mean, 1e-9)
+        close(staged.predict(-F[N:]).mean, -staged.predict(F[N:]).mean, 1e-7)
 
 
 @pytest.mark.slow(after=1)

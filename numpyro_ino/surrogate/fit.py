@@ -132,6 +132,7 @@ def fit(
         screen=screen,
     )
     options = Options.of(data, prior, symmetries, stages, transform, effort)
+    log.show(f"Fitting {len(data)} runs. Priors: {', '.join(x.__name__ for x in options.priors)}.")
     for note in data.notes:
         log.say(note)
 

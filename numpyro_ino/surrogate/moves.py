@@ -73,12 +73,13 @@ def found_symmetries(selection: Selection) -> Iterator[Proposal]:
     best = selection.best
     found = symmetries.search(best, selection.data, selection.builder.progress)
     forget_factors(best.posterior)
-    if found:
-        yield Proposal(
-            "symmetries", replace(best.recipe, symmetries=found), " and ".join(map(repr, found))
-        )
-    else:
+    if not found:
         yield Proposal("symmetries", None, "no mirror, exchange of axes or sign fits the runs")
+    for count in range(len(found), 0, -1):  # one that does harm must not take the simpler ones too
+        recipe = replace(best.recipe, symmetries=found[:count])
+        yield Proposal("symmetries", recipe, " and ".join(map(repr, recipe.symmetries)))
+        if selection.kept:
+            return
 
 
 def stated_symmetries(selection: Selection) -> Iterator[Proposal]:
