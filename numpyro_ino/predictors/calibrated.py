@@ -1,6 +1,7 @@
 """A predictor whose bands have been fitted to its held-out errors."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 

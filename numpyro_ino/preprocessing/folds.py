@@ -100,8 +100,8 @@ class Folds:
         added = np.arange(len(outputs) - old)
         order = None if self.order is None else np.r_[self.order, self.order.max() + 1 + added]
         labels = np.r_[self.groups, self.groups.max() + 1 + (added if groups is None else groups)]
-        steps = inputs is not None and inputs.shape == outputs.shape
-        if steps and groups is None and order is None:
+        told = groups is not None or order is not None
+        if not told and inputs is not None and inputs.shape == outputs.shape:
             for runs in find_trajectories(inputs, outputs):
                 labels[runs[runs >= old]] = labels[runs.min()]
         return Folds.of(pairs, labels, order)
