@@ -105,22 +105,20 @@ def averages(selection: Selection) -> Iterator[Proposal]:
 
     Which of those scored best is partly luck, so here the test is turned round.
     """
-    tried, options = selection.tried, selection.options
-    if not options.named and selection.best.score < RULES.explained:
+    if not selection.options.named and selection.best.score < RULES.explained:
         return
-    alone = {x: tried[x.__name__].score for x in options.priors if x.__name__ in tried}
-    others = [
-        x for x in sorted(alone, key=alone.__getitem__) if x is not selection.best.recipe.lead.prior
-    ]
-    for prior in others:
-        members = (tried[x.name].errors for x in selection.best.recipe.first)
-        new = all(judge.correlation(tried[prior.__name__].errors, x) < RULES.same for x in members)
-        room = len(selection.best.recipe.first) < RULES.most_averaged
-        if room and new and alone[prior] < RULES.close * min(alone.values()):
+    alone, screening = selection.by_prior(), selection.best.recipe.screening
+    least = min(x.score for x in alone.values())
+    for name, other in sorted(alone.items(), key=lambda item: item[1].score):
+        first = selection.best.recipe.first
+        alike = (judge.correlation(other.errors, alone[x.name].errors) for x in first)
+        new = name not in [x.name for x in first] and max(alike) < RULES.same
+        if new and len(first) < RULES.most_averaged and other.score < RULES.close * least:
+            screening = screening and other.recipe.screening
             recipe = replace(
-                selection.best.recipe, first=(*selection.best.recipe.first, Choice(prior))
+                selection.best.recipe, first=(*first, other.recipe.lead), screening=screening
             )
-            yield Proposal(f"average with {prior.__name__}", recipe, safer=True)
+            yield Proposal(f"average with {name}", recipe, safer=True)
 
 
 def stages(selection: Selection) -> Iterator[Proposal]:

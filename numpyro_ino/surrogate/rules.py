@@ -25,9 +25,10 @@ class Rules:
     # Spectral factors keep every frequency, unless they would take more bytes than this.
     largest_factor: float = 3.2e9
 
-    # The one test: two errors differ if a paired test puts them so many standard errors apart. A
-    # tie then often goes to the newcomer, at no loss; a stricter test would drop real gains.
-    standard_errors: float = 1.0
+    # The one test: two errors differ if a paired test puts them so many standard errors apart. It
+    # asks for no least share, as noise can hide a large gain in a small one. A laxer test gives
+    # ties to the later, slower proposals, and gains nothing: those are averaged in.
+    standard_errors: float = 2.0
 
     # Below these errors, a residual, an average or a stage has nothing to explain; and a slow prior
     # has little to win over the noise's floor.

@@ -80,6 +80,17 @@ class Selection:
         """Whether the last proposal was."""
         return self.decisions[-1].kept
 
+    def by_prior(self) -> dict[str, Candidate]:
+        """For each prior, the best candidate that has it alone, with nothing added unasked."""
+        plain = next(iter(self.tried.values())).recipe
+        alone = [
+            x
+            for x in self.tried.values()
+            if len(x.recipe.first) == 1
+            and replace(x.recipe, first=plain.first, screening=True) == plain
+        ]
+        return {x.recipe.lead.name: x for x in sorted(alone, key=lambda x: -x.score)}
+
     def consider(self, proposal: Proposal) -> None:
         """Build and cross-validate a proposal if the budget allows, and decide on it."""
         budget = Budget(np.inf if proposal.essential else self.budget.left)
