@@ -37,6 +37,10 @@ def short_hash(revision):
     return git("rev-parse", "--verify", f"{revision}^{{commit}}").decode()[:7]
 
 
+def short_hashes(revisions):
+    return "+".join(map(short_hash, revisions.split("+")))
+
+
 def export(commit, folder):
     """Write the package as it was at `commit`, and return the folder to import it from."""
     (target := Path(folder, commit)).mkdir(exist_ok=True)
@@ -118,7 +122,7 @@ def run(arguments):
 
 def compare(arguments):
     """Print each row's change from one commit to another, and the totals."""
-    commits = map(short_hash, (arguments.old, arguments.new))
+    commits = map(short_hashes, (arguments.old, arguments.new))
     results = record.read(arguments.record)
     print(record.compare(results, chosen_rows(arguments), *commits))
 
@@ -133,7 +137,7 @@ def merge(arguments):
 def docs(arguments):
     """Render the tables of docs/accuracy.md from the record."""
     page = tables.PAGE.read_text(encoding="utf-8")
-    commit = short_hash(arguments.commit) if arguments.commit else tables.commit_of(page)
+    commit = short_hashes(arguments.commit) if arguments.commit else tables.commit_of(page)
     rendered = tables.render(page, record.read(arguments.record), commit)
     if not arguments.check:
         tables.PAGE.write_text(rendered, encoding="utf-8")
@@ -172,7 +176,7 @@ def command_line():
     option("--rows", **rows)
     command(merge)("file", type=Path)
     option = command(docs)
-    option("--commit", help="the commit to show; by default the one that the page names")
+    option("--commit", help="the commit to show, or several as NEW+OLD; by default the page's own")
     option("--check", action="store_true", help="write nothing, and fail if the page is outdated")
     return parser
 

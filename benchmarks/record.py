@@ -49,6 +49,17 @@ def store(path, results):
     unfinished.replace(path)
 
 
+def of_commits(results, commits):
+    """`results`; and under `commits`, such as "a+b", each row from the first that has it."""
+    chosen = {
+        (method, commits, row): result | {"commit": commit}
+        for wanted in reversed(commits.split("+"))
+        for (method, commit, row), result in results.items()
+        if commit == wanted
+    }
+    return results | chosen
+
+
 def is_complete(result):
     """Whether the runner measured it. Otherwise it holds only errors and coverages."""
     return "seconds" in result or "failure" in result
@@ -59,6 +70,7 @@ def compare(results, rows, old, new):
     header = f"{'row':22}{old:>10}{new:>10}{'ratio':>7}"
     header += f"{'coverage':>15}{'log score':>18}{'seconds':>14}"
     lines, pairs, left_out = [header], {}, []
+    results = of_commits(of_commits(results, old), new)
     for row in rows:
         sides = {commit: results.get(("fit", commit, row), {}) for commit in (old, new)}
         a, b = sides[old], sides[new]

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import record
 import rows
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "accuracy.md"
@@ -26,6 +27,7 @@ DETAILS = {
     "log_score": ("Log score", ".2f"),
     "seconds": ("Seconds", ".0f"),
     "peak_gb": ("GB", ".1f"),
+    "commit": ("Commit", ""),
     "prior": ("Prior", ""),
     "inference": ("Inference", ""),
     "r_hat": ("R-hat", ".2f"),
@@ -54,12 +56,17 @@ TABLES = {
     "meshes": (rows.MESHES, [*BASELINES, "fno"], [*USUAL, "peak_gb"]),
     "measured": (rows.MEASURED, BASELINES, ["coverage", "average_coverage", *USUAL[1:]]),
     "published": (rows.PUBLISHED, BASELINES, USUAL),
-    "inference": (rows.ROWS, ["fit"], ["prior", "inference", "r_hat", "ess", "divergences"], None),
+    "inference": (
+        rows.ROWS,
+        ["fit"],
+        ["prior", "inference", "r_hat", "ess", "divergences", "commit"],
+        None,
+    ),
 }
 
 
 def commit_of(page):
-    return re.search(r"are those of commit `(\w+)`", page)[1]
+    return re.search(r"are those of `([\w+]+)`", page)[1]
 
 
 def table(results, commit, names, methods, details, error="error"):
@@ -87,12 +94,16 @@ def table(results, commit, names, methods, details, error="error"):
 
 
 def render(page, results, commit):
-    """The `page`, with each marked block written afresh for `commit`."""
+    """The `page`, with each marked block written afresh for `commit`, or for several."""
+    results = record.of_commits(results, commit)
 
     def block(match):
         opening, name, closing = match.groups()
         if name == "commit":
-            text = f"The figures of `fit` on this page are those of commit `{commit}`."
+            text = (
+                f"The figures of `fit` are those of `{commit}`: for each row, the first of those "
+                "commits at which it was measured. The [last table](#what-fit-chose) says which."
+            )
         else:
             text = table(results, commit, *TABLES[name])
         return f"{opening}\n{text}\n\n{closing}"

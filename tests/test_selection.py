@@ -80,7 +80,7 @@ def test_a_proposal_that_cannot_be_factorised_is_skipped(monkeypatch):
     monkeypatch.setattr(selection.judge, "held_out_errors", failing)
     options = {"prior": "stationary", "symmetries": "auto", "method": "map", "progress": False}
     posterior = ino.fit(F[:N], np.sin(F[:N]), GRID, **options)
-    assert "singular" in posterior.decisions.set_index("name").loc["symmetries", "reason"]
+    assert "singular" in posterior.decisions["reason"][1]
     assert not posterior.symmetries
 
 
