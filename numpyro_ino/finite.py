@@ -10,10 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import as_floats, as_inputs, check_count, check_domain
-from numpyro_ino.covariance.operator import checked_structure, space_of
+from numpyro_ino.covariance.layers import checked_structure, space_of
 from numpyro_ino.domains.action import Action, averaged
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.kernels.base import Kernel, check_kernel
 from numpyro_ino.kernels.twins import Slot, Twin, Whitened
@@ -100,7 +100,7 @@ class FiniteNO(eqx.Module):
             )
         values = jnp.asarray(values)
         outputs = (
-            averaged(self._apply, self.group, as_grid(self.grid), values)
+            averaged(self._apply, self.group, self.grid, values)
             if self.group
             else self._apply(values)
         )

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.covariance.nodes import NodeCovariance
-from numpyro_ino.covariance.pairs import Pairs
+from numpyro_ino.covariance.pairs import Diagonal, Pairs
 from numpyro_ino.domains.axis import along
 from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.spectral.torus import Torus, as_torus
@@ -261,6 +261,27 @@ def level_of(form: Form) -> Array:
     """For a covariance that is constant or separable, its factor for each pair of functions."""
     assert isinstance(form, Lags | NodeSeparable)
     return form.factors()[0] if isinstance(form, Lags) else form.level
+
+
+def correlation_of(form: Form) -> Form:
+    """The other factor of `level_of`, as a tile of one pair."""
+    if isinstance(form, NodeSeparable):
+        return replace(form, pairs=Diagonal(1), level=jnp.ones((1, 1)))
+    assert isinstance(form, Lags)
+    return Lags(form.space, Diagonal(1), form.factors()[1])
+
+
+def split_tile(form: Form, parts: int, axis: int) -> list[Form]:
+    """Equal `parts` of the tile's rows or columns: the `axis` −2 or −1. Their `pairs` are stale."""
+
+    def split(values: Array) -> list[Array]:
+        return jnp.split(values, parts, axis) if values.shape[axis] > 1 else [values] * parts
+
+    if isinstance(form, NodeSeparable):
+        return [replace(form, level=x) for x in split(form.level)]
+    if isinstance(form, Lags):
+        return [Lags(form.space, form.pairs, x) for x in split(form.values)]
+    return [Full(form.space, form.pairs, x) for x in split(form.full().values)]
 
 
 def _wave_terms(terms: Array, torus: Torus, axis: int, turn: bool) -> Array:

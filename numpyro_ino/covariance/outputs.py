@@ -1,38 +1,17 @@
 """From a covariance on the torus to the covariance between output points."""
 
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from numpyro_ino.covariance.forms import Form, Lags
-from numpyro_ino.domains.action import reorder
+from numpyro_ino.domains.action import MovedGrid
 from numpyro_ino.domains.axis import Axis
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.products import multiply
 from numpyro_ino.domains.resampling import interpolate, interpolation, snap
 from numpyro_ino.domains.spectral.harmonics import Harmonics
-from numpyro_ino.domains.symmetry import Element
-
-
-class Moved(NamedTuple):
-    """Output points that a symmetry's `element` has moved to those of `grid`."""
-
-    element: Element
-    grid: Grid
-
-    def restore(self, values: Any, position: int) -> Any:
-        """Put the axis `position`, which runs over the nodes of `grid`, in the outputs' order."""
-        before, after = values.shape[:position], values.shape[position + 1 :]
-        values = values.reshape(*before, *self.grid.shape, *after)
-        return reorder(self.element, values, self.grid.ndim, position).reshape(*before, -1, *after)
-
-    def along(self, axis: int) -> tuple[int, np.ndarray]:
-        """The outputs' axis that has moved to this one of `grid`, and its coordinates there."""
-        own, flipped = self.element.inverse.steps(self.grid.ndim)[axis]
-        return own, self.grid.coordinates[axis][:: -1 if flipped else 1]
 
 
 def between(form: Form, rows: Grid, columns: Grid) -> Array:
@@ -70,15 +49,15 @@ def at_points(form: Form, grid: Grid) -> Array:
     return values
 
 
-def matched(form: Form, rows: Moved, columns: Moved) -> Array:
+def matched(form: Form, rows: MovedGrid, columns: MovedGrid) -> Array:
     """The covariance between two images of each output point, `(*the outputs' shape, *tile)`."""
     ndim = form.torus.ndim
     if not isinstance(form, Lags):
-        values = columns.restore(rows.restore(between(form, rows.grid, columns.grid), 0), 1)
-        shape = [rows.grid.shape[k] for k, _ in rows.element.steps(ndim)]
+        values = columns.restore(rows.restore(between(form, rows.domain, columns.domain), 0), 1)
+        shape = [rows.domain.shape[k] for k, _ in rows.element.steps(ndim)]
         return jnp.einsum("xx...->x...", values).reshape(*shape, *values.shape[-2:])
     values, labels, tables = form.at_every_lag(), list(range(ndim, 2 * ndim)), []
-    for k, axis in enumerate(rows.grid.axes):
+    for k, axis in enumerate(rows.domain.axes):
         (a, x), (b, y) = rows.along(k), columns.along(k)
         if a == b:
             values, labels[k] = _fold_lags(values, form, k, axis, x, y), a

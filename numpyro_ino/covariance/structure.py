@@ -42,7 +42,7 @@ class Structure:
         symmetric: No layer so far can tell a point from its mirror image in a wall.
         without_entries: The first layer that cannot give single entries of its covariance.
         separability: Whether their covariance is a Kronecker product.
-        group: That over which the whole operator is averaged. `stationary` describes it before.
+        group: That over which the whole operator is averaged. The other fields describe it before.
     """
 
     stationary: bool = False
@@ -76,3 +76,5 @@ class Deviation(Protocol):
     def lags(self, torus: Torus) -> Array: ...
 
     def between_nodes(self, mesh: Mesh) -> NodeCovariance: ...
+
+    def is_invariant(self, group: Group) -> bool: ...

@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import as_floats, check_finite
+from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
+from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 
 
@@ -82,14 +84,21 @@ def as_noise(noise: Any, shape: tuple[int, ...], domain: Domain, unused: Any = F
     return as_deviation(values)
 
 
-def as_observed(observed: Any, shape: tuple[int, ...], domain: Domain) -> dict[str, Any]:
-    """The fields `observed`, `missing` and `scattered` of a `Process` with outputs of `shape`."""
+def as_observed(
+    observed: Any, shape: tuple[int, ...], domain: Domain, group: Group | None = None
+) -> dict[str, Any]:
+    """The fields `observed`, `missing`, `scattered` and `kept` of a `Process`.
+
+    Args:
+        shape: That of the outputs.
+        group: The kernel's. A node counts as missed by every function only if its images are too.
+    """
     if observed is None:
-        return {"observed": None, "missing": 0, "scattered": 0}
+        return {"observed": None, "missing": 0, "scattered": 0, "kept": None}
     values = as_floats("observed", observed)
     mask: Any = with_all_axes("observed", values != 0, shape, domain)
     if not is_concrete(mask):
-        return {"observed": mask, "missing": None, "scattered": None}
+        return {"observed": mask, "missing": None, "scattered": None, "kept": None}
     if not np.isin(values, (0, 1)).all():
         raise ValueError(
             "observed must be true or false at each value, as np.isfinite(outputs) is."
@@ -98,11 +107,16 @@ def as_observed(observed: Any, shape: tuple[int, ...], domain: Domain) -> dict[s
     mask = mask | ~domain.free[..., None]
     if (mask == mask[..., :1]).all():
         mask = mask[..., :1]
-    missing, scattered = (
-        int(absent.reshape(-1, mask.shape[-1]).sum(0).max())
-        for absent in (~mask, ~mask & mask.any(0))
-    )
-    return {"observed": mask if missing else None, "missing": missing, "scattered": scattered}
+    by_node = mask.reshape(len(mask), domain.size, -1)
+    seen = by_node.any(0)
+    if group is not None and (action := Action.on(domain, group.walls)).closed == domain:
+        action.check(group)
+        seen = np.any([seen[action.sources(g)] for g in group.elements], 0)
+    kept = by_node & domain.free.reshape(-1, 1)
+    missing, scattered, most = (int(x.sum((0, 1)).max()) for x in (~by_node, ~by_node & seen, kept))
+    if not missing:
+        return as_observed(None, shape, domain)
+    return {"observed": mask, "missing": missing, "scattered": scattered, "kept": most}
 
 
 def require_own(name: str, given: Any, trained: Any, method: str) -> None:

@@ -57,7 +57,8 @@ class Ensemble(Pytree):
 
     def observing(self, observed: np.ndarray) -> "Ensemble":
         """The same draws, with `observed` `(n, *domain.shape, channels)` as their mask."""
-        fields = as_observed(observed, observed.shape, self.processes.domain)
+        domain, group = self.processes.domain, self.processes.kernel.averaged_over
+        fields = as_observed(observed, observed.shape, domain, group)
         fields["observed"] = jax.tree.map(lambda mask: mask[None], fields["observed"])
         return Ensemble(replace(self.processes, **fields), self.outputs)
 

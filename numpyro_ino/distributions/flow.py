@@ -20,7 +20,7 @@ from numpyro_ino.distributions.prediction import Prediction
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.kernels.base import Kernel, check_kernel
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
-from numpyro_ino.solvers.flow.solver import Flow, FlowFactor
+from numpyro_ino.solvers.flow import Flow, FlowFactor
 
 
 class GradientFlow(eqx.Module):

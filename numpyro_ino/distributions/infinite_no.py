@@ -124,7 +124,7 @@ class InfiniteNO(FunctionDistribution):
             residual=residual,
             slope=as_slope(slope, channels.shape[-1], out_channels or 1, source, grid),
             parameters=scalars,
-            **as_observed(observed, event, grid),
+            **as_observed(observed, event, grid, kernel.averaged_over),
         )
         solver = solver(process) if callable(solver) else solver
         chosen = choose_solver(solver, process.covariance, process.noise_structure)

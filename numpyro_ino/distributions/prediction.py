@@ -29,7 +29,6 @@ from numpyro_ino.domains import Mesh
 from numpyro_ino.labels import Labels
 from numpyro_ino.labels.axes import drawable
 from numpyro_ino.labels.runs import Runs
-from numpyro_ino.linalg import default_backend
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.memory import require_memory_for_draws
 from numpyro_ino.precision import array_module, in_float64, is_concrete, to_numpy
@@ -315,4 +314,5 @@ class Prediction(FunctionDistribution):
 def _project(gaussian: Gaussian, transform: Transform, *arguments: Any) -> tuple[Array, Array]:
     rows, noise = arguments[-1]
     mean, covariance = transform.project(gaussian, rows)
-    return mean, default_backend().root(plus_diagonal(covariance, noise**2))
+    assert gaussian.predictive is not None
+    return mean, gaussian.predictive.backend.root(plus_diagonal(covariance, noise**2))

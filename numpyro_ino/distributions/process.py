@@ -31,6 +31,7 @@ class Process(Pytree):
     Attributes:
         missing: The most values missing from one channel, or None if `observed` was traced.
         scattered: Likewise, but without the nodes that every function misses.
+        kept: The most values that one channel has; or None for all, or if that is not known.
         out_channels: None if users see the outputs without a channel axis.
         input_domain: Where the user's inputs lie; None if on `domain`.
         slope: The mean is `loc` plus the inputs times this, `(1, *domain.shape, in, out)`.
@@ -54,6 +55,7 @@ class Process(Pytree):
     slope: Array | None = None
     present: Array | None = None
     parameters: int = eqx.field(static=True, default=0)
+    kept: int | None = eqx.field(static=True, default=None)
 
     @property
     def has_functions(self) -> bool:
@@ -83,7 +85,7 @@ class Process(Pytree):
 
     @property
     def noise_structure(self) -> NoiseStructure:
-        own = NoiseStructure.of(self.noise, self.observed, self.missing, self.scattered)
+        own = NoiseStructure.of(self.noise, self.observed, **self._counts)
         signs = len(group.output_signs) if (group := self.kernel.averaged_over) else 1
         return own._replace(channel_sets=max(own.channel_sets, signs))
 
@@ -148,6 +150,10 @@ class Process(Pytree):
         covariance, numbered = self.covariance, (np.arange(length(stacked)), stacked)
         return map_channel_sets(lambda x: fn(covariance.for_channel_set(x[0]), x[1]), numbered)
 
+    @property
+    def _counts(self) -> dict[str, Any]:
+        return {"missing": self.missing, "scattered": self.scattered, "kept": self.kept}
+
     def _observations(self, outputs: Array) -> Observations:
         """Those of each channel set, stacked."""
 
@@ -166,7 +172,7 @@ class Process(Pytree):
         residuals = residuals.reshape(*shape, self.channel_sets, -1)
         variance = by_set(self.noise**2, self.noise.shape[:-1])
         residuals = jnp.moveaxis(residuals, -2, 0)
-        return Observations(residuals, variance, observed, self.missing, self.scattered, present)
+        return Observations(residuals, variance, observed, present=present, **self._counts)
 
 
 class SingularError(ValueError):

@@ -14,7 +14,8 @@ from jax import Array
 
 from numpyro_ino.checks import as_channels, as_floats, as_inputs, check_channels, transposed_hint
 from numpyro_ino.compiling import Program, is_tracing
-from numpyro_ino.covariance.operator import CovarianceOperator, tile_size
+from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator
+from numpyro_ino.covariance.tiles import tile_size
 from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.gaussian import Gaussian
@@ -26,7 +27,6 @@ from numpyro_ino.memory import at_once, require_memory, split_evenly
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers import Factor
-from numpyro_ino.solvers.base import ENTRY_WORK
 from numpyro_ino.solvers.predictive import varies_in_space
 
 # A chunk of functions holds its results for all draws at once, up to this many values.

@@ -15,7 +15,8 @@ class Symmetry:
 
     It maps an input f to `inputs`·f(gx), and its output u to `outputs`·u(gx), where g mirrors and
     exchanges axes. On a periodic or Dirichlet axis with `"left"` points, a mirror takes the point j
-    to −j mod m, and on any other axis to m − 1 − j.
+    to −j mod m, and on any other axis to m − 1 − j. On a mesh the axes are those of its points, and
+    a mirror is about the middle of their bounding box. It must map the nodes onto themselves.
 
     Args:
         flip: The axis, or the axes, to mirror.

@@ -97,7 +97,7 @@ class Problem:
             outputs, process = np.asarray(self.data.outputs[0]), self.replay.process
             likelihood = self.plan.likelihood(process, outputs, self.data.observed, rng)
             first = first or likelihood
-            same = (likelihood.missing, likelihood.scattered) == (first.missing, first.scattered)
+            same = jax.tree.structure(likelihood) == jax.tree.structure(first)
             model = Scored(self.bound.model, likelihood if same else first, self.replay.site)
             yield replace(self.exact, model=model, work=self.plan.work)
         while True:

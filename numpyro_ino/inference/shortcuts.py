@@ -13,6 +13,7 @@ from jax import Array
 from numpyro.primitives import Messenger
 
 from numpyro_ino.compiling import jit
+from numpyro_ino.covariance.operator import ENTRY_WORK
 from numpyro_ino.device import relative_speed
 from numpyro_ino.distributions.arguments import as_observed
 from numpyro_ino.distributions.ensemble import Ensemble
@@ -28,7 +29,6 @@ from numpyro_ino.preprocessing.scaling import noise_floor
 from numpyro_ino.preprocessing.similarity import varying_channels
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers import Dense, Inducing, Kronecker, Solver, Spectral, adapted, fastest_exact
-from numpyro_ino.solvers.base import ENTRY_WORK
 
 # The work of one density while searching and sampling, which take thousands: about a minute in all.
 SAMPLING_WORK = 7e8
@@ -47,7 +47,7 @@ class Likelihood(Pytree):
 
     Attributes:
         filled: Outputs that stand in for the site's own, or None.
-        observed, missing, scattered: As in `Process`, for that part of the data.
+        observed, missing, scattered, kept: As in `Process`, for that part of the data.
     """
 
     rows: Any
@@ -57,13 +57,16 @@ class Likelihood(Pytree):
     solver: Solver = eqx.field(static=True)
     missing: int = eqx.field(static=True)
     scattered: int = eqx.field(static=True)
+    kept: int | None = eqx.field(static=True)
 
     def __call__(self, process: Process, outputs: Array) -> Array:
         def part(values: Any) -> Any:
             values = jnp.asarray(values)[self.rows] if len(values) > 1 else values
             return values[..., np.array(self.channels)] if values.shape[-1] > 1 else values
 
-        gaps: Any = {name: getattr(self, name) for name in ("observed", "missing", "scattered")}
+        gaps: Any = {
+            name: getattr(self, name) for name in ("observed", "missing", "scattered", "kept")
+        }
         arrays = jax.tree.map(part, {k: getattr(process, k) for k in ("loc", "noise", "slope")})
         inputs = jnp.asarray(process.inputs)[self.rows]
         process = replace(
@@ -107,6 +110,7 @@ class Plan:
                 jax.ShapeDtypeStruct((functions, *plain.inputs.shape[1:]), float)
             )
             structure = noise if gaps else noise._replace(missing=0, scattered=0)
+            structure = structure._replace(kept=noise.kept and noise.kept * functions // total)
             return solver.cost(some, structure).work / relative_speed()
 
         gaps = (noise.scattered if isinstance(solver, Kronecker) else noise.missing) or 0

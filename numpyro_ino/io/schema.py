@@ -38,7 +38,6 @@ from numpyro_ino.preprocessing.folds import Folds
 from numpyro_ino.preprocessing.input_gaps import InputGaps
 from numpyro_ino.preprocessing.layout import Layout
 from numpyro_ino.preprocessing.scaling import Scaling
-from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
 
 
 @dataclass(frozen=True)
@@ -167,9 +166,10 @@ SCHEMA: dict[str, Row] = {
         {"coarse_nodes": 1200},
     ),
     "Kronecker": Row(solvers.Kronecker, {"lapack": "lapack"}, unsaved=("truncated",)),
-    "Spectral": Row(solvers.Spectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)),
-    "EquivariantSpectral": Row(
-        EquivariantSpectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)
+    # Where tags share a class, the first is written.
+    **dict.fromkeys(
+        ("Spectral", "EquivariantSpectral"),
+        Row(solvers.Spectral, {"lapack": "lapack", "band": "band"}, unsaved=("mesh",)),
     ),
     # A grid is stored as the list of its axes. `encoding.py` says how a mesh is.
     "Axis": Row(
@@ -207,8 +207,10 @@ SCHEMA: dict[str, Row] = {
             "residual": "residual",
             "slope": "slope",
             "parameters": "parameters",
+            "kept": "kept",
         },
         defaults={
+            "kept": None,
             "scattered": None,
             "input_domain": None,
             "residual": None,

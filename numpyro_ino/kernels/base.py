@@ -16,12 +16,12 @@ from jax.typing import ArrayLike
 
 from numpyro_ino.checks import check_channels, output_domain, read_channels, read_inputs
 from numpyro_ino.compiling import jit
-from numpyro_ino.covariance.equivariant import EquivariantOperator
+from numpyro_ino.covariance import CovarianceOperator, Given, layer_operator
+from numpyro_ino.covariance.averaged import Averaged
 from numpyro_ino.covariance.forms import Form, Lags
-from numpyro_ino.covariance.mesh import MeshOperator
-from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.covariance.patches import space_around
-from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
+from numpyro_ino.covariance.residual import WithResidual
+from numpyro_ino.covariance.structure import CovarianceMap, Deviation, Separability, Structure
 from numpyro_ino.covariance.tangent import (
     Kernels,
     TangentMap,
@@ -30,7 +30,6 @@ from numpyro_ino.covariance.tangent import (
     through_random_layer,
 )
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.symmetry import Group, Symmetry
@@ -228,10 +227,20 @@ class Kernel(Pytree):
         """This kernel times the variance of `gain`, even if no layer may follow it."""
         return self >> gain
 
-    def operator(self, inputs: Any, domain: Domain, *rest: Any, **named: Any) -> CovarianceOperator:
-        """Its covariance on some inputs. The arguments are those of `CovarianceOperator`."""
-        kind = MeshOperator if isinstance(domain, Mesh) else CovarianceOperator
-        return kind(self, inputs, domain, *rest, **named)
+    def operator(
+        self,
+        inputs: Any,
+        domain: Domain,
+        refinement: tuple[int, ...] | None = None,
+        residual: Deviation | None = None,
+        input_domain: Domain | None = None,
+    ) -> CovarianceOperator:
+        """Its covariance on some inputs, with any `residual`. The rest are fields of `Given`."""
+        covariance = self._operator(Given(self, inputs, domain, refinement, input_domain))
+        return covariance if residual is None else WithResidual(covariance, residual)
+
+    def _operator(self, given: Given) -> CovarianceOperator:
+        return layer_operator(given)
 
     @pytree_method
     @in_float64
@@ -522,9 +531,11 @@ class Equivariant(Whole):
     def amplified(self, gain: Kernel) -> Kernel:
         return replace(self, kernel=self.kernel.amplified(gain))
 
-    def operator(self, inputs: Any, domain: Domain, *rest: Any, **named: Any) -> CovarianceOperator:
-        named |= {"group": self.group, "invariant": self.invariant}
-        return EquivariantOperator(self.kernel, inputs, domain, *rest, **named)
+    def _operator(self, given: Given) -> CovarianceOperator:
+        integrals = (layer for layer in self.layers() if layer.integrates)
+        isotropic = self.invariant or all(layer.is_invariant(self.group) for layer in integrals)
+        inner = layer_operator(replace(given, kernel=self.kernel))
+        return Averaged(inner, self.group, self.invariant, isotropic)
 
     def bind(self, diagonal: Form) -> CovarianceMap:
         raise TypeError(f"{self} is no layer: its operator averages whole covariances.")

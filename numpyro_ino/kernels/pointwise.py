@@ -9,7 +9,7 @@ from jax import Array
 
 from numpyro_ino.covariance.expansions import Expansion
 from numpyro_ino.covariance.forms import Features, Form, Lags
-from numpyro_ino.covariance.operator import inputs_form
+from numpyro_ino.covariance.layers import inputs_form
 from numpyro_ino.covariance.pairs import Diagonal
 from numpyro_ino.covariance.patches import Patches, Point
 from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure

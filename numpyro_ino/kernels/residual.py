@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.layers import space_of
 from numpyro_ino.covariance.nodes import NodeCovariance
-from numpyro_ino.covariance.operator import space_of
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.spectral.torus import Torus
+from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.kernels.parameters import (
     PerAxis,
     Scalar,
@@ -54,6 +56,10 @@ class Residual(Pytree):
     def between_nodes(self, mesh: Mesh) -> NodeCovariance:
         """Its covariance on a mesh."""
         return mesh_matern(mesh, self.lengthscale, self.nu).scaled(self.variance)
+
+    def is_invariant(self, group: Group) -> bool:
+        """Whether it is known to be unchanged by every element of `group`."""
+        return not (group.swaps and (np.ndim(self.lengthscale) or np.ndim(self.nu)))
 
     def __repr__(self) -> str:
         return f"Residual({show(self.lengthscale)}, {show(self.nu)}, {show(self.variance)})"

@@ -1,11 +1,55 @@
 """Differentiable linear algebra on stacks of positive definite matrices, by two routes."""
 
+from dataclasses import dataclass
+from typing import Any
+
+from jax import Array
+
 from numpyro_ino.device import on_cpu
-from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.jax_backend import JaxBackend
+from numpyro_ino.linalg.backend import Backend, GradientParts
+from numpyro_ino.linalg.jax_backend import JaxBackend, ScalarBackend
 from numpyro_ino.linalg.lapack.backend import LapackBackend
+
+# Up to this order, a stack of matrices suits JAX's own batched routines.
+_SMALL = 16
+
+
+@dataclass(frozen=True)
+class DeviceBackend(Backend):
+    """LAPACK on a CPU, and otherwise plain JAX.
+
+    It chooses whenever a program is traced, so whatever holds it can move to another device.
+    """
+
+    @property
+    def _route(self) -> Backend:
+        return LapackBackend() if on_cpu() else JaxBackend()
+
+    @property
+    def gradient_memory(self) -> float:  # type: ignore[override]
+        return self._route.gradient_memory
+
+    def solve(self, factors: Array, columns: Array, transpose: bool = False) -> Array:
+        return self._route.solve(factors, columns, transpose)
+
+    def _factorise(self, matrices: Array) -> Array:
+        return self._route._factorise(matrices)
+
+    def _invert(self, factors: Array) -> Array:
+        return self._route._invert(factors)
+
+    def _density(self, *arguments: Any) -> Array:  # type: ignore[override]
+        return self._route._density(*arguments)
+
+    def _gradient_parts(self, *arguments: Any) -> GradientParts:  # type: ignore[override]
+        return self._route._gradient_parts(*arguments)
 
 
 def default_backend(lapack: bool = True) -> Backend:
-    """LAPACK if it is allowed and the default device is a CPU, and otherwise plain JAX."""
-    return LapackBackend() if lapack and on_cpu() else JaxBackend()
+    """The device's fastest route, or without `lapack` one that has no callback."""
+    return DeviceBackend() if lapack else JaxBackend()
+
+
+def for_order(order: int, backend: Backend) -> Backend:
+    """`backend`, unless matrices of this `order` are too small to be worth a call each."""
+    return ScalarBackend() if order == 1 else JaxBackend() if order <= _SMALL else backend

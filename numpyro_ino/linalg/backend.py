@@ -34,7 +34,7 @@ class GradientParts(NamedTuple):
     diagonal: Array
 
     def assemble(self, weights: Array) -> DensityAndGradients:
-        gradients = self.stored, self.diagonal.sum(0), -weights[:, None, None] * self.alpha
+        gradients = self.stored, self.diagonal, -weights[:, None, None] * self.alpha
         return log_density_from_factors(weights, self.pivots, self.whitened), gradients
 
 
@@ -96,7 +96,7 @@ class Backend(ABC):
         Its derivative, ½ tr((ααᴴ − K⁻¹) dK) with α = K⁻¹r, costs one inverse of each matrix.
 
         Args:
-            diagonal: `(n,)`.
+            diagonal: It broadcasts against `(count, n)`.
             residuals: `(count, n, channels)`, complex if the matrices are.
             weights: `(count,)`, how many times each matrix counts. They have no derivative.
 
@@ -104,6 +104,7 @@ class Backend(ABC):
             A scalar, which is −inf if a matrix is singular.
         """
         layout, stored = layout_of(matrices)
+        diagonal = jnp.broadcast_to(diagonal, residuals.shape[:2])
         return _log_density(self, layout, weights, stored, diagonal, residuals)
 
     def _density(

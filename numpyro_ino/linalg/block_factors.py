@@ -1,15 +1,16 @@
-"""The Cholesky factors of a stack of blocks, whole or, if that would be large, packed."""
+"""The factors of a stack of blocks. Cholesky's are whole or, if that would be large, packed."""
 
+from abc import abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import diagonals, plus_diagonal
+from numpyro_ino.linalg.matrices import diagonals, is_positive_definite, own_blocks, plus_diagonal
 from numpyro_ino.linalg.packing import PackedMatrices, folded
 from numpyro_ino.memory import at_once, split_evenly
 from numpyro_ino.pytree import Pytree
@@ -20,7 +21,39 @@ _BYTES_PER_ENTRY = 100
 
 
 class BlockFactors(Pytree):
-    """Each block's L.
+    """An L for each block K = L Lᴴ of order n. Columns are `(count, n, c)`."""
+
+    @abstractmethod
+    def is_positive_definite(self) -> Array:
+        """Whether the factorisation succeeded."""
+
+    @abstractmethod
+    def solve(self, columns: Array) -> Array:
+        """L⁻¹ times `columns`."""
+
+    @abstractmethod
+    def solve_adjoint(self, columns: Array) -> Array:
+        """L⁻ᴴ times `columns`."""
+
+    @abstractmethod
+    def multiply(self, columns: Array) -> Array:
+        """L times `columns`."""
+
+    @abstractmethod
+    def map_inverse(self, fn: Callable[..., Any], *arrays: Array, size: int | None = None) -> Any:
+        """Join `fn(K⁻¹, *arrays)` over chunks of the blocks, which are every first axis.
+
+        Args:
+            size: If given, `fn` gets only the `own_blocks` of this order.
+        """
+
+    def inverse(self) -> Array:
+        """Each K⁻¹, whole."""
+        return self.map_inverse(lambda inverse: inverse)
+
+
+class CholeskyFactors(BlockFactors):
+    """Lower triangular ones.
 
     Attributes:
         values: `(count, n, n)` or packed. That is half the size, but is unpacked for each use.
@@ -33,22 +66,30 @@ class BlockFactors(Pytree):
 
     @classmethod
     def of(
-        cls, backend: Backend, matrices: PackedMatrices, diagonal: Array, packed: bool
-    ) -> "BlockFactors":
+        cls,
+        backend: Backend,
+        matrices: Array | PackedMatrices,
+        diagonal: Array,
+        packed: bool = False,
+    ) -> "CholeskyFactors":
         """Factorise `matrices` plus a `diagonal`. If `packed`, the factors overwrite them."""
+        if not isinstance(matrices, PackedMatrices):
+            factors = backend.cholesky(plus_diagonal(matrices, diagonal))
+            return cls(backend, factors, diagonals(factors))
         stored = matrices.array
         count, size = stored.shape[1], stored.shape[-1] - 1
+        diagonal = jnp.broadcast_to(diagonal, (count, size))
 
-        def factorise(part: Array) -> Array:
+        def factorise(part: Array, diagonal: Array) -> Array:
             return backend.cholesky(plus_diagonal(folded(part.shape).unpack(part), diagonal))
 
         if not packed:
-            factors = _by_chunk(lambda chunk: factorise(stored[:, chunk]), count, size)
+            factors = by_chunk(lambda at: factorise(stored[:, at], diagonal[at]), count, size)
             return cls(backend, factors, diagonals(factors))
 
         def overwrite(stored: Array, start: Array | int, length: int) -> tuple[Array, Array]:
             part = jax.lax.dynamic_slice_in_dim(stored, start, length, 1)
-            factors = factorise(part)
+            factors = factorise(part, jax.lax.dynamic_slice_in_dim(diagonal, start, length))
             part = folded(part.shape).fold(factors)
             return jax.lax.dynamic_update_slice_in_dim(stored, part, start, 1), diagonals(factors)
 
@@ -61,52 +102,61 @@ class BlockFactors(Pytree):
             pivots = jnp.concatenate([pivots, last])
         return cls(backend, PackedMatrices(stored), pivots)
 
+    def is_positive_definite(self) -> Array:
+        return is_positive_definite(self.pivots)
+
     def solve(self, columns: Array) -> Array:
-        """L⁻¹ times `columns` `(count, n, c)`."""
         return self._apply(self.backend.solve, columns)
 
     def solve_adjoint(self, columns: Array) -> Array:
-        """L⁻ᴴ times `columns`."""
         return self._apply(self.backend.solve_adjoint, columns)
 
     def multiply(self, columns: Array) -> Array:
-        """L times `columns`."""
         return self._apply(jnp.matmul, columns)
 
-    def inverse(self) -> Array:
-        """Each (L Lᴴ)⁻¹, whole."""
-        return self._apply(self.backend.inverse)
+    def map_inverse(self, fn: Callable[..., Any], *arrays: Array, size: int | None = None) -> Any:
+        def one(factors: Array, *arrays: Array) -> Any:
+            inverse = self.backend.inverse(factors)
+            return fn(inverse if size is None else own_blocks(inverse, size), *arrays)
 
-    def map(self, fn: Callable[..., Array], *arrays: Array) -> Array:
-        """Join `fn(factors, *arrays)` over chunks of the blocks, which are every first axis."""
+        return self._map(one, *arrays)
 
-        def one(chunk: Array) -> Array:
+    def _map(self, fn: Callable[..., Any], *arrays: Array) -> Any:
+        def one(chunk: Any) -> Any:
             if not isinstance(self.values, PackedMatrices):
                 return fn(self.values[chunk], *(x[chunk] for x in arrays))
             part = self.values.array[:, chunk]
             return fn(jnp.tril(folded(part.shape).unpack(part)), *(x[chunk] for x in arrays))
 
-        packed = isinstance(self.values, PackedMatrices)
-        return _by_chunk(jax.checkpoint(one) if packed else one, *self.pivots.shape)
+        return by_chunk(one, *self.pivots.shape)
 
     def _apply(self, fn: Callable[..., Array], *arrays: Array) -> Array:
         packed = isinstance(self.values, PackedMatrices)
-        return self.map(fn, *arrays) if packed else fn(self.values, *arrays)
+        return self._map(fn, *arrays) if packed else fn(self.values, *arrays)
 
 
 def _chunks(count: int, size: int) -> tuple[int, int]:
     return split_evenly(count, at_once(CHUNK_ENTRIES, _BYTES_PER_ENTRY) // size**2)
 
 
-def _by_chunk(fn: Callable[[Array], Array], count: int, size: int) -> Array:
-    """Join `fn(indices)` over chunks of `count` blocks of order `size`. The last may overlap."""
+def by_chunk(fn: Callable[[Any], Any], count: int, size: int) -> Any:
+    """Join `fn(index)` over chunks of `count` blocks of order `size`. The last may overlap.
+
+    Derivatives compute each chunk again.
+    """
     chunks, step = _chunks(count, size)
     if chunks == 1:
-        return fn(np.arange(count))  # type: ignore[arg-type]
+        return fn(slice(None))
+    again = jax.checkpoint(fn, prevent_cse=False)
 
-    def fill(chunk: Array, result: Array) -> Array:
+    def fill(chunk: Array, results: Any) -> Any:
         start = jnp.minimum(chunk * step, count - step)
-        return jax.lax.dynamic_update_slice_in_dim(result, fn(start + jnp.arange(step)), start, 0)
+        return jax.tree.map(
+            lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+            results,
+            again(start + jnp.arange(step)),
+        )
 
     one = jax.eval_shape(fn, jnp.arange(step))
-    return jax.lax.fori_loop(0, chunks, fill, jnp.zeros((count, *one.shape[1:]), one.dtype))
+    empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), one)
+    return jax.lax.fori_loop(0, chunks, fill, empty)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -44,34 +45,51 @@ class JaxBackend(Backend):
     def _density(
         self, layout: Layout, weights: Array, stored: Array, diagonal: Array, residuals: Array
     ) -> Array:
-        def whiten(layout: Layout, _: Array, stored: Array, residuals: Array) -> tuple:
+        def whiten(layout: Layout, _: Array, stored: Array, diagonal: Array, r: Array) -> tuple:
             factors = self.cholesky(plus_diagonal(layout.unpack(stored), diagonal))
-            return stored, diagonals(factors), self.solve(factors, residuals)
+            return stored, diagonals(factors), self.solve(factors, r)
 
-        _, pivots, whitened = _in_parts(whiten, layout, weights, stored, residuals)
+        _, pivots, whitened = _in_parts(whiten, layout, weights, stored, diagonal, residuals)
         return log_density_from_factors(weights, pivots, whitened)
 
     def _gradient_parts(
         self, layout: Layout, weights: Array, stored: Array, diagonal: Array, residuals: Array
     ) -> GradientParts:
-        def general(layout: Layout, weights: Array, stored: Array, residuals: Array) -> tuple:
-            return Backend._gradient_parts(self, layout, weights, stored, diagonal, residuals)
+        general = partial(Backend._gradient_parts, self)
+        return GradientParts(*_in_parts(general, layout, weights, stored, diagonal, residuals))
 
-        return GradientParts(*_in_parts(general, layout, weights, stored, residuals))
+
+@dataclass(frozen=True)
+class ScalarBackend(JaxBackend):
+    """For matrices of order 1, which need no routine."""
+
+    def cholesky(self, matrices: Array) -> Array:
+        return jnp.sqrt(matrices.real)
+
+    def inverse(self, factors: Array) -> Array:
+        return 1 / factors**2
+
+    def solve(self, factors: Array, columns: Array, transpose: bool = False) -> Array:
+        return columns / factors
+
+    solve_adjoint = solve
+
+    def root(self, matrices: Array, scale: Array | None = None) -> Array:
+        return jnp.sqrt(jnp.maximum(matrices.real, jnp.finfo(matrices.dtype).tiny ** 0.5))
 
 
 def _in_parts(
-    fn: Callable[..., tuple], layout: Layout, weights: Array, stored: Array, residuals: Array
+    fn: Callable[..., tuple], layout: Layout, weights: Array, stored: Array, *others: Array
 ) -> tuple:
     """`fn` on a few blocks at a time. Its first result overwrites `stored`."""
-    count, size = residuals.shape[:2]
+    count, size = others[0].shape
     parts, step = split_evenly(count, max(-(-count // _PARTS), _LEAST_ENTRIES // size**2))
     if parts == 1 or not isinstance(layout, Folded):
-        return fn(layout, weights, stored, residuals)
+        return fn(layout, weights, stored, *others)
     part_layout = folded((len(stored), step, *stored.shape[2:]))
 
     def at(start: Any, stored: Array) -> tuple:
-        given = zip((weights, stored, residuals), (0, 1, 0), strict=True)
+        given = zip((weights, stored, *others), (0, 1, 0, 0), strict=True)
         return fn(part_layout, *(jax.lax.dynamic_slice_in_dim(x, start, step, k) for x, k in given))
 
     def advance(part: Array, results: tuple) -> tuple:

@@ -22,6 +22,13 @@ def diagonals(matrices: Array) -> Array:
     return jnp.diagonal(matrices, axis1=-2, axis2=-1).real
 
 
+def own_blocks(matrices: Array, size: int) -> Array:
+    """The blocks of order `size` along the diagonals, `(..., n / size, size, size)`."""
+    count = matrices.shape[-1] // size
+    split = matrices.reshape(*matrices.shape[:-2], count, size, count, size)
+    return jnp.moveaxis(jnp.diagonal(split, axis1=-4, axis2=-2), -1, -3)
+
+
 def plus_diagonal(matrices: Array, diagonal: Array) -> Array:
     """Add `diagonal`, which broadcasts against `(..., n)`, to each matrix."""
     return matrices + jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), diagonal[..., None], 0)

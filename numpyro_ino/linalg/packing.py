@@ -32,6 +32,14 @@ class PackedMatrices(Pytree):
         """The whole matrices, `(count, n, n)`."""
         return folded(self.array.shape).unpack(self.array)
 
+    def lower_entries(self, matrix: Array, row: Array, column: Array) -> Array:
+        """The real parts at these indices, which broadcast. No `column` exceeds its `row`."""
+        _, count, parts, rows, width = self.array.shape
+        short = 2 * row < width - 1
+        tile, line = jnp.divmod(jnp.where(short, row, width - 2 - row), rows)
+        place = line * width + jnp.where(short, column, width - 1 - column)
+        return self.array.ravel()[(tile * count + matrix) * parts * rows * width + place]
+
 
 def pack_blocks(blocks: Array, rows: Array) -> Array:
     """One tile of `PackedMatrices` of order n·size, from one of order n whose entries are blocks.

@@ -16,6 +16,7 @@ from numpyro_ino.checks import check_channels
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.distributions.stacks import merge_channel_sets
 from numpyro_ino.domains.base import Domain
@@ -26,6 +27,7 @@ from numpyro_ino.predictors.base import Predictor, Request
 from numpyro_ino.preprocessing.input_gaps import InputGaps
 from numpyro_ino.preprocessing.layout import Layout
 from numpyro_ino.pytree import Pytree
+from numpyro_ino.solvers import Factor
 from numpyro_ino.solvers.paths import Path, advance
 
 # The paths that advance together hold about this many bytes.
@@ -133,7 +135,7 @@ def _roll_out_one(
             "loc or noise varied by function in training, so it is unknown along a path. If it is "
             "the noise, pass include_noise=False."
         )
-    empty = jax.eval_shape(partial(_empty_paths, steps=steps), ensemble, 0)
+    empty = jax.eval_shape(partial(_one_path, steps=steps), ensemble, key)
     size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(empty))
     require_memory(
         6 * size,
@@ -153,9 +155,21 @@ def _roll_out_one(
     return paths.reshape(-1, *paths.shape[2:])[:count]
 
 
-def _empty_paths(ensemble: Ensemble, draw: Array, steps: int) -> Path:
-    process, factors = ensemble.member(draw)
-    return process.map_sets(partial(Path.empty, steps=steps), factors)
+def _one_path(ensemble: Ensemble, key: Array, steps: int) -> Path:
+    process, factors = ensemble.member(0)
+    channels = ensemble.outputs.shape[-1] // process.channel_sets
+    return _start_paths(process, factors, key, (1, steps, channels))
+
+
+def _start_paths(process: Process, factors: Factor, key: Array, shape: tuple[int, ...]) -> Path:
+    """For each channel set, a stack of paths. `shape` is their number, steps and channels."""
+    count, steps, channels = shape
+
+    def one_set(covariance: CovarianceOperator, item: tuple[Factor, Array]) -> Path:
+        normals = jax.random.normal(item[1], (count, item[0].gap_count, channels))
+        return jax.vmap(partial(Path.start, covariance, item[0], steps))(normals)
+
+    return process.map_sets(one_set, (factors, jax.random.split(key, process.channel_sets)))
 
 
 @partial(jax.jit, static_argnums=(5, 6, 7, 8))
@@ -200,24 +214,23 @@ def _paths(
         def one_step(parameters: Any, carry: tuple, step: tuple) -> tuple:
             (paths, guides, states), (number, key) = carry, step
             inputs = (query := operator(guides, parameters)).inputs
-            normals = jax.random.normal(key, (sets, *states.shape[:-1], states.shape[-1] // sets))
 
             def one_set(covariance: CovarianceOperator, item: tuple) -> tuple:
-                paths, factor, noise, normals = item
-                return advance(paths, covariance, factor, number, inputs, noise, normals)
+                paths, factor, noise, key = item
+                values = domain.size * factor.path_basis(covariance).normals_per_value
+                normals = jax.random.normal(key, (len(states), values, states.shape[-1] // sets))
+                paths, parts = advance(paths, covariance, factor, number, inputs, noise, normals)
+                if not factor.gap_count:
+                    return paths, parts
+                variance = factor.predict(covariance, inputs, domain, domain, False).variance
+                return paths, (parts[0], variance, parts[2])
 
+            keys = jax.random.split(jax.random.fold_in(key, 0), sets)
             paths, (mean, variance, deviation) = process.map_sets(
-                one_set, (paths, factors, noise_by_set, normals)
+                one_set, (paths, factors, noise_by_set, keys)
             )
             mean, variance = with_prior_mean(mean, inputs), jnp.moveaxis(variance, 0, -1)
             deviation = merge_channel_sets(deviation)
-            if process.missing:  # A path takes the training gaps as known. What they add is white.
-                whole = process.map_sets(
-                    lambda c, x: x.predict(c, inputs, c.domain, domain, False).variance, factors
-                )
-                added = jnp.maximum(jnp.moveaxis(whole, 0, -1) - variance, 0)
-                white = jax.random.normal(jax.random.fold_in(key, 2), states.shape)
-                variance, deviation = variance + added, deviation + safe_sqrt(added) * white
             if query.noise_gain is not None:  # which the path's own noise lacks
                 added = (query.noise_gain - 1) * noise * domain.noise_factor[..., None]
                 deviation += safe_sqrt(added) * jax.random.normal(
@@ -240,8 +253,8 @@ def _paths(
                 error = errors[rows, jax.random.randint(choose, rows.shape, 0, errors.shape[1])]
                 signs = jax.random.rademacher(flip, (len(rows), *[1] * (error.ndim - 1)))
                 states += signs * error
-            empty = process.map_sets(partial(Path.empty, steps=steps), factors)
-            paths = jax.tree.map(lambda x: jnp.repeat(x[:, None], len(states), 1), empty)
+            shape = len(states), steps, states.shape[-1] // sets
+            paths = _start_paths(process, factors, jax.random.fold_in(key, steps + 1), shape)
             schedule = jnp.arange(steps), jax.random.split(key, steps)
             step = partial(one_step, parameters)
             visited: Array = jax.lax.scan(step, (paths, states, states), schedule)[1]

@@ -12,7 +12,8 @@ from numpyro_ino.linalg.matrices import safe_sqrt
 from numpyro_ino.predictors.calibration import Calibration
 from numpyro_ino.predictors.error_patterns import spectrum_by_mode
 from numpyro_ino.pytree import Pytree
-from numpyro_ino.solvers.spectral.predictive import ModalCovariance
+from numpyro_ino.solvers.blocks.covariance import BlockCovariance
+from numpyro_ino.solvers.blocks.fourier import Modes
 
 
 class Bands(Pytree):
@@ -63,11 +64,12 @@ def with_spectrum(gaussian: Gaussian, spectrum: Array, noise: Array, total: Arra
     by_mode /= jnp.average(by_mode, 0, modes.multiplicity)
     shares = (noise / jnp.where(total > 0, total, 1))[:, grid.free].mean(1)  # `(count, channels)`
     variances = by_mode[:, None] * (1 - shares)
+    backend, blocks = gaussian.predictive.backend, jnp.moveaxis(variances, -1, 0)[..., None, None]
     return replace(
         gaussian,
         latent_variance=jnp.moveaxis(modes.pointwise_variance(variances), -2, 0),
         noise_variance=jnp.expand_dims(shares, range(1, grid.ndim + 1)),
-        predictive=ModalCovariance(
-            grid, gaussian.predictive.backend, jnp.moveaxis(variances, -1, 0)
+        predictive=BlockCovariance(
+            grid, backend, Modes(grid, backend), blocks, jnp.ones(len(blocks))
         ),
     )

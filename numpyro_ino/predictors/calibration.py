@@ -12,9 +12,8 @@ from scipy.optimize import minimize
 from scipy.special import ndtri, softmax
 
 from numpyro_ino.compiling import jit
-from numpyro_ino.domains.action import Action, averaged, first_points_on_walls
+from numpyro_ino.domains.action import Action, averaged
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.precision import array_module, to_numpy
 from numpyro_ino.predictors.error_patterns import error_spectrum, variance_by_position
@@ -136,7 +135,7 @@ def steepness(
         def both(copies: Array) -> Array:
             return jnp.concatenate(steepness(copies, domain, flat), -1)
 
-        local, nearby = jnp.split(averaged(both, group, as_grid(domain), functions), 2, -1)
+        local, nearby = jnp.split(averaged(both, group, domain, functions), 2, -1)
         return local, nearby
     squares, space = domain.squared_gradient(functions), tuple(range(1, domain.ndim + 1))
     # That ratio has no limit at a flat function, so there it is led smoothly to 1.
@@ -180,11 +179,11 @@ def fit_calibration(
         group: That of the predictions' symmetries, which the bands are to keep.
     """
     mean, errors, latent, noise = held_out
-    mirrored = first_points_on_walls(group, as_grid(domain)) if group else ()
+    mirrored = Action.on(domain).lopsided(group) if group else ()
     flat, steep = to_numpy(_flat_and_steepness(mean, domain, mirrored))
     position = variance_by_position(_scores(errors, latent + noise), domain)
     if group and position is not None:
-        position = np.mean([Action(as_grid(domain)).apply(g, position) for g in group.elements], 0)
+        position = np.mean([Action.on(domain).apply(g, position) for g in group.elements], 0)
     noise_position = None if keep_noise else position
     placed = (
         x if by is None else x * by for x, by in ((latent, position), (noise, noise_position))

@@ -8,6 +8,7 @@ import numpy as np
 
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
+from numpyro_ino.solvers import Dense
 
 # The number of functions is rounded up: to so many binary digits, and to at least so many, if one
 # factorisation then takes less than this work. The cheaper the job, the coarser the rounding.
@@ -32,7 +33,8 @@ def with_spare_room(ensemble: Ensemble) -> Ensemble:
         present=present[None],
     )
     observed = ensemble.observed[rows]
-    observed[count:] = observed.any(0)  # which adds no gap of its own
+    if not isinstance(old.solver, Dense):  # whose cost follows the observed values, not the gaps
+        observed[count:] = observed.any(0)
     return Ensemble(processes, ensemble.outputs[:, rows]).observing(observed)
 
 

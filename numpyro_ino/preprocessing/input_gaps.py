@@ -1,11 +1,11 @@
 """Completing input functions, and how far off that may be. `jit` and `grad` change neither."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.sparse.linalg import cg
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
@@ -111,15 +111,11 @@ def _least_bent(values: Any, known: Any, domain: Domain) -> Any:
         terms = functions[:, entries.col] * entries.data[:, None, None]
         return jnp.zeros_like(functions).at[:, entries.row].add(terms) * mask
 
-    def solve(_: Any, right: jax.Array) -> jax.Array:
-        result = jax.ShapeDtypeStruct(right.shape, right.dtype)
-        on_host = partial(_solve_at_gaps, energy)
-        return jax.pure_callback(on_host, result, right, unknown, vmap_method="sequential")
-
     def solution(values: jax.Array) -> jax.Array:
-        return jax.lax.custom_linear_solve(
-            lambda x: bend(x * mask) + x * ~mask, -bend(values), solve, symmetric=True
-        )
+        """By conjugate gradients, which need no callback, so that a prediction can be exported."""
+        scale = energy.diagonal()[:, None, None]
+        options: Any = {"tol": 1e-14, "maxiter": 100 * domain.size, "M": lambda x: x / scale}
+        return cg(lambda x: bend(x * mask) + x * ~mask, -bend(values), **options)[0]
 
     return jax.lax.cond(unknown.any(), solution, jnp.zeros_like, values).reshape(shape)
 

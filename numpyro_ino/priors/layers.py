@@ -111,7 +111,11 @@ def residual_and_slope(setting: Setting, options: Options) -> dict[str, Any]:
     variance = term_variance("residual_variance", 1e-4, 10) * scale**2
     # Nor may it be shorter than a cell: the data could not tell it from the noise.
     shortest = np.maximum(cells(setting.outputs), SHORTEST_LENGTHSCALE)
-    residual = Residual(*_output_smoothness(setting, "residual_", amplitude, shortest), variance)
+    lengthscale, nu = _output_smoothness(setting, "residual_", amplitude, shortest)
+    if setting.isotropic and not np.ptp(extents(setting.outputs.padded())):
+        # One value for all axes shows the solver that exchanging them changes nothing.
+        lengthscale, nu = jnp.ravel(lengthscale)[0], jnp.ravel(nu)[0]
+    residual = Residual(lengthscale, nu, variance)
     return {"residual": residual, "slope": _slope(setting, options, scale)}
 
 

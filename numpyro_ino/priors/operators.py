@@ -11,9 +11,9 @@ from numpyro_ino.device import relative_speed
 from numpyro_ino.distributions import InfiniteNO
 from numpyro_ino.distributions.arguments import as_deviation
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.domains.action import first_points_on_walls
+from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.mesh import FEW_EIGENPAIRS, Mesh
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import GraphConv, Kernel, LocalConv
@@ -70,7 +70,7 @@ def operator(
     if jitter is not None:
         noise = (as_deviation(noise) ** 2 + jitter * scale**2) ** 0.5
     if group.symmetries:
-        walls = (first_points_on_walls(group, as_grid(x)) for x in (grid, setting.grid))
+        walls = (Action.on(x).lopsided(group) for x in (grid, setting.grid))
         group = replace(group, walls=next(walls), input_walls=next(walls))
         invariant = invariant or kernel.is_invariant(group)
         kernel = Equivariant(kernel.amplified(Gain(float(group.order))), group, invariant)
@@ -101,7 +101,7 @@ def _affordable_solver(requested: str | Solver, process: Process) -> str | Solve
     """The one `requested`, with `"auto"` and `"inducing"` made definite."""
     if requested == "auto":
         job = process.covariance, process.noise_structure
-        if Kronecker().obstacle(*job) is None:
+        if Kronecker().obstacle(*job) is None and not process.scattered:
             return "kronecker"
         if not _too_slow(exact := fastest_exact(*job), process) or Inducing().obstacle(*job):
             return exact
@@ -118,6 +118,8 @@ def _affordable_solver(requested: str | Solver, process: Process) -> str | Solve
 def _too_slow(exact: Solver, process: Process) -> bool:
     if isinstance(exact, Spectral):
         return (process.missing or 0) > _MOST_SPECTRAL_GAPS
+    if isinstance(exact, Kronecker):
+        return False
     local = any(isinstance(x, LocalConv | GraphConv) for x in process.kernel.layers())
     slow = local or process.kernel.averaged_over or not isinstance(process.domain, Grid)
-    return bool(slow) and process.covariance.size > _MOST_DENSE_VALUES
+    return bool(slow) and (process.kept or process.covariance.size) > _MOST_DENSE_VALUES

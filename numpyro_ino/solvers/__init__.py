@@ -6,12 +6,11 @@ from dataclasses import replace
 from numpyro_ino.covariance import CovarianceOperator
 from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense
-from numpyro_ino.solvers.equivariant.solver import EquivariantSpectral
 from numpyro_ino.solvers.factor import Factor, Moments
 from numpyro_ino.solvers.inducing.solver import Inducing
 from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
-from numpyro_ino.solvers.spectral.solver import Spectral
+from numpyro_ino.solvers.spectral import Spectral
 
 __all__ = [
     "SOLVERS",
@@ -30,8 +29,8 @@ __all__ = [
     "fastest_exact",
 ]
 
-# A tenth of a second.
-_SLOW_WORK = 2e9
+# Estimates of work within this factor, or this many operations, do not tell two solvers apart.
+_CLOSE_FACTOR, _CLOSE_WORK = 2, 1e7
 
 SOLVERS: dict[str, Callable[[], Solver]] = {
     kind.name: kind for kind in (Spectral, Kronecker, Dense, Inducing)
@@ -39,26 +38,23 @@ SOLVERS: dict[str, Callable[[], Solver]] = {
 
 
 def adapted(solver: Solver, covariance: CovarianceOperator) -> Solver:
-    """The form of `solver` that the job needs: with or without symmetries, or truncation."""
-    if isinstance(solver, Kronecker):
-        return solver.on(covariance.domain)
-    kind = EquivariantSpectral if covariance.structure.group else Spectral
-    if type(solver) is kind or type(solver) not in (Spectral, EquivariantSpectral):
-        return solver
-    return kind(**vars(solver))
+    """`solver`, knowing whether the job's mesh is truncated."""
+    return solver.on(covariance.domain) if isinstance(solver, Kronecker) else solver
 
 
 def fastest_exact(covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Solver:
     """The first that can do the job, of the spectral, the Kronecker and the dense solver.
 
-    The second comes first where gaps would cost the spectral one far more, as a land mask does.
+    Gaps cost the first two more and the last one less. So where values are missing, it is the first
+    whose work is close to the least.
     """
-    order = (adapted(Spectral(), covariance), Kronecker().on(covariance.domain), Dense())
-    first, *others = (x for x in order if x.obstacle(covariance, noise_structure) is None)
-    if isinstance(first, Spectral) and noise_structure.missing and isinstance(others[0], Kronecker):
-        spectral, kronecker = (x.cost(covariance, noise_structure).work for x in order[:2])
-        return others[0] if spectral > max(10 * kronecker, _SLOW_WORK) else first
-    return first
+    job, order = (covariance, noise_structure), (Spectral(), Kronecker(), Dense())
+    able = [adapted(x, covariance) for x in order if x.obstacle(*job) is None]
+    if not noise_structure.missing:
+        return able[0]
+    works = [x.cost(*job).work for x in able]
+    enough = _CLOSE_FACTOR * min(works) + _CLOSE_WORK
+    return next(x for x, work in zip(able, works, strict=True) if work <= enough)
 
 
 def choose_solver(

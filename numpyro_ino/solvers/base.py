@@ -14,9 +14,6 @@ from numpyro_ino.memory import require_memory
 from numpyro_ino.solvers.factor import Factor
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 
-# Passing one entry of a covariance through the layers takes as long as this many operations.
-ENTRY_WORK = 400
-
 
 class UnsuitableSolverError(ValueError):
     """A job that the solver asked for cannot do."""

@@ -1,15 +1,12 @@
 """What a solver returns: a factorised covariance, which predicts and cross-validates."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.linalg.matrices import diagonals
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.predictive import PredictiveCovariance
 from numpyro_ino.solvers.problem import Observations
@@ -32,7 +29,7 @@ class Moments(NamedTuple):
 class LowRankUpdate(NamedTuple):
     """The posterior for `count` new inputs, as a change of the prior.
 
-    In the factor's `basis`, the covariance of two outputs with the features a and b is the prior's
+    In the factor's `path_basis`, the covariance of two outputs with the features a and b is the prior's
     less aᴴ diag(signs) b.
 
     Attributes:
@@ -46,22 +43,22 @@ class LowRankUpdate(NamedTuple):
     signs: Array
 
 
-@dataclass(frozen=True)
-class Basis:
-    """The coordinates of one function: `blocks` independent sets of `size`. Here, its nodes."""
+class PathBasis(Pytree):
+    """The coordinates in which a path is drawn: `blocks` independent sets of `size` for a function."""
 
-    domain: Domain
+    @property
+    def normals_per_value(self) -> int:
+        """More than one where the coordinates outnumber the values."""
+        return 1
 
+    @abstractmethod
     def prior(self, covariance: CovarianceOperator, last: Array) -> Array:
         """The covariance of all the outputs with the `last`-th, `(blocks, n·size, size)`.
 
         `covariance` has no residual.
         """
-        if covariance.structure.without_entries is None:
-            rows = jnp.arange(covariance.size).reshape(covariance.count, -1)
-            return covariance.entries(rows.ravel(), rows[last])[None]
-        return covariance.matrix(covariance.inputs[last][None]).reshape(1, -1, self.domain.size)
 
+    @abstractmethod
     def noise(self, covariance: CovarianceOperator, variance: Array) -> tuple[Array, Array]:
         """What is drawn anew for each function, given the noise's `variance`, which broadcasts.
 
@@ -69,16 +66,14 @@ class Basis:
             The residual's covariance, `(blocks, size, size)`; and the noise's variance in each
             coordinate, which broadcasts against `(blocks, size)`.
         """
-        return covariance.residual_matrix()[None], (variance * self.domain.noise_factor).ravel()
 
+    @abstractmethod
     def standard_normal(self, normals: Array) -> Array:
-        """Standard coordinates `(blocks, size, channels)`, from normals `(*shape, channels)`."""
-        return normals.reshape(1, self.domain.size, -1)
+        """Standard coordinates `(blocks, size, c)`, from `(m·normals_per_value, c)`."""
 
+    @abstractmethod
     def at_nodes(self, covariances: Array, coordinates: Array) -> tuple[Array, Array]:
         """The variance and the function, from `(blocks, size, size)` and `(blocks, size, c)`."""
-        shape, variance = self.domain.shape, jnp.maximum(diagonals(covariances), 0)
-        return variance.reshape(shape), coordinates.reshape(*shape, -1)
 
 
 class Factor(Pytree):
@@ -102,6 +97,15 @@ class Factor(Pytree):
         Args:
             covariance: The training functions', which was factorised.
             inputs: `(count, *input_domain.shape, channels)`.
+        """
+
+    @abstractmethod
+    def between(
+        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+    ) -> Array:
+        """The covariance between all the outputs that `predict` describes, `(count, m, count, m)`.
+
+        One operator acts on all the inputs, and each function has a residual of its own.
         """
 
     def left_out(
@@ -142,6 +146,18 @@ class Factor(Pytree):
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         """The joint posterior for new `inputs` on the training domain, which rollouts need."""
 
-    def basis(self, covariance: CovarianceOperator) -> Basis:
+    @abstractmethod
+    def path_basis(self, covariance: CovarianceOperator) -> PathBasis:
         """The coordinates of `posterior_update`."""
-        return Basis(covariance.domain)
+
+    @property
+    def gap_count(self) -> int:
+        """How many missing values `posterior_update` takes as known, at their conditional mean."""
+        return 0
+
+    def gap_shift(self, normals: Array) -> Array | None:
+        """A draw of those, from standard normal values `(gap_count, channels)`; or None.
+
+        It is `(blocks, rank, channels)`. The update's features against it move the mean.
+        """
+        return None

@@ -7,27 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only
-from numpyro_ino.solvers.factor import Factor, Moments
+from numpyro_ino.solvers.factor import Moments
 from numpyro_ino.solvers.predictive import PointCovariance
-
-
-def whiten_blocks(
-    backend: Backend, precision: Array, alpha: Array, kept: Array
-) -> tuple[Array, Array, Array]:
-    """From blocks of K⁻¹ `(count, b, b)` and of K⁻¹r `(count, b, c)`, and `kept` `(count, b)`.
-
-    Returns:
-        The log density of each block's kept values given the other blocks; the Cholesky factors L
-        of their precision; and L⁻¹ `alpha`. Their errors are L⁻ᵀ times that.
-    """
-    factors = backend.cholesky(keep_only(precision, kept))
-    whitened = backend.solve(factors, alpha * kept[..., None])
-    constant = 2 * jnp.log(diagonals(factors)).sum(1) - kept.sum(1) * LOG_2PI
-    return (alpha.shape[-1] * constant - jnp.sum(whitened**2, (1, 2))) / 2, factors, whitened
 
 
 def from_free_nodes(
@@ -75,16 +58,3 @@ def by_group(groups: Array, without: Callable[[Array], Callable[[Array], Any]]) 
     start = jax.tree.map(lambda x: jnp.zeros((len(groups), *x.shape), x.dtype), shapes)
     results = jax.lax.while_loop(lambda state: ~state[0].all(), next_group, (none, start))[1]
     return jax.tree.map(lambda x: x[:, 0] if x.ndim > 1 else x.max(), results)
-
-
-def predict_by_group(
-    covariance: CovarianceOperator, groups: Array, joint: bool, without: Callable[[Array], Factor]
-) -> Moments:
-    """`left_out`, from the factor `without` each group. It must predict a `PointCovariance`."""
-    inputs, domains = jnp.asarray(covariance.inputs), (covariance.inputs_on, covariance.domain)
-
-    def predictor(group: Array) -> Callable[[Array], Moments]:
-        factor = without(group)
-        return lambda i: factor.predict(covariance, inputs[i][None], *domains, joint)
-
-    return by_group(groups, predictor)

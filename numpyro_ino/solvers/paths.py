@@ -1,7 +1,7 @@
 """One draw of the posterior operator, evaluated at inputs that arrive one after another.
 
 Each new input adds a row to the Cholesky factor of the path's own outputs, so its output is drawn
-given the earlier ones.
+given the earlier ones. A path starts by drawing the values that training lacked.
 """
 
 import jax
@@ -28,15 +28,20 @@ class Path(Pytree):
         features: `(blocks, rank, steps·size)`, from `Factor.posterior_update`.
         root: `(blocks, steps·size, steps·size)`, the identity where steps are still to come.
         normals: `(blocks, steps·size, output channels)`, the draws so far.
+        shift: From `Factor.gap_shift`.
     """
 
     inputs: Array
     features: Array
     root: Array
     normals: Array
+    shift: Array | None
 
     @classmethod
-    def empty(cls, covariance: CovarianceOperator, factor: Factor, steps: int) -> "Path":
+    def start(
+        cls, covariance: CovarianceOperator, factor: Factor, steps: int, normals: Array
+    ) -> "Path":
+        """With standard normal values for the gaps, `(factor.gap_count, output channels)`."""
         mean, features, _ = jax.eval_shape(
             factor.posterior_update, covariance, covariance.inputs[:1]
         )
@@ -46,6 +51,7 @@ class Path(Pytree):
             jnp.zeros((blocks, rank, steps * size), dtype),
             jnp.tile(jnp.eye(steps * size, dtype=dtype), (blocks, 1, 1)),
             jnp.zeros((blocks, steps * size, mean.shape[-1]), dtype),
+            factor.gap_shift(normals),
         )
 
 
@@ -63,13 +69,13 @@ def advance(
     Args:
         inputs: `(paths, *domain.shape, channels)`.
         noise_variance: It broadcasts against `domain.shape`.
-        normals: Standard normal values, of the outputs' shape.
+        normals: Standard normal values, `(paths, m·normals_per_value, output channels)`.
 
     Returns:
         The longer paths; and for the new outputs the posterior's mean, its variance with no noise
-        `(paths, *domain.shape)`, and each path's deviation from that mean.
+        and no gaps `(paths, *domain.shape)`, and each path's deviation from that mean.
     """
-    domain, basis = covariance.domain, factor.basis(covariance)
+    domain, basis = covariance.domain, factor.path_basis(covariance)
     mean, features, signs = factor.posterior_update(covariance, inputs)
     size = features.shape[-1]
     start = step * size
@@ -89,9 +95,10 @@ def advance(
         fresh = basis.standard_normal(normals)
         draws = jax.lax.dynamic_update_slice_in_dim(path.normals, fresh, start, 1)
         root = jax.lax.dynamic_update_slice_in_dim(path.root, row, start, 1)
-        variance, deviation = basis.at_nodes(diagonal, row @ draws)
+        shifted = 0 if path.shift is None else adjoint(features) @ path.shift
+        variance, deviation = basis.at_nodes(diagonal, row @ draws + shifted)
         deviation = domain.spread(deviation[None, domain.free])[0]
-        return Path(seen, known, root, draws), variance, deviation
+        return Path(seen, known, root, draws, path.shift), variance, deviation
 
     paths, variance, deviation = jax.vmap(one)(paths, inputs, features, normals)
     return paths, (mean, variance, deviation)

@@ -4,7 +4,6 @@ A solver sees one channel set at a time: the output channels that have the same 
 missing values, and so share a factorisation.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -26,6 +25,7 @@ class Observations(Pytree):
         observed: `(n, *domain.shape)`, or None if all are.
         missing: The most values that any channel set misses, or None if that is not known.
         scattered: Likewise, but without the nodes that every function misses.
+        kept: The most values that any channel set has, or None for all or if that is not known.
         present: `(n, 1, ...)`, false for functions that conditioning ignores; None if all count.
     """
 
@@ -35,6 +35,7 @@ class Observations(Pytree):
     missing: int | None = eqx.field(static=True, default=0)
     scattered: int | None = eqx.field(static=True, default=0)
     present: Array | None = None
+    kept: int | None = eqx.field(static=True, default=None)
 
     @property
     def noise_by_function(self) -> Array:
@@ -46,11 +47,6 @@ class Observations(Pytree):
     def is_present(self) -> Array:
         """`present` as `(n,)`, with its default filled in."""
         return jnp.ones(len(self.residuals), bool) if self.present is None else self.present.ravel()
-
-    def without(self, functions: Array) -> "Observations":
-        """The same, but that the mask `functions` `(n,)` is not present."""
-        column = (-1, *[1] * (self.residuals.ndim - 2))
-        return replace(self, present=(self.is_present & ~functions).reshape(column))
 
     def gaps(self, domain: Domain) -> Array:
         """What the present functions miss at the free nodes, `(n, *domain.shape)`."""
@@ -75,22 +71,26 @@ class NoiseStructure(NamedTuple):
 
     Attributes:
         shape: The noise's, against `(n, *domain.shape)`.
-        missing, scattered: As in `Observations`.
+        missing, scattered, kept: As in `Observations`.
         channel_sets: How many factorisations are held at once.
-        vanishes: Whether the noise is known to be zero somewhere.
+        values: The noise itself, with the outputs' axes, if that is known.
     """
 
     shape: tuple[int, ...] = (1, 1)
     missing: int | None = 0
     channel_sets: int = 1
     scattered: int | None = 0
-    vanishes: bool = False
+    kept: int | None = None
+    values: np.ndarray | None = None
 
     @classmethod
-    def of(
-        cls, noise: Any, observed: Any, missing: int | None, scattered: int | None
-    ) -> "NoiseStructure":
-        """From `noise` and `observed`, or None, which have the outputs' axes."""
+    def of(cls, noise: Any, observed: Any, **counts: Any) -> "NoiseStructure":
+        """From `noise` and `observed`, or None, which have the outputs' axes; and the `counts`."""
         sets = max(noise.shape[-1], 1 if observed is None else observed.shape[-1])
-        vanishes = isinstance(noise, np.ndarray) and not noise.all()
-        return cls(noise.shape[:-1], missing, sets, scattered, vanishes)
+        values = noise if isinstance(noise, np.ndarray) else None
+        return cls(noise.shape[:-1], channel_sets=sets, values=values, **counts)
+
+    @property
+    def vanishes(self) -> bool:
+        """Whether the noise is known to be zero somewhere."""
+        return self.values is not None and not self.values.all()

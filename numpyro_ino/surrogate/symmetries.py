@@ -13,8 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from numpyro_ino.checks import warn
-from numpyro_ino.domains.action import Action, alike, first_points_on_walls
-from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.symmetry import Element, Group, Symmetry
 from numpyro_ino.inference.progress import Progress
 from numpyro_ino.predictors.base import Request
@@ -73,7 +72,7 @@ class ImageTest:
 
     def _walls(self, symmetry: Symmetry) -> tuple[int, ...]:
         """The axes on which an image lacks its first point: the grid has no far wall to give it."""
-        return first_points_on_walls(Group((symmetry,)), as_grid(self.data.layout.read_on))
+        return Action.on(self.data.layout.read_on).lopsided(Group((symmetry,)))
 
     def _as_informed(self, symmetry: Symmetry) -> np.ndarray:
         """The held-out errors, as they would be without the inputs that an image lacks."""
@@ -112,8 +111,8 @@ class ImageTest:
 
 def why_no_search(data: TrainingData) -> str | None:
     """Why these data cannot be searched for symmetries, if they cannot."""
-    if not (isinstance(data.grid, Grid) and data.on_one_domain):
-        return "the search needs inputs and outputs on one Grid"
+    if not data.on_one_domain:
+        return "the search needs inputs and outputs on one domain"
     if data.layout.inside(data.grid) is not None:
         return "some points lie outside the domain"
     if len(data) < RULES.fewest_for_symmetry:
@@ -165,22 +164,27 @@ def check_not_harmful(
 
 
 def _possible(data: TrainingData) -> Iterator[Symmetry]:
-    """The grid's symmetries, the simplest first, with the inputs' signs but not yet the outputs'.
+    """The domain's symmetries, the simplest first, with the inputs' signs but not yet the outputs'.
 
     A mirror turns one component of a vector, and a change of sign all channels: so the inputs'
     signs are all alike, or all but one.
     """
     assert data.inputs is not None
-    axes, channels = as_grid(data.grid).axes, data.inputs.shape[-1]
-    pairs = itertools.combinations(range(len(axes)), 2)
-    swaps = [None, *(pair for pair in pairs if alike(*(axes[k] for k in pair)))]
-    flips = [x for k in range(len(axes) + 1) for x in itertools.combinations(range(len(axes)), k)]
+    action, channels = Action.on(data.grid), data.inputs.shape[-1]
+    axes = range(action.axes)
+    swaps = [None, *itertools.combinations(axes, 2)]
+    flips = [x for k in range(len(axes) + 1) for x in itertools.combinations(axes, k)]
     rows = [np.ones(channels), *(1 - 2 * np.eye(channels))]
     signs = dict.fromkeys(_as_signs(side * row) for row in rows for side in (1, -1))
     moves = sorted(itertools.product(swaps, flips), key=lambda x: bool(x[0]) + len(x[1]))
     for (swap, flip), inputs in itertools.product(moves, signs):
         if swap or flip or inputs != 1:
-            yield Symmetry(flip=flip, swap=swap, inputs=inputs)
+            symmetry = Symmetry(flip=flip, swap=swap, inputs=inputs)
+            try:
+                action.check(Group((symmetry,)))
+            except ValueError:
+                continue
+            yield symmetry
 
 
 def _as_signs(signs: np.ndarray) -> int | tuple[int, ...]:
@@ -193,7 +197,7 @@ def _element(symmetry: Symmetry) -> Element:
 
 def _holds(group: Group, symmetry: Symmetry, data: TrainingData) -> bool:
     """Whether an element of `group` moves the inputs as `symmetry` does."""
-    own, ndim = _element(symmetry), data.grid.ndim
+    own, ndim = _element(symmetry), Action.on(data.grid).axes
     return any(
         g.steps(ndim) == own.steps(ndim) and np.all(np.equal(g.inputs, own.inputs))
         for g in group.elements

@@ -384,6 +384,12 @@ class Mesh(Domain):
         return f"Mesh({', '.join(parts)})"
 
 
+def as_mesh(domain: Domain) -> Mesh:
+    """`domain`, for code that is only reached on a mesh."""
+    assert isinstance(domain, Mesh)
+    return domain
+
+
 @lru_cache(maxsize=16)
 def _stencil(source: Geometry, target: Geometry) -> Stencil:
     return source.stencil(target.points)

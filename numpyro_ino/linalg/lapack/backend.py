@@ -13,7 +13,6 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from numpyro_ino.linalg.backend import Backend, GradientParts
 from numpyro_ino.linalg.lapack import routines
-from numpyro_ino.linalg.lapack.interrupts import stop_if_interrupted, watch_for_interrupts
 from numpyro_ino.linalg.lapack.threads import in_chunks
 from numpyro_ino.linalg.matrices import adjoint, log_density_from_factors
 from numpyro_ino.linalg.packing import Layout
@@ -62,11 +61,8 @@ def on_host(work: Callable[..., None], results: Any, *arrays: Array, reuse: bool
     """Run `work(*results, *arrays)` on NumPy views. With `reuse`, the first of each are one."""
 
     def callback(_: object, outputs: tuple, *inputs: Any) -> None:
-        watch_for_interrupts()  # Jupyter puts the default handler back for each cell
         work(*map(np.asarray, (*outputs, *inputs)))
-        stop_if_interrupted()
 
-    watch_for_interrupts()
     shapes = tuple(jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results)
     aliases = {0: 0} if reuse else None
     call = buffer_callback(callback, shapes, vmap_method="sequential", input_output_aliases=aliases)
@@ -93,7 +89,7 @@ def _host_value(
 ) -> None:
     _, diagonal, residuals = given
     work = partial(_whiten, layout, stored, pivots, whitened, diagonal, residuals)
-    in_chunks(work, len(pivots), len(diagonal), len(diagonal))
+    in_chunks(work, *pivots.shape, pivots.shape[1])
 
 
 def _host_gradients(
@@ -121,7 +117,7 @@ def _host_gradients(
         trace[chunk] = scales[:, None] * _diagonal_view(matrices).real
         layout.pack_lower(matrices, scales, stored, chunk)
 
-    in_chunks(work, len(pivots), len(diagonal), len(diagonal))
+    in_chunks(work, *pivots.shape, pivots.shape[1])
 
 
 def _whiten(
@@ -136,7 +132,7 @@ def _whiten(
     """Fill `pivots` and `whitened` for some layout, and return their factors."""
     matrices = layout.unpack_lower(stored, chunk)
     view = _diagonal_view(matrices)
-    view[...] = view.real + diagonal
+    view[...] = view.real + diagonal[chunk]
     routines.factorise(matrices)
     pivots[chunk] = view.real
     whitened[chunk] = residuals[chunk]

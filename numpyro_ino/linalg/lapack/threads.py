@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
 import numpy as np
+import scipy
 from scipy.linalg import cython_lapack
 
-from numpyro_ino.linalg.lapack.interrupts import stop_if_interrupted
 from numpyro_ino.linalg.lapack.routines import build_config
 
 # The matrices that one thread takes at a time should stay in its cache.
@@ -46,7 +47,6 @@ def in_chunks(work: Callable[[slice], object], count: int, size: int, width: int
         def drain() -> None:
             with np.errstate(all="ignore"):
                 for chunk in chunks:
-                    stop_if_interrupted()
                     work(chunk)
 
         helpers = [_pool().submit(drain) for _ in range(0 if small else min(threads, count) - 1)]
@@ -70,13 +70,19 @@ def _thread_control() -> tuple[Callable[[], int], Callable[[int], None]]:
 
     threadpoolctl will not do: it obeys only the first thread to call it, and XLA calls from many.
     """
-    library = ctypes.CDLL(cython_lapack.__file__)
-    for getter, setter in _THREAD_CONTROLS:
-        if hasattr(library, getter):
-            return getattr(library, getter), getattr(library, setter)
+    for library in map(ctypes.CDLL, _libraries()):
+        for getter, setter in _THREAD_CONTROLS:
+            if hasattr(library, getter):
+                return getattr(library, getter), getattr(library, setter)
     if "accelerate" in build_config()["name"].lower():
         return _accelerate_threads, lambda _: None
     return lambda: 1, lambda _: None
+
+
+def _libraries() -> Iterator[str]:
+    """Where to look for BLAS. On Windows a module does not pass on the symbols that it links."""
+    yield cython_lapack.__file__
+    yield from map(str, Path(scipy.__path__[0] + ".libs").glob("*openblas*"))
 
 
 def _accelerate_threads() -> int:

@@ -1,6 +1,6 @@
 """The inducing solver on a large mesh: it solves on a coarse one, and interpolates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import equinox as eqx
@@ -14,9 +14,10 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.coarsening import Coarsening, coarsen
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.mesh.tables import constant
-from numpyro_ino.linalg.matrices import safe_sqrt
+from numpyro_ino.linalg.matrices import diagonals, plus_diagonal, safe_sqrt
 from numpyro_ino.precision import cache_per_precision
-from numpyro_ino.solvers.factor import Basis, Factor, LowRankUpdate, Moments
+from numpyro_ino.solvers.dense import Nodes
+from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments, PathBasis
 from numpyro_ino.solvers.inducing.factor import InducingFactor
 from numpyro_ino.solvers.low_rank import LowRankCovariance, SparseColumns
 from numpyro_ino.solvers.problem import Observations
@@ -55,11 +56,11 @@ class Level(NamedTuple):
 
     def covariance(self, fine: CovarianceOperator) -> CovarianceOperator:
         """The same kernel on the coarse mesh."""
-        return replace(fine, inputs=self.average(fine.inputs), domain=self.coarsening.mesh)
+        return fine.changed(inputs=self.average(fine.inputs), domain=self.coarsening.mesh)
 
     def observations(self, fine: Observations) -> Observations:
         """Those at the coarse nodes."""
-        return jax.tree.map(self.sample, replace(fine, missing=None, scattered=None))
+        return jax.tree.map(self.sample, replace(fine, missing=None, scattered=None, kept=None))
 
 
 class CoarseFactor(Factor):
@@ -125,6 +126,20 @@ class CoarseFactor(Factor):
         coarse = self.coarse.predict(level.covariance(covariance), inputs, mesh, mesh, joint)
         return self._interpolated(coarse, domain)
 
+    def between(
+        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+    ) -> Array:
+        """What `predict` has beyond the interpolated covariance is independent between values."""
+        level, mesh, count = self.level, self.level.coarsening.mesh, len(inputs)
+        averages = level.average(input_domain.interpolate(inputs, level.fine))
+        matrix = self.coarse.between(level.covariance(covariance), averages, mesh, mesh)
+        for _ in range(2):
+            matrix = _interpolate(self._onto(domain)[0], matrix).transpose(2, 3, 0, 1)
+        matrix = matrix.reshape(count * domain.size, -1)
+        variance = self.predict(covariance, inputs, input_domain, domain, False).variance.ravel()
+        matrix = plus_diagonal(matrix, jnp.maximum(variance - diagonals(matrix), 0))
+        return matrix.reshape((count, domain.size) * 2)
+
     def _leave_out(
         self,
         covariance: CovarianceOperator,
@@ -159,8 +174,8 @@ class CoarseFactor(Factor):
         update = self.coarse.posterior_update(level.covariance(covariance), level.average(inputs))
         return update._replace(mean=_interpolate(self.prolongation, update.mean))
 
-    def basis(self, covariance: CovarianceOperator) -> Basis:
-        return CoarseBasis(covariance.domain, self)
+    def path_basis(self, covariance: CovarianceOperator) -> PathBasis:
+        return CoarseBasis(self)
 
     def _onto(self, domain: Domain) -> tuple[SparseColumns, Array]:
         """`prolongation` and `error`, at the nodes of any mesh within the fine one."""
@@ -172,15 +187,14 @@ class CoarseFactor(Factor):
         return columns, jnp.sum(np.abs(weights) * self.error[nodes], 1)
 
 
-@dataclass(frozen=True)
-class CoarseBasis(Basis):
+class CoarseBasis(PathBasis):
     """The coarse nodes. A path's deviations, and its noise, are drawn there and interpolated."""
 
     factor: CoarseFactor
 
     @property
-    def _coarse(self) -> Basis:
-        return Basis(self.factor.level.coarsening.mesh)
+    def _coarse(self) -> PathBasis:
+        return Nodes(self.factor.level.coarsening.mesh, self.factor.coarse.inducing.backend)
 
     def prior(self, covariance: CovarianceOperator, last: Array) -> Array:
         return self._coarse.prior(self.factor.level.covariance(covariance), last)

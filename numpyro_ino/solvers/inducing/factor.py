@@ -1,7 +1,7 @@
 """Prediction and cross-validation through the inducing points."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
 from numpyro_ino.memory import require_memory
+from numpyro_ino.solvers.dense import Nodes
 from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments
 from numpyro_ino.solvers.inducing.points import InducingPoints
-from numpyro_ino.solvers.leaving_out import for_each, from_free_nodes, predict_by_group
+from numpyro_ino.solvers.leaving_out import by_group, for_each, from_free_nodes
 from numpyro_ino.solvers.predictive import PointCovariance
 from numpyro_ino.solvers.problem import Observations
 
@@ -77,6 +78,22 @@ class InducingFactor(Factor):
         variance = jnp.maximum(diagonals(matrices), 0).reshape(count, *domain.shape)
         return Moments(mean, variance, PointCovariance(domain, backend, matrices, prior.max()))
 
+    def between(
+        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+    ) -> Array:
+        training, count = covariance.domain, len(inputs)
+        covariance, at = _with_new(covariance, input_domain.interpolate(inputs, training))
+        features = self.inducing.features(covariance, at)[0]
+        uncertain = self.inducing.backend.solve(self.factor, features[None])[0]
+        matrix = covariance.entries(at) - gram(features) + gram(uncertain)
+        for _ in range(2):
+            rows = training.interpolate(matrix.reshape(count, *training.shape, -1), domain)
+            matrix = (rows * ~domain.fixed[..., None]).reshape(count * domain.size, -1).T
+        return matrix.reshape((count, domain.size) * 2)
+
+    def path_basis(self, covariance: CovarianceOperator) -> Nodes:
+        return Nodes(covariance.domain, self.inducing.backend)
+
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         features = self.inducing.features(*_with_new(covariance, inputs))[0]
         uncertain = self.inducing.backend.solve(self.factor, features[None])[0]
@@ -109,8 +126,16 @@ class InducingFactor(Factor):
         _, residuals, counted = observations.flatten(covariance.domain)
         if groups is not None:
             totals = gram(self.factor[0].T), self.factor[0] @ self.whitened
-            without = partial(self._without, covariance, residuals, counted, totals)
-            return None, predict_by_group(covariance, groups, joint, without)
+            inputs, domains = (
+                jnp.asarray(covariance.inputs),
+                (covariance.inputs_on, covariance.domain),
+            )
+
+            def without(group: Array) -> Callable[[Array], Moments]:
+                factor = self._without(covariance, residuals, counted, totals, group)
+                return lambda i: factor.predict(covariance, inputs[i][None], *domains, joint)
+
+            return None, by_group(groups, without)
         residual = covariance.residual_matrix()
 
         def one(_: None, at: Array, features: Array, unexplained: Array) -> tuple[None, tuple]:

@@ -40,7 +40,7 @@ class InducingPoints(Pytree):
 
     def cross(self, covariance: CovarianceOperator, at: Array) -> tuple[Array, Array]:
         """The operator's covariance `(points, len(at))` with the rows `at`, and their variance."""
-        return _entries_against(covariance.without_residual, self.points, at)(jnp.arange(len(at)))
+        return covariance.without_residual.entries_against(self.points, at)(jnp.arange(len(at)))
 
     def whiten(self, cross: Array, variance: Array) -> tuple[Array, Array]:
         """`features`, from `cross`."""
@@ -56,13 +56,15 @@ class InducingPoints(Pytree):
         """
         (count, size), last = tiles.shape, covariance.size - 1
         most = at_once(BATCH_FEATURES, _BYTES_PER_FEATURE) // (size * covariance.entry_size[1])
-        batches, each = split_evenly(count, most if isinstance(covariance, MeshOperator) else 1)
+        # A grid's patches cost too little to be worth keeping.
+        keeps = isinstance(covariance.plain, MeshOperator)
+        batches, each = split_evenly(count, most // covariance.terms if keeps else 1)
         padded = np.pad(tiles, ((0, batches * each - count), (0, 0)), constant_values=last + 1)
 
         def batch(state: Any, rows: Array) -> tuple[Any, Any]:
             # Padding runs on through the nodes, as the layers prefer them evenly visited.
             at = jnp.where(rows > last, np.arange(rows.size).reshape(rows.shape) % (last + 1), rows)
-            entries = _entries_against(covariance.without_residual, self.points, at.ravel())
+            entries = covariance.without_residual.entries_against(self.points, at.ravel())
 
             def real(state: Any, k: Array) -> tuple[Any, Any]:
                 return step(state, rows[k], *self.whiten(*entries(k * size + jnp.arange(size))))
@@ -75,15 +77,3 @@ class InducingPoints(Pytree):
 
         state, results = jax.lax.scan(batch, start, jnp.reshape(padded, (batches, each, size)))
         return state, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
-
-
-def _entries_against(
-    covariance: CovarianceOperator, rows: Array, columns: Array
-) -> Callable[[Array], tuple[Array, Array]]:
-    """As `MeshOperator.entries_against`. A grid's patches cost too little to be worth keeping."""
-    if isinstance(covariance, MeshOperator):
-        return covariance.entries_against(rows, columns)
-    return lambda at: (
-        covariance.entries(rows, columns[at]),
-        covariance.diagonal_entries(columns[at]),
-    )

@@ -15,7 +15,7 @@ from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.memory import split_evenly
 from numpyro_ino.solvers.base import Cost, Solver
-from numpyro_ino.solvers.dense import Dense, LinearSystem
+from numpyro_ino.solvers.dense import Dense, Nodes
 from numpyro_ino.solvers.factor import Factor
 from numpyro_ino.solvers.inducing.coarse import CoarseFactor, Level
 from numpyro_ino.solvers.inducing.factor import InducingFactor, gram, whiten_noise
@@ -41,7 +41,8 @@ class Inducing(Solver):
         subset: The number of values that `log_prob` counts.
         seed: Chooses both sets.
         coarse_nodes: A larger mesh is coarsened to this many nodes. The layers act on those, the
-            values are theirs alone, and predictions are interpolated from them.
+            values are theirs alone, and predictions are interpolated from them. A mesh with a mirror
+            is not coarsened.
 
     Examples:
         >>> Inducing(count=1000, subset=500).exact  # for InfiniteNO(..., solver=Inducing(...))
@@ -62,11 +63,6 @@ class Inducing(Solver):
     @property
     def exact(self) -> bool:
         return False
-
-    def coarsened(self, covariance: CovarianceOperator) -> CovarianceOperator:
-        """The covariance that it evaluates: `covariance`, or on a large mesh the coarse one."""
-        level = self._level(covariance)
-        return covariance if level is None else level.covariance(covariance)
 
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure
@@ -106,9 +102,13 @@ class Inducing(Solver):
         )
 
     def _level(self, covariance: CovarianceOperator) -> Level | None:
-        """The coarse level, if the domain is a mesh that needs one."""
+        """The coarse level, if the domain is a mesh that needs one. It would break a mirror."""
         domain = covariance.domain
-        if isinstance(domain, Mesh) and domain.size > self.coarse_nodes:
+        if (
+            isinstance(domain, Mesh)
+            and domain.size > self.coarse_nodes
+            and len(covariance.images) == 1
+        ):
             return Level(domain, self.coarse_nodes)
         return None
 
@@ -129,7 +129,7 @@ class Inducing(Solver):
             own = np.random.default_rng([self.seed, stream]).permutation(rows.sum())
             return np.r_[np.flatnonzero(~rows), np.flatnonzero(rows)[own]].astype(np.int32)
 
-        if present is None:
+        if present is None or not self.lapack:  # then no callback, and a choice among all the rows
             order = jnp.asarray(shuffled([True]))
         else:
             shape = jax.ShapeDtypeStruct((size,), np.int32)
@@ -143,15 +143,10 @@ class Inducing(Solver):
                 level.covariance(covariance),
                 level.observations(observations),
             )
-        noise, residuals, kept = observations.flatten(covariance.domain)
+        noise, _, kept = observations.flatten(covariance.domain)
         points = self._choose(kept, self.subset, 0)
-        matrix = covariance.entries(points)
-        real = jnp.arange(len(points)) < kept.sum()
-        return (
-            LinearSystem(matrix, noise[points], residuals[points], real)
-            .padded()
-            .log_density(self.backend)
-        )
+        basis = Nodes(covariance.domain, self.backend, jnp.arange(len(points)) < kept.sum(), points)
+        return basis.system(covariance.entries(points), noise).log_density(observations.residuals)
 
     def sample(
         self, covariance: CovarianceOperator, noise_variance: Array, normals: Array

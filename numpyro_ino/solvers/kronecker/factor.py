@@ -1,8 +1,9 @@
-"""Prediction and cross-validation in the Kronecker solver's eigenbasis."""
+"""G ⊗ A + I ⊗ B with its data: the factor, and the log density with its derivative."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,182 +12,113 @@ from jax import Array
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
-from numpyro_ino.solvers.factor import Basis, Factor, LowRankUpdate, Moments
-from numpyro_ino.solvers.kronecker.eigenbasis import Eigenbasis, Pattern
-from numpyro_ino.solvers.leaving_out import by_group, whiten_blocks
-from numpyro_ino.solvers.predictive import PointCovariance
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, plus_diagonal
+from numpyro_ino.solvers.blocks.explained import Explained
+from numpyro_ino.solvers.blocks.factor import BlockFactor
+from numpyro_ino.solvers.blocks.gaps import Missing
+from numpyro_ino.solvers.factor import Moments
+from numpyro_ino.solvers.kronecker.eigenvectors import EigenFactors, Eigenvectors
 from numpyro_ino.solvers.problem import Observations
 
 
-class Explained(NamedTuple):
-    """What the data say of `count` functions at k points, whose `loadings` N are `(m, k)`.
-
-    Their mean is Nᵀ weights, and their covariance the prior's plus Nᵀ (cores − diag(taken)) N.
+class Pattern(NamedTuple):
+    """Which values count.
 
     Attributes:
-        weights, taken: `(count, m, channels)` and `(count, m)`.
-        added: The diagonal of Nᵀ cores N, `(count, k)`; None without gaps.
-        cores: `(count, m, m)`; None without gaps, or unless it was asked for.
+        images, nodes: As in `Eigenvectors`.
+        missing: The other missing values, if there are any.
+        present: `(n,)`, false for functions that are dropped; None if there are none.
     """
 
-    weights: Array
-    taken: Array
-    added: Array | None = None
-    cores: Array | None = None
-
-    def variance_change(self, loadings: Array) -> Array:
-        """`(count, k)`."""
-        return (0 if self.added is None else self.added) - self.taken @ loadings**2
-
-    def covariance_change(self, loadings: Array) -> Array:
-        """`(count, k, k)`."""
-        if self.cores is None:
-            return -loadings.T @ (self.taken[..., None] * loadings)
-        return loadings.T @ plus_diagonal(self.cores, -self.taken) @ loadings
-
-
-class KroneckerFactor(Factor):
-    """The eigenbasis, and the data in it.
-
-    Attributes:
-        whitened: The data's whitened coordinates, `(channels, n, m)`.
-        synthesis: W⁻¹, which takes a function's coordinates to its values.
-        among_nodes: A, with the dropped nodes.
-    """
-
-    eigenbasis: Eigenbasis
-    whitened: Array
-    synthesis: Array
-    among_nodes: Array
+    images: Any
+    nodes: Array
+    missing: Missing | None
+    present: Array | None
 
     @classmethod
     def of(
-        cls, backend: Backend, pattern: Pattern, g: Array, a: Array, b: Array, values: Array
-    ) -> "KroneckerFactor":
-        """From the matrices G, A and B, and `values` `(channels, n, m)`."""
-        basis = Eigenbasis.of(backend, pattern, g, a, b)
-        return cls(basis, basis.whiten(values), keep_only(b, pattern.nodes) @ basis.analysis.T, a)
+        cls, images: Any, kept: Array, most_gaps: int | None, present: Array | None
+    ) -> "Pattern":
+        """From the values that count, `(n, m)`."""
+        nodes = kept.any(0)[images].any(0)
+        absent = ~kept & nodes & (True if present is None else present[:, None])
+        return cls(images, nodes, Missing.of(absent, most_gaps), present)
+
+
+class Problem(NamedTuple):
+    """The matrices G, A and B, and the residuals `(n, *domain.shape, channels)`."""
+
+    pattern: Pattern
+    g: Array
+    a: Array
+    b: Array
+    values: Array
+
+    @classmethod
+    def of(cls, covariance: CovarianceOperator, observations: Observations) -> "Problem":
+        domain, (levels, correlation) = covariance.domain, covariance.separable_factors()
+        noise, kept, present = by_function(observations, domain)
+        pattern = Pattern.of(covariance.images, kept, observations.scattered, present)
+        a, b = covariance.plain.matrix_of(correlation, domain), covariance.residual_matrix()
+        return cls(pattern, levels, a, plus_diagonal(b, noise), observations.residuals)
+
+    def factor(self, domain: Domain, backend: Backend) -> "KroneckerFactor":
+        images, nodes, missing, present = self.pattern
+        basis = Eigenvectors.of(domain, backend, images, nodes, self.a, self.b)
+        rows = None if present is None else jnp.repeat(present, basis.size)
+        factors = EigenFactors.of(self.g, basis.spectrum, rows)
+        return KroneckerFactor.of(basis, factors, self.values, missing)
+
+    def sample(self, domain: Domain, backend: Backend) -> Array:
+        """Draws from the prior, with `values` as standard normal ones."""
+        factor = self.factor(domain, backend)
+        return factor.basis.synthesise(factor.factors.colour(factor.basis.white(self.values)))
+
+
+def by_function(observations: Observations, domain: Domain) -> tuple[Array, Array, Array | None]:
+    """The noise's variance `(m,)`, the values that count `(n, m)`, and any `present` `(n,)`."""
+    noise, _, kept = observations.flatten(domain)
+    present = None if observations.present is None else observations.present.ravel()
+    return noise[: domain.size], kept.reshape(-1, domain.size), present
+
+
+class KroneckerFactor(BlockFactor):
+    """Its targets are the coefficients of the `loadings`, which reach the dropped nodes too."""
+
+    basis: Eigenvectors
+    factors: EigenFactors
 
     @property
-    def rotation(self) -> Array:
-        """The orthogonal matrix W L, where B = L Lᵀ."""
-        basis = self.eigenbasis
-        return basis.analysis @ basis.backend.cholesky((self.synthesis @ self.synthesis.T)[None])[0]
+    def own_levels(self) -> Array:
+        """G between each function's images, `(n, h, h)`."""
+        rows = self.factors.vectors.reshape(-1, self.basis.size, len(self.factors.levels))
+        return (rows * self.factors.levels) @ rows.mT
+
+    @property
+    def typical_level(self) -> Array:
+        """The mean of G's diagonal, over the functions that are present."""
+        return self.factors.levels.sum() / jnp.maximum(jnp.sum(self.factors.vectors**2), 1)
 
     def is_positive_definite(self) -> Array:
-        return self.eigenbasis.is_positive_definite()
+        return BlockFactor.is_positive_definite(self) & jnp.isfinite(self.basis.log_jacobian)
 
-    def colour(self, normals: Array) -> Array:
-        """Draws from the prior, from standard normal values `(count, n, m)`."""
-        basis = self.eigenbasis
-        # A symmetric root in each factor, which does not depend on the choice of eigenvectors.
-        coordinates = basis.functions.T @ normals @ self.rotation.T * jnp.sqrt(basis.variances)
-        return basis.functions @ coordinates @ self.synthesis.T
-
-    def impute(self, normals: Array) -> Array:
-        """The residuals with the gaps drawn given the rest, from normal values of their shape."""
-        basis, columns = self.eigenbasis, normals.reshape(*self.whitened.shape[1:], -1)
-        filled = self._filled() + basis.fill_gaps(columns[basis.pattern.gaps])
-        return jnp.moveaxis(filled, 0, -1).reshape(normals.shape)
-
-    def predict(
-        self,
-        covariance: CovarianceOperator,
-        inputs: Array,
-        input_domain: Domain,
-        domain: Domain,
-        joint: bool,
-    ) -> Moments:
-        cross = covariance.cross(inputs, input_domain, domain)
-        levels, among_nodes = cross.kronecker_factors()
-        loadings = self.loadings(among_nodes)
-        explained, prior = self.explain(levels, loadings, joint), cross.prior_variance()
-        matrices = cross.prior_matrices() if joint else None
-        return self._moments(domain, explained, loadings, prior, matrices)
-
-    def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
-        """The blocks are the eigenvectors. Gaps count as known, at their conditional mean."""
-        cross = covariance.cross(inputs, covariance.domain, covariance.domain)
-        levels, among_nodes = cross.kronecker_factors()
-        weights, features = self.weights_and_features(levels)
-        mean = (self.loadings(among_nodes).T @ weights).reshape(
-            len(inputs), *cross.domain.shape, -1
-        )
-        features = (features * self.eigenbasis.spectrum).mT[..., None]
-        return LowRankUpdate(mean, features, jnp.ones(covariance.count))
-
-    def basis(self, covariance: CovarianceOperator) -> Basis:
-        basis, among_nodes = self.eigenbasis, self.among_nodes
-        # A dropped node follows the others, by its regression on them under the prior.
-        typical = basis.typical_level
-        prior = (typical * among_nodes + covariance.residual_matrix()) * basis.pattern.nodes
+    def path_basis(self, covariance: CovarianceOperator) -> Eigenvectors:
+        """A dropped node follows the others, by its regression on them under the prior."""
+        basis, typical = self.basis, self.typical_level
+        prior = (typical * basis.among_nodes + covariance.residual_matrix()) * basis.nodes
         regression = prior @ basis.analysis.T / (typical * basis.spectrum + 1)
-        synthesis = jnp.where(basis.pattern.nodes[:, None], self.synthesis, regression)
-        return KroneckerBasis(covariance.domain, basis, synthesis)
+        return replace(
+            basis, synthesis=jnp.where(basis.nodes[:, None], basis.synthesis, regression)
+        )
 
-    def loadings(self, among_nodes: Array) -> Array:
-        """By eigenvector, the columns `(m, k)` of A for some points."""
-        basis = self.eigenbasis
-        return basis.analysis @ (among_nodes * basis.pattern.nodes[:, None])
+    def map_slopes(self, fn: Callable[..., Any], *arrays: Array, size: int | None = None) -> Any:
+        return self.factors.map_products(fn, [0, 1], *arrays, size=size)
 
-    def weights_and_features(self, levels: Array) -> tuple[Array, Array]:
-        """For new functions with the columns `levels` `(n, count)` of G.
-
-        Returns:
-            `Explained.weights`; and features. The whitened covariance of the new function j at the
-            point x with the training values is features[j, a, s] · loadings[s, x].
-        """
-        basis = self.eigenbasis
-        features = (levels.T @ basis.functions)[..., None] / jnp.sqrt(basis.variances)
-        return jnp.einsum("jas,cas->jsc", features, self.whitened), features
-
-    def explain(self, levels: Array, loadings: Array, joint: bool) -> Explained:
-        """For new functions with the columns `levels` `(n, count)` of G."""
-        weights, features = self.weights_and_features(levels)
-        explained = Explained(weights, jnp.sum(features**2, 1))
-        if not self.eigenbasis.has_gaps:
-            return explained
-        roots = self._through_gaps(features)
-        added = jax.lax.map(lambda root: jnp.sum((root @ loadings) ** 2, 0), roots)
-        return explained._replace(added=added, cores=roots.mT @ roots if joint else None)
-
-    def explain_left_out(
-        self, loadings: Array, groups: Array | None, joint: bool
-    ) -> tuple[Array | None, Explained]:
-        """`loo`, and `explain` for each training function without its group.
-
-        With P the group's block of K⁻¹, and C its rows of K⁻¹ times the covariance with the
-        function, the mean moves by −Cᵀ P⁻¹ K⁻¹r and the covariance gains Cᵀ P⁻¹ C.
-        """
-        basis = self.eigenbasis
-        if groups is not None and basis.has_gaps:
-            return None, self._refactorised(loadings, groups, joint)
-        vectors, levels, present = basis.functions, basis.levels[:, None], basis.present
-        rotated = self.whitened / jnp.sqrt(basis.variances)
-        alpha, weights = (jnp.moveaxis(vectors @ x, 0, -1) for x in (rotated, levels * rotated))
-        precision, cross, taken = (vectors**2 @ (levels**k / basis.variances) for k in range(3))
-        if basis.has_gaps:
-            whole = Explained(weights, taken)
-            return self._left_out_with_gaps(whole, alpha, precision, cross, loadings, joint)
-        if groups is None:
-            precision += ~present[:, None]
-            errors = alpha / precision[..., None]
-            constant = 2 * jnp.log(basis.pivots).sum() - jnp.log(precision).sum(1)
-            constant += basis.pattern.nodes.sum() * LOG_2PI
-            log_prob = -0.5 * (jnp.sum(alpha * errors, (1, 2)) + alpha.shape[-1] * constant)
-            weights -= cross[..., None] * errors
-            return log_prob, Explained(weights, taken - cross**2 / precision)
-
-        def by_eigenvector(item: tuple[Array, Array]) -> tuple[Array, Array]:
-            scaled, together = vectors / item[0], groups[:, None] == groups
-            precision = plus_diagonal(scaled @ vectors.T * together, ~present * 1.0)
-            cross = (scaled * basis.levels) @ vectors.T * together
-            gains = jnp.linalg.solve(precision, cross)
-            return gains.T @ item[1], jnp.sum(gains * cross, 0)
-
-        moved, lost = jax.lax.map(by_eigenvector, (basis.variances.T, alpha.swapaxes(0, 1)))
-        return None, Explained(weights - moved.swapaxes(0, 1), taken - lost.T)
+    def _targets(self) -> Explained:
+        factors, size = self.factors, self.basis.size
+        mean = factors.solve_adjoint(self.whitened * factors.levels[:, None])
+        taken = factors.map_products(lambda x: x, [2], size=size)
+        return Explained(mean.reshape(*taken.shape[:3], -1), blocks=-taken)
 
     def _leave_out(
         self,
@@ -195,119 +127,97 @@ class KroneckerFactor(Factor):
         groups: Array | None,
         joint: bool,
     ) -> tuple[Array | None, Moments]:
-        domain, among_nodes = covariance.domain, self.among_nodes
-        loadings, levels = self.loadings(among_nodes), self.eigenbasis.own_levels[:, None]
-        log_prob, explained = self.explain_left_out(loadings, groups, joint)
-        prior = levels * diagonals(among_nodes) + covariance.residual_variance(domain).ravel()
-        matrices = levels[..., None] * among_nodes + covariance.residual_matrix() if joint else None
-        return log_prob, self._moments(domain, explained, loadings, prior, matrices)
-
-    def _moments(
-        self,
-        domain: Domain,
-        explained: Explained,
-        loadings: Array,
-        prior: Array,
-        matrices: Array | None,
-    ) -> Moments:
-        """From the `prior` variance; and, for a joint covariance, the prior's `matrices`."""
-        shape, random = (len(prior), *domain.shape), ~domain.fixed
-        mean = (loadings.T @ explained.weights).reshape(*shape, -1)
-        variance = prior.reshape(shape) + explained.variance_change(loadings).reshape(shape)
-        moments = Moments(mean * random[..., None], jnp.maximum(variance, 0) * random)
-        if matrices is None:
-            return moments
-        matrices += explained.covariance_change(loadings)
-        predictive = PointCovariance(domain, self.eigenbasis.backend, matrices, prior.max())
-        return moments._replace(covariance=predictive)
-
-    def _filled(self) -> Array:
-        """The values `(channels, n, m)`, with the gaps at their conditional mean."""
-        basis = self.eigenbasis
-        return basis.functions @ (self.whitened * jnp.sqrt(basis.variances)) @ self.synthesis.T
-
-    def _through_gaps(self, features: Array) -> Array:
-        """A root `(count, gaps, m)` of the covariance that the gaps add, by eigenvector.
-
-        The mean is linear in their values, and inherits their uncertainty.
-        """
-        weights = self.eigenbasis.at_gaps(features).swapaxes(0, 1)
-        whitened = self.eigenbasis.whiten_gaps(weights.reshape(len(weights), -1))
-        return whitened.reshape(weights.shape).swapaxes(0, 1)
-
-    def _left_out_with_gaps(
-        self,
-        whole: Explained,
-        alpha: Array,
-        precision: Array,
-        cross: Array,
-        loadings: Array,
-        joint: bool,
-    ) -> tuple[Array, Explained]:
-        """P and C are those for complete data, `(n, m)` by eigenvector, less a term from the gaps.
-
-        `whole` is from all the functions, and `alpha` is K⁻¹r by eigenvector, `(n, m, channels)`.
-        """
-        basis, (nodes, gaps, real, _) = self.eigenbasis, self.eigenbasis.pattern
-        backend, analysis = basis.backend, basis.analysis
-        kept = nodes & basis.present[:, None] & (jnp.zeros(cross.shape).at[gaps].add(real) == 0)
-
-        def one(i: Array) -> tuple:
-            features = (basis.functions[i] * basis.levels)[:, None] / jnp.sqrt(basis.variances)
-            root = self._through_gaps(features[None])[0]
-            shared = basis.whiten_gaps(basis.gaps_against(i))
-            own = analysis.T @ (precision[i][:, None] * analysis) - shared.T @ shared
-            log_prob, factor, errors = whiten_blocks(
-                backend, own[None], (analysis.T @ alpha[i])[None], kept[i][None]
-            )
-            rows = (analysis.T * cross[i] - shared.T @ root) * kept[i][:, None]
-            gains = backend.solve(factor, rows[None])[0]
-            core = root.T @ root + gains.T @ gains
-            added = jnp.sum(loadings * (core @ loadings), 0)
-            return log_prob[0], gains.T @ errors[0], added, core if joint else None
-
-        log_prob, moved, added, cores = jax.lax.map(one, jnp.arange(len(kept)))
-        return log_prob, Explained(whole.weights - moved, whole.taken, added, cores)
-
-    def _refactorised(self, loadings: Array, groups: Array, joint: bool) -> Explained:
-        """Factorise G and the gaps again without each group."""
-        levels, values = self.eigenbasis.between_functions(), self._filled()
-
-        def without(group: Array) -> Callable[[Array], Explained]:
-            basis = self.eigenbasis.without(group)
-            rest = replace(self, eigenbasis=basis, whitened=basis.whiten(values))
-            return lambda i: rest.explain(levels[:, i, None], loadings, joint)
-
-        return by_group(groups, without)
-
-
-@dataclass(frozen=True)
-class KroneckerBasis(Basis):
-    """Each eigenvector is a block of one coordinate. `synthesis` takes them to all the nodes."""
-
-    eigenbasis: Eigenbasis
-    synthesis: Array
-
-    def prior(self, covariance: CovarianceOperator, last: Array) -> Array:
-        cross = covariance.cross(covariance.inputs[last][None], self.domain, self.domain)
-        return self.eigenbasis.spectrum[:, None, None] * cross.kronecker_factors()[0]
-
-    def noise(self, covariance: CovarianceOperator, variance: Array) -> tuple[Array, Array]:
-        """The two parts of W B Wᵀ = I. Their sum is diagonal, so their diagonals are all of it."""
-        analysis = self.eigenbasis.analysis * self.eigenbasis.pattern.nodes
-        residual = jnp.sum(analysis @ covariance.residual_matrix() * analysis, 1)
-        white = (
-            analysis**2
-            @ jnp.broadcast_to(variance * self.domain.noise_factor, (1, *self.domain.shape)).ravel()
+        basis, domain, kept = (
+            self.basis,
+            covariance.domain,
+            by_function(observations, covariance.domain)[1],
         )
-        # An eigenvector of a repeated eigenvalue may lie partly on dropped nodes.
-        share = jnp.maximum(1 - self.eigenbasis.analysis**2 @ ~self.eigenbasis.pattern.nodes, 1e-6)
-        return (residual / share)[:, None, None], (white / share)[:, None]
+        waves = basis.loadings(basis.among_nodes, domain)
+        log_prob, change = self.read_held_out(
+            observations.is_present, kept, groups, lambda x: x.at(waves, joint)
+        )
+        levels, moved = self.own_levels[:, :, 0], basis.among_nodes[basis.images]
+        variance = (levels @ diagonals(moved)).reshape(-1, *domain.shape)
+        matrices = jnp.tensordot(levels, moved, 1) + covariance.residual_matrix() if joint else None
+        variance += covariance.residual_variance(domain)
+        return log_prob, change.added_to(domain, basis.backend, variance, matrices)
 
-    def standard_normal(self, normals: Array) -> Array:
-        return normals.reshape(self.domain.size, 1, -1)
+    def log_density(self) -> Array:
+        """That of its data; −inf if K is singular."""
+        basis, channels = self.basis, self.whitened.shape[-1]
+        logarithms = jnp.log(self.factors.variances)
+        determinant = (
+            jnp.einsum("kb,ba,ka->", basis.overlaps, logarithms, self._overlaps) / basis.size
+        )
+        each = basis.log_jacobian - basis.nodes.sum() * LOG_2PI / 2
+        constant = self._count * each - determinant / 2
+        constant += 0 if self.gaps is None else self.gaps.log_volume()
+        value = channels * constant - jnp.sum(self.whitened**2) / 2
+        return jnp.where(self.is_positive_definite(), value, -jnp.inf)
 
-    def at_nodes(self, covariances: Array, coordinates: Array) -> tuple[Array, Array]:
-        variance = self.synthesis**2 @ jnp.maximum(covariances[:, 0, 0], 0)
-        shape = self.domain.shape
-        return variance.reshape(shape), (self.synthesis @ coordinates[:, 0]).reshape(*shape, -1)
+    def slopes(self) -> tuple[Array, Array, Array, Array]:
+        """The derivatives of `log_density` in G, A, B and the values: ½ tr((ααᵀ − K⁻¹) dK).
+
+        In the eigenvectors this needs no derivative of one.
+        """
+        basis, factors, channels = self.basis, self.factors, self.whitened.shape[-1]
+        whitened, precisions = self.whitened, channels / basis.size / factors.variances
+        if self.gaps is not None:  # they take a low-rank term from K⁻¹, like further channels of α
+            shift: Any = self.gap_shift(jnp.eye(self.gap_count))
+            whitened = jnp.concatenate([whitened, channels**0.5 * shift], -1)
+        alpha = whitened / jnp.sqrt(factors.variances)[..., None]
+
+        def slope(
+            alpha: Array, weights: Array, traces: Array, vectors: Array, moved: Array
+        ) -> Array:
+            """In one factor, whose eigenvectors are rows; the other's eigenvalues are `weights`."""
+            data = jnp.einsum("bac,bx->cax", alpha, vectors)
+            outer = jnp.einsum("cax,a,cay->xy", data, weights, data)
+            return (outer - vectors.T @ jnp.einsum("kb,kbx->bx", traces, moved)) / 2
+
+        def in_nodes(weights: Array) -> Array:
+            traces, vectors = (self._overlaps * weights) @ precisions.T, basis.analysis
+            moved = vectors[None] if basis.size == 1 else vectors[:, basis.images].swapaxes(0, 1)
+            return slope(alpha, weights, traces, vectors, moved) * (
+                basis.nodes[:, None] & basis.nodes
+            )
+
+        traces = (basis.overlaps * basis.spectrum) @ precisions
+        in_levels = slope(
+            alpha.swapaxes(0, 1), basis.spectrum, traces, factors.vectors.T, self._moved.mT
+        )
+        values = jnp.zeros((self._count, *basis.domain.shape, channels))
+        in_values = jax.linear_transpose(basis.analyse, values)(
+            -factors.solve_adjoint(self.whitened)
+        )
+        return (
+            in_levels,
+            in_nodes(factors.levels),
+            in_nodes(jnp.ones_like(factors.levels)),
+            *in_values,
+        )
+
+    @property
+    def _moved(self) -> Array:
+        """U with each function's images moved as each of them is, `(h, rows, rows)`."""
+        vectors, size = self.factors.vectors, self.basis.size
+        moved = vectors.reshape(-1, size, len(vectors))[:, self.basis.successors]
+        return moved.swapaxes(0, 1).reshape(size, *vectors.shape)
+
+    @property
+    def _overlaps(self) -> Array:
+        """As `Eigenvectors.overlaps`, for U."""
+        return jnp.sum(self._moved * self.factors.vectors, 1).at[0].set(1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def log_density(domain: Domain, backend: Backend, problem: Problem) -> Array:
+    """That of the problem's values, summed over their channels."""
+    return problem.factor(domain, backend).log_density()
+
+
+@log_density.defjvp
+def _log_density_jvp(domain: Domain, backend: Backend, primals: tuple, tangents: tuple) -> tuple:
+    factor = primals[0].factor(domain, backend)
+    pairs = zip(factor.slopes(), tangents[0][1:], strict=True)
+    return factor.log_density(), jnp.asarray(sum(jnp.sum(x * step) for x, step in pairs))

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.covariance.nodes import NodeCovariance
-from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.covariance.forms import Form, NodeSeparable
+from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.domains.mesh.mesh import Mesh, as_mesh
 from numpyro_ino.domains.mesh.tables import eigenvectors
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.precision import cache_per_precision
@@ -31,20 +32,20 @@ class Spectrum(NamedTuple):
     nugget: Array
 
     @classmethod
-    def of(cls, covariance: NodeCovariance | None, rank: int) -> "Spectrum":
-        """That of `covariance`, or zero."""
-        if covariance is None:
+    def of_residual(cls, covariance: CovarianceOperator, rank: int) -> "Spectrum":
+        """That of the residual, or zero."""
+        if covariance.residual is None:
             return cls(jnp.zeros(rank), jnp.zeros(()))
-        spectrum = covariance.spectrum
-        return cls(jnp.pad(spectrum, (0, rank - len(spectrum))), covariance.nugget)
+        own = covariance.residual.between_nodes(as_mesh(covariance.domain))
+        return cls(jnp.pad(own.spectrum, (0, rank - len(own.spectrum))), own.nugget)
 
     @classmethod
-    def of_correlation(cls, correlation: NodeCovariance | None, mesh: Mesh) -> "Spectrum":
-        """That of A, where None stands for the constant 1."""
+    def of_correlation(cls, form: Form, mesh: Mesh) -> "Spectrum":
+        """That of A, which may be the constant 1."""
+        if isinstance(form, NodeSeparable):
+            return cls(form.correlation.spectrum, form.correlation.nugget)
         rank = len(mesh.eigenpairs().values)
-        if correlation is None:
-            return cls(jnp.zeros(rank + 1).at[-1].set(mesh.volume), jnp.zeros(()))
-        return cls.of(correlation, rank)
+        return cls(jnp.zeros(rank + 1).at[-1].set(mesh.volume), jnp.zeros(()))
 
 
 def smooth_functions(mesh: Mesh, rank: int) -> Array:

@@ -1,20 +1,22 @@
 """Prediction, cross-validation and rollouts on a truncated mesh: a small factor and a remainder."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ino.covariance.mesh import MeshOperator, as_mesh_operator
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.interpolation import Stencil
 from numpyro_ino.domains.mesh.laplacian import DENSE_NODES
-from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.domains.mesh.mesh import Mesh, as_mesh
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_positive_definite, plus_diagonal
-from numpyro_ino.solvers.factor import Basis, Factor, LowRankUpdate, Moments
-from numpyro_ino.solvers.kronecker.factor import Explained, KroneckerFactor
+from numpyro_ino.solvers.blocks.explained import Change, Explained
+from numpyro_ino.solvers.blocks.held_out import Removal
+from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments, PathBasis
+from numpyro_ino.solvers.kronecker.eigenvectors import Loadings
+from numpyro_ino.solvers.kronecker.factor import KroneckerFactor, by_function
 from numpyro_ino.solvers.kronecker.subspace import Spectrum, Subspace
 from numpyro_ino.solvers.low_rank import DenseColumns, LowRankCovariance
 from numpyro_ino.solvers.predictive import PointCovariance
@@ -26,17 +28,22 @@ class _View(NamedTuple):
 
     Attributes:
         columns: U at the points, `(points, rank + size)`.
-        directions: The small factor's loadings in U, `(size, rank + size)`.
+        directions: The small factor's loadings in U.
     """
 
     domain: Mesh
     columns: Array
-    directions: Array
+    directions: Loadings
 
     @property
-    def loadings(self) -> Array:
-        """The small factor's at the points, `(size, points)`."""
-        return self.directions @ self.columns.T
+    def loadings(self) -> Loadings:
+        """The small factor's at the points."""
+        return Loadings(self.domain, self.directions.table @ self.columns.T)
+
+    def read(self, explained: Explained, joint: bool) -> Change:
+        """The variance at the points, and the rest in U."""
+        variance = explained.at(self.loadings, False).variance
+        return explained.at(self.directions, joint)._replace(variance=variance)
 
 
 class TruncatedFactor(Factor):
@@ -75,39 +82,71 @@ class TruncatedFactor(Factor):
         joint: bool,
     ) -> Moments:
         """On a large other mesh, the joint covariance takes the white part as independent."""
-        covariance = as_mesh_operator(covariance)
         cross = covariance.cross(inputs, input_domain, domain)
-        levels, own, _ = cross.separable_factors()
-        view = self._view(cross.domain)
-        small = self.small.explain(levels, view.loadings, joint)
+        levels, view = cross.separable_factors()[0], self._view(as_mesh(domain))
+        small = view.read(self.small.explain(levels[None, ..., None]), joint)
         outside, white = self._outside(self.correlation.nugget * levels)
-        return self._moments(covariance, view, own, small, outside, jnp.sum(white**2, 1), joint)
+        own, taken = diagonals(cross.prior_levels()), jnp.sum(white**2, 1)
+        return self._moments(covariance, view, own, small, outside, taken)
+
+    def between(
+        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+    ) -> Array:
+        cross, subspace = covariance.cross(inputs, input_domain, domain), self.subspace
+        levels, view = cross.separable_factors()[0], self._view(as_mesh(domain))
+        small = self.small.explain(levels[None, ..., None]).between(view.loadings)
+        white, within = (
+            self._outside(self.correlation.nugget * levels)[1],
+            view.columns[:, subspace.rank :],
+        )
+        kept = _interpolated_white(subspace.nodes[None] * 1.0, subspace.mesh.stencil(view.domain))[
+            0
+        ]
+        taken = jnp.einsum("ij,xy->ixjy", white @ white.T, kept - within @ within.T)
+        return (
+            cross.prior_between()
+            + covariance.residuals_between(cross.count, domain)
+            + small
+            - taken
+        )
 
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
-        """The blocks are those of `TruncatedBasis`. Gaps count as known, at their mean."""
-        covariance, mesh = as_mesh_operator(covariance), self.subspace.mesh
+        """The blocks are those of `TruncatedBasis`."""
+        mesh, view = self.subspace.mesh, self._view(self.subspace.mesh)
         levels = covariance.cross(inputs, mesh, mesh).separable_factors()[0]
-        weights, features = self.small.weights_and_features(levels)
+        weights, features, *_ = self.small.explain(levels[None, ..., None])
+        assert features is not None
         outside, white = self._outside(self.correlation.nugget * levels)
-        small = (features * self.small.eigenbasis.spectrum).mT
+        small = jnp.moveaxis(self.small.basis.own_features(features), 2, 0)
         white = white[:, None] * self.subspace.nodes[:, None] / jnp.sqrt(self.white)
-        features = jnp.concatenate([small, white], 1)[..., None]
-        mean = jnp.moveaxis(self._mean(self._view(mesh), weights, outside), 0, -1)
+        mean = jnp.moveaxis(self._mean(view.directions.values(weights), outside), 0, -1)
+        features = jnp.concatenate([small, white[..., None]], 1)
         return LowRankUpdate(mean, features, jnp.ones(covariance.count))
 
-    def basis(self, covariance: CovarianceOperator) -> Basis:
-        covariance, subspace = as_mesh_operator(covariance), self.subspace
-        a, basis = self.correlation, self.small.eigenbasis
-        b = Spectrum.of(covariance.residual_covariance, subspace.rank)
+    def path_basis(self, covariance: CovarianceOperator) -> PathBasis:
+        subspace, a, basis = self.subspace, self.correlation, self.small.basis
+        b = Spectrum.of_residual(covariance, subspace.rank)
         # A dropped node follows the others, by its regression on them under the prior.
-        typical, columns = basis.typical_level, subspace.columns()
+        typical, columns = self.small.typical_level, subspace.columns()
         prior = (subspace.smooth * (typical * a.variances + b.variances)).T
         regression = subspace.functions @ (
             prior @ basis.analysis.T / (typical * basis.spectrum + 1)
         )
-        synthesis = jnp.where(subspace.nodes[:, None], columns @ self.small.synthesis, regression)
+        synthesis = jnp.where(subspace.nodes[:, None], columns @ basis.synthesis, regression)
         spectrum = jnp.append(basis.spectrum, jnp.full(subspace.mesh.size, a.nugget / self.white))
-        return TruncatedBasis(subspace.mesh, self, spectrum, columns, synthesis)
+        return TruncatedBasis(self, spectrum, columns, synthesis)
+
+    @property
+    def gap_count(self) -> int:
+        return self.small.gap_count
+
+    def gap_shift(self, normals: Array) -> Array | None:
+        shift = self.small.gap_shift(normals)
+        return (
+            None
+            if shift is None
+            else jnp.pad(shift, ((0, self.subspace.mesh.size), (0, 0), (0, 0)))
+        )
 
     def _leave_out(
         self,
@@ -116,78 +155,84 @@ class TruncatedFactor(Factor):
         groups: Array | None,
         joint: bool,
     ) -> tuple[Array | None, Moments]:
-        covariance, subspace = as_mesh_operator(covariance), self.subspace
-        view, basis = self._view(subspace.mesh), self.small.eigenbasis
-        log_prob, small = self.small.explain_left_out(view.loadings, groups, joint)
-        precision = basis.backend.inverse(self.root)[0]
-        alpha, own = precision @ self.remainder, diagonals(precision)
-        if groups is None:
-            errors, variance = alpha / own[:, None], 1 / own
-        else:
-            among = jnp.linalg.inv(precision * (groups[:, None] == groups))
-            errors, variance = among @ alpha, diagonals(among)
+        """The remainder is one more block, whose channels are the nodes."""
+        subspace, backend, present = (
+            self.subspace,
+            self.small.basis.backend,
+            observations.is_present,
+        )
+        view, kept = (
+            self._view(subspace.mesh),
+            subspace.kept(by_function(observations, subspace.mesh)[1]),
+        )
+        log_prob, small = self.small.read_held_out(
+            present, kept & present[:, None], groups, lambda x: view.read(x, joint)
+        )
+        precision, (channels, count, _) = backend.inverse(self.root), self.remainder.shape
+        alpha = precision @ self.remainder.swapaxes(0, 1).reshape(count, -1)
+        together = jnp.eye(count) if groups is None else groups[:, None] == groups
+        errors, variance, _, whitened = Removal.of(backend, precision * together, None, alpha, 1)
         if log_prob is not None:
-            constant = len(alpha) * subspace.remainder_size * (LOG_2PI - jnp.log(own))
-            log_prob -= 0.5 * (jnp.sum(alpha * errors, (0, 2)) + constant)
-        levels, outside = basis.own_levels, self.remainder - errors
-        taken = jnp.maximum(self.correlation.nugget * levels + self.white - variance, 0)
-        return log_prob, self._moments(covariance, view, levels, small, outside, taken, joint)
+            constant = channels * subspace.remainder_size * (LOG_2PI + jnp.log(variance.ravel()))
+            log_prob -= 0.5 * (jnp.sum(whitened[0] ** 2, 1) + constant)
+        levels = self.small.own_levels[:, 0, 0]
+        outside = self.remainder - errors.reshape(count, channels, -1).swapaxes(0, 1)
+        taken = jnp.maximum(self.correlation.nugget * levels + self.white - variance.ravel(), 0)
+        return log_prob, self._moments(covariance, view, levels, small, outside, taken)
 
     def _view(self, domain: Mesh) -> _View:
         subspace, mesh, a = self.subspace, self.subspace.mesh, self.correlation
         columns = jnp.concatenate([subspace.functions, subspace.columns()], 1)
         columns = columns if mesh.same_nodes(domain) else mesh.stencil(domain)(columns, 0)
         among = [subspace.smooth * a.variances, a.nugget * jnp.eye(len(subspace.smooth))]
-        return _View(domain, columns, self.small.loadings(jnp.concatenate(among, 1)))
+        directions = self.small.basis.loadings(jnp.concatenate(among, 1), Grid(columns.shape[1]))
+        return _View(domain, columns, directions)
 
     def _outside(self, cross: Array) -> tuple[Array, Array]:
         """The remainder's mean `(channels, count, m)` and (L⁻¹cross)ᵀ, from `(n, count)`."""
-        backend = self.small.eigenbasis.backend
+        backend = self.small.basis.backend
         white = backend.solve(self.root, cross[None])
         return backend.solve_adjoint(self.root, white)[0].T @ self.remainder, white[0].T
 
-    def _mean(self, view: _View, weights: Array, outside: Array) -> Array:
-        """On the training mesh, `(channels, count, m)`, from the small factor's `weights`."""
+    def _mean(self, small: Array, outside: Array) -> Array:
+        """On the training mesh, `(channels, count, m)`, from the `small` factor's in U."""
         subspace = self.subspace
-        smooth, within = jnp.split(
-            jnp.moveaxis(weights, -1, 0) @ view.directions, [subspace.rank], -1
-        )
+        smooth, within = jnp.split(jnp.moveaxis(small, -1, 0), [subspace.rank], -1)
         return smooth @ subspace.functions.T + subspace.join(within, outside)
 
     def _moments(
         self,
-        covariance: MeshOperator,
+        covariance: CovarianceOperator,
         view: _View,
         levels: Array,
-        small: Explained,
+        small: Change,
         outside: Array,
         taken: Array,
-        joint: bool,
     ) -> Moments:
         """Join the two parts, for functions whose prior is each of `levels` `(count,)` times A.
 
         `outside` is the remainder's mean, and `taken` `(count,)` what its variance has lost.
         """
-        subspace, correlation, (domain, columns, directions) = self.subspace, self.correlation, view
-        mesh, backend, rank = subspace.mesh, self.small.eigenbasis.backend, subspace.rank
-        residual = Spectrum.of(covariance.residual_covariance, rank)
+        subspace, correlation, (domain, columns, _) = self.subspace, self.correlation, view
+        mesh, backend, rank = subspace.mesh, self.small.basis.backend, subspace.rank
+        residual = Spectrum.of_residual(covariance, rank)
         smooth = levels[:, None] * correlation.variances + residual.variances
         nugget = levels[:, None] * correlation.nugget + residual.nugget
         # The remainder's share is taken from every node, and given back within the subspace.
         diagonal = jnp.maximum(nugget - taken[:, None] * subspace.nodes, 0) * mesh.free
-        prior = jnp.concatenate([smooth, jnp.tile(taken[:, None], len(directions))], 1)
+        prior = jnp.concatenate([smooth, jnp.tile(taken[:, None], len(subspace.smooth))], 1)
 
         stencil, same = mesh.stencil(domain), mesh.same_nodes(domain)
         independent = stencil._replace(weights=stencil.weights**2)(diagonal, 1)
-        mean = self._mean(view, small.weights, outside)
+        mean = self._mean(small.mean, outside)
         mean = mean if same else stencil(mean, 2)
-        variance = prior @ columns.T**2 + small.variance_change(view.loadings) + independent
+        variance = prior @ columns.T**2 + small.variance + independent
         variance = jnp.maximum(variance, 0) * domain.free
         moments = Moments(jnp.moveaxis(mean * domain.free, 0, -1), variance)
-        if not joint:
+        if small.matrices is None:
             return moments
 
-        cores = plus_diagonal(small.covariance_change(directions), prior)
+        cores = plus_diagonal(small.matrices, prior)
         scale = jnp.max(smooth.sum(1) / mesh.volume + nugget[:, 0])
         if not same and domain.size <= DENSE_NODES:
             matrices = columns @ cores @ columns.T + _interpolated_white(diagonal, stencil)
@@ -199,8 +244,7 @@ class TruncatedFactor(Factor):
         return moments._replace(covariance=predictive)
 
 
-@dataclass(frozen=True)
-class TruncatedBasis(Basis):
+class TruncatedBasis(PathBasis):
     """A block of one coordinate for each of the small factor's eigenvectors, and for each node.
 
     The nodes' blocks carry the white part. They are all alike, so that projecting their values on
@@ -216,25 +260,29 @@ class TruncatedBasis(Basis):
     columns: Array
     synthesis: Array
 
+    @property
+    def domain(self) -> Mesh:
+        return self.factor.subspace.mesh
+
     def prior(self, covariance: CovarianceOperator, last: Array) -> Array:
         inputs = covariance.inputs[last][None]
-        cross = as_mesh_operator(covariance).cross(inputs, self.domain, self.domain)
+        cross = covariance.cross(inputs, self.domain, self.domain)
         return self.spectrum[:, None, None] * cross.separable_factors()[0]
 
     def noise(self, covariance: CovarianceOperator, variance: Array) -> tuple[Array, Array]:
-        subspace, analysis = self.factor.subspace, self.factor.small.eigenbasis.analysis
+        subspace, analysis = self.factor.subspace, self.factor.small.basis.analysis
 
         def by_block(spectrum: Spectrum) -> Array:
             small = jnp.sum(analysis @ subspace.restrict(spectrum) * analysis, 1)
             white = jnp.full(self.domain.size, spectrum.nugget / self.factor.white)
             return jnp.append(small, white)[:, None]
 
-        residual = Spectrum.of(as_mesh_operator(covariance).residual_covariance, subspace.rank)
+        residual = Spectrum.of_residual(covariance, subspace.rank)
         noise = Spectrum(jnp.zeros(subspace.rank), jnp.mean(variance))
         return by_block(residual)[..., None], by_block(noise)
 
     def standard_normal(self, normals: Array) -> Array:
-        small = self.factor.small.rotation @ (self.columns.T @ normals)
+        small = self.factor.small.basis.white((self.columns.T @ normals)[None])[:, 0]
         return jnp.concatenate([small, normals])[:, None]
 
     def at_nodes(self, covariances: Array, coordinates: Array) -> tuple[Array, Array]:

@@ -2,21 +2,28 @@
 
 With Θ = V diag(λ) Vᴴ, training adds Wᴴ Vᴴ (y − u₀) to the untrained outputs at new inputs, where
 W = diag((1 − exp(−λt)) / λ) Vᴴ Θ*. Those outputs and u₀ are jointly Gaussian under the prior K.
+The blocks are those of the exact solvers, for noise like the loss's weights.
 """
 
 from dataclasses import dataclass
 from typing import ClassVar, NoReturn
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.matrices import adjoint
-from numpyro_ino.solvers.base import ENTRY_WORK, Cost, Solver
+from numpyro_ino.solvers.base import Cost, Solver
+from numpyro_ino.solvers.blocks.basis import Basis
+from numpyro_ino.solvers.blocks.explained import Explained
+from numpyro_ino.solvers.dense import Nodes
 from numpyro_ino.solvers.factor import Factor, Moments
-from numpyro_ino.solvers.flow.blocks import Blocks, smallest_blocks
+from numpyro_ino.solvers.kronecker.eigenvectors import Eigenvectors
+from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
+from numpyro_ino.solvers.spectral import Spectral
 
 
 def _no_posterior(*_: object, **__: object) -> NoReturn:
@@ -31,7 +38,7 @@ class Flow(Solver):
     log_prob = sample = _no_posterior
 
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
-        blocks, size = smallest_blocks(covariance).sizes(covariance)
+        blocks, size = _sizes(covariance)
         order, layers = covariance.count * size, covariance.terms * covariance.pair_size
         entries = blocks * order**2
         return Cost(
@@ -44,23 +51,46 @@ class Flow(Solver):
     def prediction_size(
         self, covariance: CovarianceOperator, domain: Domain, missing: int | None, joint: bool
     ) -> int:
-        blocks, size = smallest_blocks(covariance).sizes(covariance)
+        blocks, size = _sizes(covariance)
         each = max(covariance.terms * covariance.pair_size, blocks * size**2)
         return max(2 * covariance.count * each, joint * domain.size**2)
 
     def factorise(self, covariance: CovarianceOperator, observations: Observations) -> "FlowFactor":
-        blocks = smallest_blocks(covariance).of(covariance)
-        rates, vectors = jnp.linalg.eigh(blocks.training(covariance.tangent))
+        basis = self._basis(covariance)
+        rates, vectors = jnp.linalg.eigh(basis.training(covariance.tangent))
         # Below this the eigenvalues are rounding errors, and nothing is learnt in their directions.
         floor = float(jnp.finfo(rates.dtype).eps) ** 0.75 * rates.max()
         return FlowFactor(
-            blocks,
+            basis,
             jnp.where(rates <= floor, 0, rates),
             vectors,
-            adjoint(vectors) @ blocks.training(covariance) @ vectors,
-            adjoint(vectors) @ blocks.analyse(observations.residuals),
+            adjoint(vectors) @ basis.training(covariance) @ vectors,
+            adjoint(vectors) @ basis.analyse(observations.residuals),
             jnp.array(jnp.inf, rates.dtype),
         )
+
+    def _basis(self, covariance: CovarianceOperator) -> Basis:
+        """The finest that the structure allows. It is orthonormal under the loss."""
+        domain, job = covariance.domain, (covariance, NoiseStructure())
+        free, noise = domain.free.ravel(), domain.noise_factor.ravel()
+        if Spectral().obstacle(*job) is None:
+            return Spectral().basis(covariance)
+        if Kronecker().obstacle(*job) is None:
+            a = covariance.plain.matrix_of(covariance.separable_factors()[1], domain)
+            return Eigenvectors.of(
+                domain, self.backend, covariance.images, free, a, jnp.diag(noise)
+            )
+        weights = np.tile(free / np.sqrt(np.where(free, noise, 1)), covariance.count)
+        return Nodes(domain, self.backend, jnp.asarray(weights))
+
+
+def _sizes(covariance: CovarianceOperator) -> tuple[int, int]:
+    """The number of blocks, in which a complex one counts twice; and a function's rows in each."""
+    job, nodes = (covariance, NoiseStructure()), covariance.domain.size
+    if Spectral().obstacle(*job) is None:
+        basis = Spectral().basis(covariance)
+        return int(basis.weights.sum()), basis.size
+    return (1, nodes) if Kronecker().obstacle(*job) else (nodes, len(covariance.images))
 
 
 class FlowFactor(Factor):
@@ -71,14 +101,14 @@ class FlowFactor(Factor):
         prior, outputs: K and y, in the eigenvectors.
     """
 
-    blocks: Blocks
+    basis: Basis
     rates: Array
     vectors: Array
     prior: Array
     outputs: Array
     time: Array
 
-    _leave_out = posterior_update = _no_posterior
+    _leave_out = between = posterior_update = path_basis = _no_posterior
 
     def is_positive_definite(self) -> Array:
         return jnp.array(True)  # a singular Θ will do
@@ -91,21 +121,22 @@ class FlowFactor(Factor):
         domain: Domain,
         joint: bool,
     ) -> Moments:
-        def rotated(cross: Array) -> Array:
-            return adjoint(self.vectors) @ cross.reshape(*self.rates.shape, -1)
+        def rotated(between: Array) -> Array:
+            return adjoint(self.vectors) @ between.reshape(*between.shape[:2], -1)
 
-        prior, tangent = (
+        cross, tangent = (
             x.cross(inputs, input_domain, domain) for x in (covariance, covariance.tangent)
         )
-        weights = self._gains()[..., None] * rotated(self.blocks.between(tangent))
-        cross, own = self.blocks.between(prior), self.blocks.own(prior)
-        rest = self.prior @ weights / 2 - rotated(cross)
-        half = jnp.einsum(
-            "bija,bijc->bjac", *(x.reshape(cross.shape) for x in (weights.conj(), rest))
+        view = self.basis.view(covariance, cross)
+        weights = self._gains()[..., None] * rotated(
+            self.basis.view(covariance.tangent, tangent).between
         )
-        mean, change = adjoint(weights) @ self.outputs, (half + half.mT).real
-        moments = self.blocks.moments(mean, own + change, own.max())
-        return moments if joint else moments._replace(covariance=None)
+        rest, shape = self.prior @ weights / 2 - rotated(view.between), view.between.shape[2:]
+        weights, rest = (x.reshape(*self.rates.shape, *shape) for x in (weights.conj(), rest))
+        half = jnp.einsum("bija,bijc->bjac", weights, rest)
+        mean = jnp.einsum("bija,bic->bjac", weights, self.outputs)
+        explained = Explained(mean, blocks=(half + half.mT).real)
+        return explained.moments(self.basis, view, covariance, cross, joint)
 
     def _gains(self) -> Array:
         """(1 − exp(−λt)) / λ, and 0 where λ is."""

@@ -1,0 +1,106 @@
+"""What the data say of some functions, in coordinates; and the moments at the nodes that follow."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
+from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.solvers.blocks.basis import Basis, View, Waves, squares
+from numpyro_ino.solvers.blocks.covariance import BlockCovariance
+from numpyro_ino.solvers.factor import Moments
+from numpyro_ino.solvers.predictive import PointCovariance
+
+
+class Change(NamedTuple):
+    """As `Moments`, but that the `variance` and any `matrices` are still to be added to a prior's."""
+
+    mean: Array
+    variance: Array
+    matrices: Array | None
+
+    def added_to(
+        self, domain: Domain, backend: Backend, variance: Array, matrices: Array | None
+    ) -> Moments:
+        """Given the prior's `variance`; and its `matrices`, if the change has any."""
+        random, total = ~domain.fixed, variance + self.variance
+        moments = Moments(self.mean * random[..., None], jnp.maximum(total, 0) * random)
+        if self.matrices is None:
+            return moments
+        scale = jnp.maximum(jnp.abs(variance).max(), total.max())
+        whole = PointCovariance(domain, backend, self.matrices + matrices, scale)
+        return moments._replace(covariance=whole)
+
+
+class Explained(NamedTuple):
+    """The mean of each function's coefficients, and how their covariance differs from the prior's.
+
+    Attributes:
+        mean: `(blocks, count, waves, channels)`.
+        features: `(blocks, rank, count, waves)`, whose `squares` are taken off.
+        blocks: `(blocks, count, waves, waves)`, which are added.
+        columns: `(blocks, count, waves, k)`, a root of what gaps add. It ties the blocks together.
+    """
+
+    mean: Array
+    features: Array | None = None
+    blocks: Array | None = None
+    columns: Array | None = None
+
+    @property
+    def change(self) -> Array:
+        """`blocks`, less the squares of the `features`."""
+        taken = 0 if self.features is None else squares(self.features)
+        return jnp.asarray((0 if self.blocks is None else self.blocks) - taken)
+
+    def at(self, waves: Waves, joint: bool) -> Change:
+        """At the nodes; if `joint`, also between them."""
+        variance = jnp.zeros(()) if self.blocks is None else waves.variance(self.blocks)
+        variance -= 0 if self.features is None else waves.explained(self.features)
+        matrices = waves.matrices(self.change) if joint else None
+        if self.columns is not None:
+            columns = waves.values(self.columns)
+            variance += jnp.sum(columns**2, -1)
+            columns = columns.reshape(len(columns), waves.domain.size, -1)
+            matrices = None if matrices is None else matrices + columns @ columns.mT
+        return Change(waves.values(self.mean), variance, matrices)
+
+    def between(self, waves: Waves) -> Array:
+        """The change between all the functions' outputs, `(count, m, count, m)`, from `features`."""
+        assert self.features is not None
+        (blocks, _, count, size), nodes = self.features.shape, waves.domain.size
+        pairs = jnp.einsum("bria,brjc->bijac", self.features.conj(), self.features)
+        taken = waves.matrices(pairs.reshape(blocks, -1, size, size))
+        change = -taken.reshape(count, count, nodes, nodes).swapaxes(1, 2)
+        if self.columns is None:
+            return change
+        columns = waves.values(self.columns).reshape(count, nodes, -1)
+        return change + jnp.einsum("ixk,jyk->ixjy", columns, columns)
+
+    def moments(
+        self,
+        basis: Basis,
+        view: View,
+        covariance: CovarianceOperator,
+        cross: CrossCovariance,
+        joint: bool,
+    ) -> Moments:
+        """Those of the new functions in `view`, with the residual."""
+        if view.prior is not None and self.columns is None:
+            prior = view.prior + basis.complete.noise(covariance, jnp.zeros(1))[0][:, None]
+            blocks = prior + basis.on_all_blocks(self.change.real)
+            return in_blocks(basis, basis.values(self.mean), blocks, prior.max(), joint)
+        domain = view.waves.domain
+        variance = cross.prior_variance() + covariance.residual_variance(domain)
+        matrices = cross.prior_matrices() + covariance.residual_matrix(domain) if joint else None
+        return self.at(view.waves, joint).added_to(domain, basis.backend, variance, matrices)
+
+
+def in_blocks(basis: Basis, mean: Array, blocks: Array, scale: Array, joint: bool) -> Moments:
+    """From a `mean` at the nodes, and the covariance in `basis.complete`."""
+    basis = basis.complete
+    blocks = jnp.maximum(blocks, 0) if basis.size == 1 else blocks
+    whole = BlockCovariance(basis.domain, basis.backend, basis, blocks, scale)
+    return Moments(mean, jnp.maximum(basis.variance(blocks), 0), whole if joint else None)

@@ -1,1 +1,0 @@
-"""The spectral solver for equivariant kernels."""

@@ -1,1 +1,0 @@
-"""Gradient flow, in the eigenvectors of the neural tangent kernel."""

@@ -1,1 +1,0 @@
-"""The exact solver for stationary covariances, and its parts."""
