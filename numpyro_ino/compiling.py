@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from numpyro_ino.device import on_cpu
+from numpyro_ino.interrupts import interruptible
 
 # Optimising takes about two seconds, and saves as much on this many floating-point operations.
 WORTH_OPTIMISING = 2e10
@@ -57,6 +58,7 @@ def jit(fn: Any = None, *, work: Callable[..., float] | None = None, **options: 
     program = Program(fn, **options)
 
     @wraps(fn)
+    @interruptible
     def run(*args: Any, **kwargs: Any) -> Any:
         size = np.inf if is_tracing() else (work or _by_size)(*args, **kwargs)
         return program.for_work(size)(*args, **kwargs)

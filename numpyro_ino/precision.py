@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.dtypes import prng_key
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from numpyro_ino.interrupts import Function, interruptible
+
 T = TypeVar("T")
 
 
@@ -36,6 +37,7 @@ def in_float64(fn: Function) -> Function:
     """Run `fn` in float64. If JAX is set to float32, its arrays come back as NumPy arrays."""
 
     @wraps(fn)
+    @interruptible
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
             return fn(*args, **kwargs)
@@ -48,10 +50,13 @@ def in_float64(fn: Function) -> Function:
 
 
 def to_numpy(tree: Any) -> Any:
-    """The same tree with its concrete JAX arrays as NumPy ones. On a CPU nothing is copied."""
+    """The same tree with its concrete JAX arrays as NumPy ones. On a CPU nothing is copied.
+
+    An array that is split among devices stays there.
+    """
 
     def convert(leaf: Any) -> Any:
-        array = isinstance(leaf, jax.Array) and is_concrete(leaf)
+        array = isinstance(leaf, jax.Array) and is_concrete(leaf) and leaf.is_fully_replicated
         return np.asarray(leaf) if array and not jnp.issubdtype(leaf.dtype, prng_key) else leaf
 
     return jax.tree.map(convert, tree)

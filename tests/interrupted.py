@@ -1,6 +1,8 @@
 """Run by `test_lapack.py`: a process that sends itself Ctrl-C while compiled programs run."""
 
+import asyncio
 import signal
+import sys
 import threading
 import time
 
@@ -8,58 +10,71 @@ import jax
 import numpy as np
 import pytest
 import threadpoolctl
+from problems import GRID, NEW, F, U, kernel
 
+import numpyro_ino as ino
+from numpyro_ino.interrupts import interruptible
 from numpyro_ino.linalg import default_backend
 from numpyro_ino.linalg.lapack import routines
 
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_disable_most_optimizations", True)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 threadpoolctl.threadpool_limits(2, "blas")
-pools, factorise, actions = threadpoolctl.threadpool_info(), routines.factorise, []
-
-
-def act_and_factorise(matrices):
-    if actions:
-        actions.pop()()
-    factorise(matrices)
+pools, prior = threadpoolctl.threadpool_info(), ino.InfiniteNO(kernel(), F, GRID, noise=0.1)
 
 
 def interrupt():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
-@jax.jit
-def roots(matrices, count):
-    return jax.lax.fori_loop(0, count, lambda _, x: default_backend().cholesky(x), matrices)
+def job():
+    return prior.log_prob(U), prior.condition(U).predict(NEW).mean
 
 
-def wait_for_interrupt():
-    roots(MATRICES, 200).block_until_ready()
-    time.sleep(30)
+# The package leaves the handler alone. Only then does asyncio put in its own, and cancel the task.
+before, cancelled = job(), []
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-routines.factorise, MATRICES = act_and_factorise, np.full((1, 1, 1), 16, np.float32)
+async def task():
+    job()
+    interrupt()
+    try:
+        await asyncio.sleep(30)
+    except asyncio.CancelledError:
+        cancelled.append(signal.getsignal(signal.SIGINT) is not signal.default_int_handler)
+        raise
 
-# Inside a callback, and twice over: the program stops there.
-for _ in range(2):
-    actions[:] = [pytest.fail, lambda: (interrupt(), interrupt())]
-    with pytest.raises(KeyboardInterrupt) as caught:
-        roots(MATRICES, 200).block_until_ready()
-    assert caught.value.__context__ is None
-    assert actions == [pytest.fail]
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # as Jupyter does for each cell
+
+with pytest.raises(KeyboardInterrupt):
+    asyncio.run(task())
+assert cancelled == [True]
+
 
 # At any moment, which is often in XLA's code or JAX's.
-for delay in np.linspace(0, 2e-3, 40):
-    actions[:] = [threading.Timer(delay, interrupt).start]
+def until_interrupted(delay):
+    threading.Timer(delay, interrupt).start()
+    start = time.monotonic()
+    while time.monotonic() < start + 30:
+        prior.log_prob(U)
+
+
+for delay in np.linspace(0, 5e-3, 40):
     with pytest.raises(KeyboardInterrupt):
-        wait_for_interrupt()
+        until_interrupted(delay)
 
+assert sys.gettrace() is None
+np.testing.assert_array_equal(job()[1], before[1])
 assert threadpoolctl.threadpool_info() == pools
-assert roots(MATRICES, 2).item() == 2
 
-# A program's own handler stays in charge.
-received = []
-signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-actions[:] = [interrupt]
-assert roots(MATRICES, 2).item() == 2
-assert received == [signal.SIGINT]
+
+# Inside a callback: the program stops there.
+def raise_interrupt(_):
+    raise KeyboardInterrupt
+
+
+routines.factorise = raise_interrupt
+root = jax.jit(default_backend().cholesky)
+with pytest.raises(KeyboardInterrupt):
+    interruptible(lambda: root(np.ones((1, 1, 1))).block_until_ready())()

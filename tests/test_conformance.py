@@ -25,7 +25,7 @@ N, NEW, GROUPS, THETA = 5, 2, np.array([3, 0, 3, 1, 3]), np.array([0.7, 1.3, 0.4
 
 
 def crossed(cells=True, **options):
-    """A square of 3 × 3 nodes. Its triangles have all its symmetries, or else none of its mirrors."""
+    """A square of 3 × 3 nodes. Its triangles have all its symmetries, or else no mirror."""
     points = np.stack(np.meshgrid(*[[0.0, 1, 2]] * 2, indexing="ij"), -1).reshape(-1, 2) + 3
     rim = [0, 1, 2, 5, 8, 7, 6, 3]
     fan = [[a, b, 4] for a, b in zip(rim, np.roll(rim, -1), strict=True)]
@@ -86,7 +86,9 @@ class Case(NamedTuple):
         broken = self.domain == "skewed" and self.symmetry not in ("plain", "sign")
         able = {
             "spectral": stationary and self.noise != "by_node",
-            "kronecker": self.kernel in ("integral", "placed") and self.noise != "by_function" and not broken,
+            "kronecker": self.kernel in ("integral", "placed")
+            and self.noise != "by_function"
+            and not broken,
             "dense": True,
             "inducing": self.kernel == "local",
         }
@@ -101,7 +103,9 @@ class Case(NamedTuple):
         if self.kernel == "deep" and self.on_mesh:
             return ino.GraphConv([0.5], a) + ino.Bias(0.1) >> ino.Erf() >> ino.GraphConv([0.3], b)
         if self.kernel == "deep":
-            return ino.MaternConv(a, 1.5) + ino.Bias(0.1) >> ino.Erf() >> ino.MaternConv(0.5, 0.5, b)
+            return (
+                ino.MaternConv(a, 1.5) + ino.Bias(0.1) >> ino.Erf() >> ino.MaternConv(0.5, 0.5, b)
+            )
         hidden = ino.MaternPool(a, 1.5) + ino.Bias(0.1)
         if self.kernel == "placed":
             mixed = ino.Linear() + (ino.Coordinates() >> ino.Linear()) >> ino.Erf()
@@ -109,7 +113,7 @@ class Case(NamedTuple):
         return hidden >> ino.Erf() >> ino.MaternIntegral(a, 0.5, b)
 
     def data(self):
-        """The inputs, those of the new functions, the outputs, which are observed, and the noise."""
+        """The inputs, the new ones, the outputs, which of those are observed, and the noise."""
         rng, shape, size = np.random.default_rng(0), self.grid.shape, self.grid.size
         f, u = rng.normal(size=(N + NEW, *shape)), rng.normal(size=(N, *shape, 2))
         u = np.where(self.grid.free[..., None], u, 0)
@@ -162,7 +166,7 @@ SOLVED += [CASES[k] for k in MORE]
 
 @cache
 def moves(domain, symmetry):
-    """Each element as (the node from which each takes its value, the inputs' sign, the outputs')."""
+    """For each element: the node whose value each takes, the inputs' sign, and the outputs'."""
     grid = DOMAINS[domain]
     nodes = np.arange(grid.size).reshape(grid.shape if isinstance(grid, ino.Grid) else (3, 3))
 
@@ -198,8 +202,13 @@ class Reference:
         plain, own = plain_covariances(key, theta, copies.reshape(-1, *case.grid.shape))
         plain = np.reshape(plain, (len(group), len(both), size) * 2)
         terms = itertools.product(enumerate(group), repeat=2)
-        terms = (s[channel] * t[channel] * plain[h, :, :, g][:, x][..., y] for (h, (x, _, s)), (g, (y, _, t)) in terms)
-        self.prior = sum(terms).reshape(both.size, -1) / len(group) ** 2 + np.kron(np.eye(len(both)), own)
+        terms = (
+            s[channel] * t[channel] * plain[h, :, :, g][:, x][..., y]
+            for (h, (x, _, s)), (g, (y, _, t)) in terms
+        )
+        self.prior = sum(terms).reshape(both.size, -1) / len(group) ** 2 + np.kron(
+            np.eye(len(both)), own
+        )
         noise = np.broadcast_to(noise, u.shape)[..., channel] ** 2 * case.grid.noise_factor
         kept = np.broadcast_to(observed, u.shape)[..., channel] & case.grid.free
         self.noise, self.values = noise.reshape(N, size), u[..., channel].ravel()
@@ -215,7 +224,9 @@ class Reference:
     def given(self, present, rows):
         at = np.flatnonzero(self.kept & present)
         gains = np.linalg.solve(self._noisy(at), self.prior[at][:, rows])
-        return gains.T @ self.values[at], self.prior[rows][:, rows] - gains.T @ self.prior[at][:, rows]
+        return gains.T @ self.values[at], self.prior[rows][:, rows] - gains.T @ self.prior[at][
+            :, rows
+        ]
 
     def new(self):
         return self.given(True, np.arange(len(self.kept), len(self.prior)))
@@ -229,14 +240,23 @@ class Reference:
 def path_covariance(covariance, factor, inputs, noise):
     """That of a path's deviations at `inputs` in turn. They are linear in its normal values."""
     values = covariance.domain.size * factor.path_basis(covariance).normals_per_value
-    at_gaps, *normals = jnp.split(jnp.eye(factor.gap_count + NEW * values), factor.gap_count + values * np.arange(NEW), 1)
+    at_gaps, *normals = jnp.split(
+        jnp.eye(factor.gap_count + NEW * values), factor.gap_count + values * np.arange(NEW), 1
+    )
     channels = jax.eval_shape(factor.posterior_update, covariance, inputs).mean.shape[-1]
-    paths = jax.vmap(partial(Path.start, covariance, factor, NEW))(jnp.repeat(at_gaps[..., None], channels, -1))
+    paths = jax.vmap(partial(Path.start, covariance, factor, NEW))(
+        jnp.repeat(at_gaps[..., None], channels, -1)
+    )
 
     def step(paths, item):
         number, state, normals = item
-        states, normals = jnp.stack([state] * len(normals)), jnp.repeat(normals[..., None], channels, -1)
-        paths, (mean, _, deviation) = advance(paths, covariance, factor, number, states, noise, normals)
+        states, normals = (
+            jnp.stack([state] * len(normals)),
+            jnp.repeat(normals[..., None], channels, -1),
+        )
+        paths, (mean, _, deviation) = advance(
+            paths, covariance, factor, number, states, noise, normals
+        )
         return paths, (mean[0], deviation[..., 0].reshape(len(normals), -1).T)
 
     mean, roots = jax.lax.scan(step, paths, (jnp.arange(NEW), inputs, jnp.stack(normals)))[1]
@@ -261,7 +281,9 @@ def answers(case, solver, theta):
             "path": path_covariance(covariance, factor, new, noise),
         }
 
-    noise = jnp.broadcast_to(process.noise[:1] ** 2, (1, *process.noise.shape[1:-1], process.channel_sets))
+    noise = jnp.broadcast_to(
+        process.noise[:1] ** 2, (1, *process.noise.shape[1:-1], process.channel_sets)
+    )
     results = process.map_sets(one_set, (factors, jnp.moveaxis(noise, -1, 0)))
     for name, groups in {"alone": None, "groups": GROUPS}.items():
         results[name] = jax.vmap(arrays)(process.left_out(factors, u, groups, joint=True))
@@ -277,7 +299,11 @@ def check(case, solver, optimised=False):
         return sum(Reference(case, theta, channel).log_prob() for channel in range(2))
 
     close(density[0], log_prob(THETA), tolerance)
-    close(density[1], np.array([(log_prob(THETA + x) - log_prob(THETA - x)) / 2e-5 for x in 1e-5 * np.eye(3)]), 1e-6)
+    close(
+        density[1],
+        np.array([(log_prob(THETA + x) - log_prob(THETA - x)) / 2e-5 for x in 1e-5 * np.eye(3)]),
+        1e-6,
+    )
     references = [Reference(case, THETA, channel) for channel in range(2)]
     expected = [sum(x.log_prob() - x.log_prob(x.owner != i) for x in references) for i in range(N)]
     close(loo, np.array(expected), tolerance)
@@ -299,7 +325,9 @@ def check(case, solver, optimised=False):
         compare(own["alone"], *reference.left_out(np.arange(N)))
         compare(own["groups"], *reference.left_out(GROUPS))
         # At a node that no function has, the Kronecker solver's paths only follow the others.
-        seen = np.flatnonzero(reference.kept.reshape(N, -1).any(0)) if solver == "kronecker" else free
+        seen = (
+            np.flatnonzero(reference.kept.reshape(N, -1).any(0)) if solver == "kronecker" else free
+        )
         joint = joint + np.diag(np.tile(reference.noise[0], NEW)).reshape(joint.shape)
         close(own["path"][0][..., channel // sets].ravel(), mean, tolerance)
         close(own["path"][1][:, seen][..., seen], joint[:, seen][..., seen], tolerance)
@@ -316,7 +344,9 @@ def test_every_case_gets_the_solver_that_suits_it(domain):
 
 
 @pytest.mark.slow(after=5)
-@pytest.mark.parametrize(("case", "solver"), [(x, name) for x in SOLVED for name in x.solvers], ids=str)
+@pytest.mark.parametrize(
+    ("case", "solver"), [(x, name) for x in SOLVED for name in x.solvers], ids=str
+)
 def test_each_solver_agrees_with_a_dense_computation(case, solver):
     check(case, solver)
 

@@ -9,7 +9,6 @@ from problems import GRID, F, close
 from scipy.stats import multivariate_normal
 
 import numpyro_ino as ino
-from numpyro_ino.covariance.operator import CovarianceOperator
 
 GRIDS = {
     "periodic": ino.Grid((4, 3), length=(2.0, 3.0)),
@@ -38,7 +37,7 @@ def test_entries_are_those_of_the_covariance(name, rng):
 
     @jax.jit
     def some():
-        prior = CovarianceOperator(kernel, f, grid)
+        prior = kernel.operator(f, grid)
         return prior.entries(rows, columns), prior.entries(rows), prior.diagonal_entries(rows)
 
     close(some(), (expected[rows][:, columns], expected[rows][:, rows], np.diag(expected)[rows]))

@@ -35,7 +35,6 @@ from numpyro_ino import (
     Sin,
     Tanh,
 )
-from numpyro_ino.covariance.operator import CovarianceOperator
 
 # Compiling dominates these tests.
 quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -67,7 +66,7 @@ def check_covariance(kernel, grid, f, tolerance=1e-8):
 
 
 def check_variance(kernel, grid, f):
-    variance = quick_jit(CovarianceOperator.diagonal)(CovarianceOperator(kernel, f, grid))
+    variance = quick_jit(lambda x: x.diagonal())(kernel.operator(f, grid))
     matrix = reference.covariance(kernel, f, f, grid).reshape(len(f) * grid.size, -1)
     assert_close(variance, np.diag(matrix).reshape(f.shape[:-1]))
 
@@ -193,7 +192,7 @@ def test_activations_match_quadrature(rng, first, activations, tolerance):
 
 
 def test_small_tiles_give_the_same_covariance(rng, monkeypatch):
-    monkeypatch.setattr("numpyro_ino.covariance.operator.tile_size", lambda: 100)
+    monkeypatch.setattr("numpyro_ino.covariance.layers.tile_size", lambda: 100)
     kernel = FourierConv(1) + Linear() >> Erf() >> Linear()
     for check in check_covariance, check_variance:
         check(kernel, Grid(4, 1), rng.normal(size=(7, 4, 1)))
@@ -250,7 +249,7 @@ def test_an_inaccurate_series_is_refused_under_jit_and_grad(fn, variance):
     ],
 )
 def test_stationarity_and_the_layer_that_prevents_it(kernel, cause):
-    structure = CovarianceOperator(kernel, np.ones((1, 4, 1)), Grid(4)).structure
+    structure = kernel.operator(np.ones((1, 4, 1)), Grid(4)).structure
     assert structure.stationary == (cause is None)
     assert repr(structure.cause) == repr(cause)
 

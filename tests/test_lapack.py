@@ -1,6 +1,7 @@
 """The callbacks into LAPACK: Ctrl-C, other builds of SciPy, and exporting without them."""
 
 import ctypes
+import pickle
 import signal
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from problems import GRID, F, U, close, kernel
+import scipy
+import threadpoolctl
+from problems import GRID, NEW, F, U, close, kernel, smooth_pairs
 
 import numpyro_ino as ino
 from numpyro_ino.linalg.lapack import routines, threads
@@ -35,7 +38,7 @@ def scipy_built_with(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
-def test_ctrl_c_is_a_keyboard_interrupt_and_leaves_the_process_usable():
+def test_ctrl_c_stops_a_job_and_the_process_keeps_its_own_handler():
     subprocess.run([sys.executable, Path(__file__).with_name("interrupted.py")], check=True)
 
 
@@ -79,6 +82,15 @@ def test_accelerate_shares_the_blocks(scipy_built_with, monkeypatch, name, limit
     assert len(workers) == expected
 
 
+@pytest.mark.skipif(not Path(scipy.__path__[0] + ".libs").exists(), reason="needs SciPy's wheel")
+def test_blas_is_found_beside_a_module_that_exports_none_of_it(scipy_built_with, monkeypatch):
+    """As on Windows."""
+    scipy_built_with({"name": "openblas"})
+    monkeypatch.setattr(threads.cython_lapack, "__file__", np.random.mtrand.__file__)
+    with threadpoolctl.threadpool_limits(3, "blas"), threads.single_threaded_blas() as count:
+        assert count == 3
+
+
 def test_a_program_can_be_exported_without_lapack():
     def density(solver):
         def log_prob(variance):
@@ -90,3 +102,43 @@ def test_a_program_can_be_exported_without_lapack():
     with pytest.raises(NotImplementedError, match="callback"):
         jax.export.export(direct)(1.0)
     close(jax.export.export(density(ino.Spectral(lapack=False)))(1.0).call(1.0), direct(1.0))
+
+
+def summaries(predict, new):
+    prediction = predict(new)
+    projected = prediction.project(np.ones((1, GRID.size)))
+    drawn = prediction.sample(jax.random.key(0))
+    return prediction.interval(), prediction.log_prob(new), projected.variance, drawn
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize("kind", [ino.Spectral, ino.Kronecker, ino.Dense, ino.Inducing])
+def test_so_can_a_prediction_after_gaps(kind):
+    prior = ino.MaternIntegral(0.5, 1.5) if kind is ino.Kronecker else kernel()
+    options = {"noise": 0.1, "observed": np.abs(U) < 1.5, "solver": kind(lapack=False)}
+
+    @jax.jit
+    def run(new):
+        return summaries(ino.InfiniteNO(prior, F, GRID, **options).condition(U).predict, new)
+
+    close(jax.export.export(run)(NEW).call(NEW), run(NEW))
+
+
+@pytest.mark.slow
+def test_so_can_a_surrogate_that_fills_its_inputs():
+    f, u, grid = smooth_pairs(points=GRID.size)
+    options = {"prior": "stationary", "method": "map", "solver": ino.Spectral(lapack=False)}
+    posterior, new = ino.fit(f[3:], u[3:], grid, progress=False, **options), f[:3].copy()
+    new[1, 2:4] = np.nan
+    exported = jax.export.export(jax.jit(lambda x: posterior.predict(x).interval()))(new)
+    close(exported.call(new), posterior.predict(new).interval())
+
+
+def test_a_pickled_predictor_takes_the_route_of_its_new_device(monkeypatch):
+    conditioned = ino.InfiniteNO(kernel(), F, GRID, noise=0.1).condition(U)
+    expected, stored = conditioned.predict(NEW).std, pickle.dumps(conditioned)
+    monkeypatch.setattr(ino.linalg, "on_cpu", lambda: False)
+    jax.clear_caches()  # as another device would
+    exported = jax.export.export(jax.jit(lambda x: pickle.loads(stored).predict(x).std))(NEW)
+    jax.clear_caches()
+    close(exported.call(NEW), expected)

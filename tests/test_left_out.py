@@ -128,7 +128,7 @@ def test_left_out_is_the_prediction_from_the_other_groups(case):
 @pytest.mark.slow
 def test_the_dense_solver_need_not_know_the_number_of_gaps():
     process, u = problem("dense, gaps")
-    unknown = replace(process, missing=None, scattered=None)
+    unknown = replace(process, missing=None, scattered=None, kept=None)
     close(left_out(unknown, u, GROUPS), left_out(process, u, GROUPS))
 
 
@@ -153,8 +153,11 @@ def test_functions_that_are_not_present_have_no_effect(case):
     def answers(process, u):
         covariance, domain, new = process.covariance, process.domain, process.inputs[:1] / 2
         factor = jax.tree.map(lambda x: x[0], process.factorise(u))
-        paths = jax.tree.map(lambda x: x[None], Path.empty(covariance, factor, 1))
-        step = advance(paths, covariance, factor, 0, new, jnp.full(1, 0.04), u[:1])[1]
+        start = Path.start(covariance, factor, 1, jnp.zeros((factor.gap_count, 2)))
+        paths = jax.tree.map(lambda x: x[None], start)
+        step = advance(
+            paths, covariance, factor, 0, new, jnp.full(1, 0.04), u[:1].reshape(1, -1, 2)
+        )[1]
         return factor.predict(covariance, new, domain, domain, False), step[:2]
 
     process, u = problem(case)

@@ -14,7 +14,6 @@ from scipy.interpolate import CubicSpline
 
 import numpyro_ino as ino
 from numpyro_ino import memory
-from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains import products
 from numpyro_ino.predictors.calibration import steepness
 
@@ -135,7 +134,7 @@ def test_entries_are_the_same_without_the_filter_s_matrix(monkeypatch, rng):
     f, grid = rng.normal(size=(2, 6, 1)), ino.Grid(6)
 
     def entries():
-        return jax.jit(lambda: CovarianceOperator(LOCAL, f, grid).entries(np.arange(12)))()
+        return jax.jit(lambda: LOCAL.operator(f, grid).entries(np.arange(12)))()
 
     formed = entries()
     monkeypatch.setattr(products, "LARGEST_MATRIX", 0)

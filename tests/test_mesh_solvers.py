@@ -180,9 +180,8 @@ def path_root(solver, covariance, data, inputs):
     """The deviations of a path through `inputs`, for each unit vector of normal values."""
     steps, size = inputs.shape[:2]
     factor = solver.factorise(covariance, data)
-    paths = jax.tree.map(
-        lambda x: x[None].repeat(steps * size, 0), Path.empty(covariance, factor, 2)
-    )
+    start = Path.start(covariance, factor, 2, jnp.zeros((factor.gap_count, 2)))
+    paths = jax.tree.map(lambda x: x[None].repeat(steps * size, 0), start)
 
     def step(paths, item):
         k, new, normals = item

@@ -28,7 +28,8 @@ def test_three_devices_agree_with_one():
     (result,) = run_together([])
     assert result["devices"] == 3
     assert result["error"] < 1e-9
-    assert result["share"] < 1.25 / 3
+    assert max(result["share"], result["kept"]) < 1.25 / 3
+    assert result["peak"] < 1
 
 
 @pytest.mark.slow
@@ -39,7 +40,7 @@ def test_two_processes_agree_with_one():
     for result in run_together([address, "0"], [address, "1"]):
         assert result["devices"] == 2
         assert result["error"] < 1e-9
-        assert result["share"] < 1.25 / 2
+        assert max(result["share"], result["kept"]) < 1.25 / 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")

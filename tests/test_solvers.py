@@ -228,7 +228,7 @@ def test_results_do_not_depend_on_tiles_or_threads(monkeypatch):
         return jax.jit(jax.value_and_grad(density))(THETA)
 
     expected = run("dense")
-    monkeypatch.setitem(ino.covariance.operator.TILE_ENTRIES, "cpu", 4000)
+    monkeypatch.setitem(ino.covariance.tiles.TILE_ENTRIES, "cpu", 4000)
     close(run(ino.Spectral(lapack=False)), expected)
     with threadpoolctl.threadpool_limits(2, "blas"):  # whatever earlier calls left, or the host set
         pools = threadpoolctl.threadpool_info()
@@ -298,8 +298,6 @@ def test_band_gives_the_density_of_the_low_frequencies():
 def test_the_blocks_of_a_narrow_band_are_some_of_the_whole(shape, boundary):
     grid = ino.Grid(shape, boundary=boundary)
     covariance = shallow(THETA).operator(np.random.default_rng(0).normal(size=(2, *shape, 1)), grid)
-    every, low = ino.Spectral().modes(grid), ino.Spectral(band=2).modes(grid)
-    whole, part = jax.jit(lambda x: [x.blocks(modes).unpack() for modes in (every, low)])(
-        covariance
-    )
-    close(part, whole[every.within((2,) * len(shape))])
+    every, low = (ino.Spectral(band).basis(covariance) for band in (None, 2))
+    whole, part = jax.jit(lambda x: [basis.training(x) for basis in (every, low)])(covariance)
+    close(part, whole[every.modes.within((2,) * len(shape))])

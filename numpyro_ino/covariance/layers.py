@@ -149,7 +149,7 @@ class LayerOperator(CovarianceOperator):
         return as_grid(own).place_on_torus(jnp.asarray(inputs), as_grid(domain), space)
 
     def evaluator(self, placed: Array) -> Callable[[Pairs], Form]:
-        """The outputs' covariance for any pairs of these inputs, which have been through `place`."""
+        """The outputs' covariance for any pairs of these inputs, which come from `place`."""
         diagonal = inputs_form(placed, self.input_space, Diagonal(len(placed)))
         through_layers = self.given.kernel.bind(diagonal)
         return lambda pairs: through_layers(replace(diagonal, pairs=pairs))

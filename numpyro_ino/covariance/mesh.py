@@ -105,7 +105,7 @@ class MeshOperator(LayerOperator):
         variance = sum(a * b * evaluate(Matched(parts[h], parts[g]))[0] for (h, a), (g, b) in terms)
 
         def against(at: Array) -> tuple[Array, Array]:
-            chosen = (starts[: len(weights[1]), None] + at).ravel()
+            chosen = jnp.ravel(starts[: len(weights[1]), None] + at)
             values = evaluate(Rectangle(slice(len(rows) * height), chosen))
             values = values.reshape(len(rows), height, -1, len(at))
             total = sum(a * b * values[h, :, g] for (h, a), (g, b) in terms)

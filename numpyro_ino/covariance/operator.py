@@ -189,7 +189,7 @@ class CovarianceOperator(Pytree):
         return jnp.zeros(domain.shape)
 
     def residuals_between(self, count: int, domain: Domain) -> Array:
-        """Between the residuals of `count` functions, `(count, domain.size, count, domain.size)`."""
+        """Between the residuals of `count` functions on `domain`, `(count, m, count, m)`."""
         return jnp.eye(count)[:, None, :, None] * self.residual_matrix(domain)[:, None]
 
     def magnitudes(self, rows: Array) -> Array:

@@ -25,6 +25,7 @@ from numpyro_ino.distributions.conditioned import Conditioned
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
+from numpyro_ino.interrupts import interruptible
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.base import check_kernel
 from numpyro_ino.kernels.residual import Residual, check_residual
@@ -157,6 +158,7 @@ class InfiniteNO(FunctionDistribution):
         """The prior variance of each output, with the residual and the noise."""
         return self._as_outputs(self.map_stack(lambda each: each.process.variance()))
 
+    @interruptible
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
         """Samples of all the outputs together, `(*sample_shape, *event_shape)`."""
         assert key is not None
@@ -167,6 +169,7 @@ class InfiniteNO(FunctionDistribution):
         draws = self.map_stack(lambda each, normals: each.process.sample(normals), normals)
         return jnp.moveaxis(draws, -1, 0).reshape(self.shape(tuple(sample_shape)))
 
+    @interruptible
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
         """The log density. Where values are traced, a singular covariance gives −inf."""
         outputs = self._checked("value", value)
@@ -178,6 +181,7 @@ class InfiniteNO(FunctionDistribution):
             raise singular_error(self.process)
         return result
 
+    @interruptible
     def condition(self, outputs: ArrayLike) -> Conditioned:
         """The operator given its `outputs`, of the event's shape, ready to `predict` and `loo`."""
         values = self.checked_outputs(outputs)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from numpyro_ino.distributions.ensemble import Ensemble
@@ -97,7 +98,7 @@ class Problem:
             outputs, process = np.asarray(self.data.outputs[0]), self.replay.process
             likelihood = self.plan.likelihood(process, outputs, self.data.observed, rng)
             first = first or likelihood
-            same = jax.tree.structure(likelihood) == jax.tree.structure(first)
+            same = len(set(map(jax.tree.structure, (likelihood, first)))) == 1
             model = Scored(self.bound.model, likelihood if same else first, self.replay.site)
             yield replace(self.exact, model=model, work=self.plan.work)
         while True:

@@ -71,7 +71,7 @@ def spectrum(
     kernels = jax.tree.map(lambda *draws: np.stack(draws), *map(posterior.kernel, kept))
     if not 0 <= axis < (ndim := max(covariance.domain.ndim, covariance.inputs_on.ndim)):
         raise ValueError(f"The grid has {ndim} axes, so axis={axis} is out of range.")
-    placed = kernels.placed_layers(covariance.input_space)
+    placed = kernels.placed_layers(covariance.plain.input_space)
     filters = [(x, space) for x, space in placed if isinstance(x, Filter) and axis < space.ndim]
     if not (layers := [(x, space) for x, space in filters if isinstance(space, Torus)]):
         raise ValueError(

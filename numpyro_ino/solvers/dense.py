@@ -46,13 +46,13 @@ class Dense(Solver):
                 f"or a kernel without {structure.cause} on the inputs, which allows the spectral "
                 "solver."
             )
-        work = (
+        work: float = (
             ENTRY_WORK
             * covariance.terms
             * count**2
             * max(covariance.pair_size, covariance.domain.size**2)
         )
-        values = min(covariance.terms, 3) * order**2 + 8 * count * covariance.pair_size
+        values: float = min(covariance.terms, 3) * order**2 + 8 * count * covariance.pair_size
         if picked := _picked(covariance, noise_structure.kept):
             order, (work, values, _) = picked, covariance.among(picked)
         peak = 8 * (values + 2 * noise_structure.channel_sets * order**2)
@@ -128,7 +128,8 @@ class Nodes(Basis):
     def analyse(self, functions: Array) -> Array:
         return self._select(functions.reshape(-1, functions.shape[-1]))[None]
 
-    white = analyse
+    def white(self, normals: Array) -> Array:
+        return self.analyse(normals)
 
     def values(self, coordinates: Array) -> Array:
         return coordinates.reshape(-1, *self.domain.shape, coordinates.shape[-1])
@@ -178,6 +179,7 @@ class DenseFactor(BlockFactor):
         joint: bool,
     ) -> tuple[Array | None, Moments]:
         domain, backend, count = covariance.domain, self.basis.backend, covariance.count
+        log_prob: Array | None
         if observations.observed is not None:
             log_prob, mean, matrices = self._with_gaps(covariance, groups)
         else:

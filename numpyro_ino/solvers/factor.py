@@ -44,7 +44,7 @@ class LowRankUpdate(NamedTuple):
 
 
 class PathBasis(Pytree):
-    """The coordinates in which a path is drawn: `blocks` independent sets of `size` for a function."""
+    """The coordinates in which a path's functions are drawn: independent blocks of `size`."""
 
     @property
     def normals_per_value(self) -> int:

@@ -144,7 +144,7 @@ class Spectral(Solver):
 
     def reads_all(self, grid: Grid) -> bool:
         """Whether the band holds every frequency of `grid`."""
-        return self.band is None or bool(fourier_modes(grid).within(self._band).all())
+        return self._band is None or bool(fourier_modes(grid).within(self._band).all())
 
     def basis(self, covariance: CovarianceOperator) -> FourierBasis:
         """That in which it reads the outputs."""

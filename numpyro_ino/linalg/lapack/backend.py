@@ -89,7 +89,7 @@ def _host_value(
 ) -> None:
     _, diagonal, residuals = given
     work = partial(_whiten, layout, stored, pivots, whitened, diagonal, residuals)
-    in_chunks(work, *pivots.shape, pivots.shape[1])
+    in_chunks(work, len(pivots), pivots.shape[1], pivots.shape[1])
 
 
 def _host_gradients(
@@ -117,7 +117,7 @@ def _host_gradients(
         trace[chunk] = scales[:, None] * _diagonal_view(matrices).real
         layout.pack_lower(matrices, scales, stored, chunk)
 
-    in_chunks(work, *pivots.shape, pivots.shape[1])
+    in_chunks(work, len(pivots), pivots.shape[1], pivots.shape[1])
 
 
 def _whiten(

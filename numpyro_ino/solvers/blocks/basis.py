@@ -44,7 +44,7 @@ class Waves(Pytree):
 
 
 def squares(features: Array) -> Array:
-    """Fᴴ F for each function, `(blocks, count, waves, waves)`, from `(blocks, rank, count, waves)`."""
+    """Each function's Fᴴ F, `(blocks, count, w, w)`, from `(blocks, rank, count, w)`."""
     if features.shape[-1] == 1:
         return jnp.sum((features.conj() * features).real, 1)[..., None]
     return jnp.einsum("bija,bijc->bjac", features.conj(), features)
@@ -132,7 +132,7 @@ class Basis(Waves, PathBasis):
 
     def log_normaliser(self, precision: Array) -> Array:
         """The log density at 0 of each function, from its `precision` `(blocks, n, size, size)`."""
-        real, backend = ~self.padding[:, None], for_order(self.size, self.backend)
+        real, backend = jnp.asarray(~self.padding[:, None]), for_order(self.size, self.backend)
         factors = backend.cholesky(keep_only(precision, real).reshape(-1, self.size, self.size))
         terms = (jnp.log(diagonals(factors)).reshape(precision.shape[:3]) - LOG_2PI / 2) * real
         return self.weights @ terms.sum(2) + self.log_jacobian

@@ -15,7 +15,7 @@ from numpyro_ino.solvers.predictive import PointCovariance
 
 
 class Change(NamedTuple):
-    """As `Moments`, but that the `variance` and any `matrices` are still to be added to a prior's."""
+    """As `Moments`, but its `variance` and any `matrices` are still to be added to a prior's."""
 
     mean: Array
     variance: Array
@@ -27,7 +27,7 @@ class Change(NamedTuple):
         """Given the prior's `variance`; and its `matrices`, if the change has any."""
         random, total = ~domain.fixed, variance + self.variance
         moments = Moments(self.mean * random[..., None], jnp.maximum(total, 0) * random)
-        if self.matrices is None:
+        if self.matrices is None or matrices is None:
             return moments
         scale = jnp.maximum(jnp.abs(variance).max(), total.max())
         whole = PointCovariance(domain, backend, self.matrices + matrices, scale)
@@ -68,7 +68,7 @@ class Explained(NamedTuple):
         return Change(waves.values(self.mean), variance, matrices)
 
     def between(self, waves: Waves) -> Array:
-        """The change between all the functions' outputs, `(count, m, count, m)`, from `features`."""
+        """The change between all the outputs, `(count, m, count, m)`, from `features`."""
         assert self.features is not None
         (blocks, _, count, size), nodes = self.features.shape, waves.domain.size
         pairs = jnp.einsum("bria,brjc->bijac", self.features.conj(), self.features)

@@ -13,6 +13,7 @@ from numpyro_ino.covariance.grid import on_grid, packed_tiles
 from numpyro_ino.covariance.layers import LayerCross
 from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
 from numpyro_ino.covariance.tiles import by_function, spread
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.spectral.aliases import Aliases, aliases_of
 from numpyro_ino.domains.spectral.modes import FourierModes, fourier_modes
@@ -140,7 +141,7 @@ class Modes(FourierBasis):
 
 
 class _AliasWaves(Waves):
-    """On another grid, a training mode correlates with each finer frequency that aliases onto it."""
+    """On another grid, a mode correlates with each finer frequency that aliases onto it."""
 
     aliases: Aliases = eqx.field(static=True)
 
@@ -160,8 +161,8 @@ class _AliasWaves(Waves):
 
 
 @cache_per_precision
-def _modes(domain: object, band: tuple[int, ...] | None, beyond: bool) -> FourierModes:
-    if not beyond:
-        return fourier_modes(domain, band) if band else fourier_modes(domain)
+def _modes(domain: Domain, band: tuple[int, ...] | None, beyond: bool) -> FourierModes:
     every = fourier_modes(domain)
+    if band is None or not beyond:
+        return every if band is None else fourier_modes(domain, band)
     return every.select(np.argsort(~every.within(band), stable=True))

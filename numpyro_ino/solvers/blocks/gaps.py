@@ -2,7 +2,7 @@
 
 With Λ the precision of complete outputs, the k missing values given the rest are Gaussian with the
 precision M = Λₘₘ. The density of the rest is the complete one with the gaps at their conditional
-mean, times (2π)^(k/2) |M|^(−½). A predicted mean is linear in the gaps, and inherits their variance.
+mean, times (2π)^(k/2) |M|^(−½). A predicted mean is linear in the gaps, and so varies with them.
 """
 
 from dataclasses import replace

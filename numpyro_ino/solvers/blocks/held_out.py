@@ -1,8 +1,8 @@
 """Predicting each training function from those outside its group, with no new factorisation.
 
-Let P be a group's block of K⁻¹, and C its rows of K⁻¹ times the covariance with some targets. Without
-the group, their mean moves by −Cᴴ P⁻¹ K⁻¹r, and their covariance gains Cᴴ P⁻¹ C. Where the targets
-are the noisy coordinates themselves, C is the identity, and is given as None.
+Let P be a group's block of K⁻¹, and C its rows of K⁻¹ times the covariance with some targets.
+Without the group, their mean moves by −Cᴴ P⁻¹ K⁻¹r, and their covariance gains Cᴴ P⁻¹ C. Where the
+targets are the noisy coordinates themselves, C is the identity, and is given as None.
 """
 
 from collections.abc import Callable
@@ -90,7 +90,7 @@ class HeldOut(NamedTuple):
             flat = jax.tree.map(
                 lambda x: x.reshape(-1, size, x.shape[-1]), (precision, slopes, alpha)
             )
-            removal = Removal.of(backend, *flat, size)
+            removal = Removal.of(backend, flat[0], flat[1], flat[2], size)
             parts = removal.moved, removal.gained, removal.whitened
             return precision, *(x.reshape(*precision.shape[:3], -1) for x in parts)
 
@@ -153,7 +153,7 @@ class HeldOut(NamedTuple):
     def among_nodes(
         self, precision: Array, slopes: Array | None, gaps: Gaps, kept: Array, read: Reader
     ) -> tuple[Array, Any]:
-        """For each function alone: factorise P at its `kept` nodes, `(n, m)`, given all the gaps."""
+        """For each function alone: factorise P at its `kept` nodes, `(n, m)`, given the gaps."""
         basis, size, nodes = self.basis, self.basis.size, kept.shape[1]
         units = Spikes.at(basis, jnp.zeros(nodes, int), jnp.arange(nodes))
         analysis = _real(basis, units.coordinates.conj())

@@ -105,7 +105,7 @@ class ModeOrbits(FourierBasis):
         return View(between, self, complete._prior(averaged, cross))
 
     def _on_other_grid(self, averaged: Averaged, cross: AveragedCross) -> View:
-        """A block correlates with each finer wave that aliases onto it, in each image that counts."""
+        """A block correlates with each finer wave that aliases onto it, in each image."""
         orbits, torus, (by_row, by_column) = self.orbits, on_grid(averaged).torus, averaged.weights
         waves, terms = aliases_of(self.modes, torus, as_grid(cross.domain)).waves, []
         for form, weight in zip(cross.forms, by_column, strict=True):

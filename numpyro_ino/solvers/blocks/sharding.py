@@ -32,7 +32,7 @@ class Shares(NamedTuple):
     blocks: int
 
     @property
-    def index(self) -> np.ndarray:
+    def places(self) -> np.ndarray:
         """The block at each place."""
         return np.minimum(
             np.arange(-(-self.blocks // self.mesh.size) * self.mesh.size), self.blocks - 1
@@ -42,7 +42,7 @@ class Shares(NamedTuple):
         """`basis.packed`, with the blocks split among the devices."""
 
         def exchange(tile: Array) -> Array:
-            return jax.lax.all_to_all(tile[self.index], _AXIS, 0, 2, tiled=True)
+            return jax.lax.all_to_all(tile[self.places], _AXIS, 0, 2, tiled=True)
 
         def share(covariance: CovarianceOperator, tiles: Array) -> Array:
             return basis.packed(covariance, tiles[0], exchange).array
@@ -59,9 +59,9 @@ class Shares(NamedTuple):
         def share(*arguments: Any) -> Array:
             return basis.backend.log_density(*arguments)[None]
 
-        weights = basis.weights[self.index] * (np.arange(len(self.index)) < self.blocks) * 1.0
+        weights = basis.weights[self.places] * (np.arange(len(self.places)) < self.blocks) * 1.0
         run = self._run(share, (_PACKED, _SPLIT, _SPLIT, _SPLIT), _SPLIT)
-        return run(matrices, diagonal[self.index], coordinates[self.index], weights).sum()
+        return run(matrices, diagonal[self.places], coordinates[self.places], weights).sum()
 
     def factors(self, basis: FourierBasis, matrices: Any, diagonal: Array) -> "ShardedFactors":
         """Those of `packed` matrices, which they overwrite."""
@@ -72,7 +72,7 @@ class Shares(NamedTuple):
 
         run = self._run(share, (_PACKED, _SPLIT), (_PACKED, _WHOLE))
         return ShardedFactors(
-            self, CholeskyFactors(basis.backend, *run(matrices, diagonal[self.index]))
+            self, CholeskyFactors(basis.backend, *run(matrices, diagonal[self.places]))
         )
 
     def apply(self, fn: Callable[..., Any], factors: CholeskyFactors, *arrays: Array) -> Any:
@@ -82,7 +82,7 @@ class Shares(NamedTuple):
             return _gathered(fn(replace(factors, values=values, pivots=pivots), *arrays))
 
         run = self._run(share, (_PACKED, _SPLIT, _SPLIT), _WHOLE)
-        results = run(factors.values, factors.pivots, tuple(x[self.index] for x in arrays))
+        results = run(factors.values, factors.pivots, tuple(x[self.places] for x in arrays))
         return jax.tree.map(lambda x: x[: self.blocks], results)
 
     def _run(self, fn: Callable, given: Any, results: Any) -> Callable:

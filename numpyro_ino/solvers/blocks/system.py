@@ -50,7 +50,7 @@ class System(NamedTuple):
         return value + self.constant(residuals)
 
     def constant(self, residuals: Array) -> Array:
-        """What turns the density of the coordinates, with their padding, into that of the values."""
+        """What turns the density of the padded coordinates into that of the values."""
         terms = self.padding * (jnp.log(jnp.where(self.padding, self.diagonal, 1)) + LOG_2PI)
         return residuals.shape[-1] * (len(residuals) * self.basis.log_jacobian + terms.sum() / 2)
 

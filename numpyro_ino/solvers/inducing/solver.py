@@ -41,8 +41,8 @@ class Inducing(Solver):
         subset: The number of values that `log_prob` counts.
         seed: Chooses both sets.
         coarse_nodes: A larger mesh is coarsened to this many nodes. The layers act on those, the
-            values are theirs alone, and predictions are interpolated from them. A mesh with a mirror
-            is not coarsened.
+            values are theirs alone, and predictions are interpolated from them. A mesh with a
+            mirror is not coarsened.
 
     Examples:
         >>> Inducing(count=1000, subset=500).exact  # for InfiniteNO(..., solver=Inducing(...))

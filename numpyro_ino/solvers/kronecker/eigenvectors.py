@@ -99,7 +99,7 @@ class Eigenvectors(Basis):
 
     @property
     def overlaps(self) -> Array:
-        """`(h, blocks)`: how much of each eigenvector is left after each of `images` has moved it."""
+        """`(h, blocks)`: how much of each eigenvector is left once each image has moved it."""
         moved = jnp.einsum("zs,skz->ks", self.synthesis, self.analysis[:, self.images[1:]])
         return jnp.concatenate([jnp.ones((1, len(self.spectrum))), moved])
 
@@ -121,7 +121,7 @@ class Eigenvectors(Basis):
         return self._own.matrices(covariances)
 
     def loadings(self, among_nodes: Array, domain: Domain) -> Loadings:
-        """The waves whose coefficients covary with the blocks as G does, from A's columns `(m, k)`."""
+        """From A's columns `(m, k)`: waves whose coefficients covary with the blocks as G."""
         return Loadings(domain, self._by_image(self.analysis) @ (among_nodes * self.nodes[:, None]))
 
     def training(self, covariance: CovarianceOperator) -> Array:
@@ -168,7 +168,7 @@ class Eigenvectors(Basis):
 
 
 class EigenFactors(BlockFactors):
-    """L = U diag(g λₛ + 1)^½ for each block. The rows of U are 0 for functions that are not present.
+    """L = U diag(g λₛ + 1)^½ for each block. U's rows are 0 for functions that are not present.
 
     Attributes:
         levels, vectors, spectrum: g, U and λ.
@@ -206,7 +206,7 @@ class EigenFactors(BlockFactors):
         return self._rotated(columns * jnp.sqrt(self.variances)[..., None])
 
     def colour(self, normals: Array) -> Array:
-        """As `multiply`, by a symmetric root, which does not depend on the choice of eigenvectors."""
+        """As `multiply`, by a symmetric root, which no choice of eigenvectors changes."""
         return self.multiply(self.solve(normals) * jnp.sqrt(self.variances)[..., None])
 
     def map_inverse(self, fn: Callable[..., Any], *arrays: Array, size: int | None = None) -> Any:

@@ -155,7 +155,7 @@ class KroneckerFactor(BlockFactor):
         value = channels * constant - jnp.sum(self.whitened**2) / 2
         return jnp.where(self.is_positive_definite(), value, -jnp.inf)
 
-    def slopes(self) -> tuple[Array, Array, Array, Array]:
+    def slopes(self) -> tuple[Array, ...]:
         """The derivatives of `log_density` in G, A, B and the values: ½ tr((ααᵀ − K⁻¹) dK).
 
         In the eigenvectors this needs no derivative of one.

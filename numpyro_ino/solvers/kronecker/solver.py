@@ -66,8 +66,9 @@ class Kronecker(Solver):
     ) -> str | None:
         if covariance.structure.separability is Separability.GENERAL:
             return (
-                f"it needs one last MaternIntegral or MaternPool, and {covariance.plain.given.kernel} does not "
-                'end in one. Move any other branch before it, or use solver="auto"'
+                "it needs one last MaternIntegral or MaternPool, and "
+                f"{covariance.plain.given.kernel} does not end in one. "
+                'Move any other branch before it, or use solver="auto"'
             )
         if noise_structure.shape[0] > 1:
             return 'noise differs between functions. Give all the same, or use solver="auto"'
@@ -93,7 +94,7 @@ class Kronecker(Solver):
             count * len(covariance.images),
             count * covariance.terms * covariance.pair_size,
         )
-        work = count * pairs * (ENTRY_WORK if covariance.structure.costly else 20)
+        work: float = count * pairs * (ENTRY_WORK if covariance.structure.costly else 20)
         peak, stored = 8 * pairs, 0
         remedy = "Use fewer points, or leave out the functions with most gaps."
         if self._splits(covariance, noise_structure.shape, gaps):
