@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from problems import close, smooth_pairs
 from scipy import stats
+from scipy.spatial import Delaunay
 
 import numpyro_ino as ino
 
@@ -162,3 +163,44 @@ def test_a_mirror_whose_images_lack_a_wall_is_tried_and_dropped_if_that_input_ma
     assert ino.Symmetry(flip=0) not in posterior.symmetries
     with pytest.raises(ValueError, match="contradict"):
         ino.fit(f[:, :8], u, grid, symmetries=ino.Symmetry(flip=0, outputs=-1), **options)
+
+
+def test_a_symmetry_keeps_its_fast_solver_with_gaps_and_after_an_update_with_one():
+    gappy = np.where(np.random.default_rng(0).random(BURGERS.shape) < 0.1, np.nan, BURGERS)
+    gappy[:N:2] = BURGERS[:N:2]
+    posterior = fit(BURGERS).update(F[N : N + 5], gappy[N : N + 5])
+    assert np.isnan(gappy[N : N + 5]).any()
+    for each in (posterior, fit(gappy)):
+        assert (each.symmetries, each.solver.name) == ([MIRROR], "spectral")
+        close(each.predict(mirrored(F[-3:])).mean, mirrored(each.predict(F[-3:]).mean), 1e-6)
+
+
+def square_mesh(side):
+    """Each cell has a node in its middle, so that the triangles have the square's symmetries."""
+    corners = np.indices((side, side)).reshape(2, -1).T
+    points = np.r_[corners, corners[(corners < side - 1).all(1)] + 0.5] / (side - 1)
+    return ino.Mesh(points, Delaunay(points).simplices)
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize(("prior", "solver"), [("pooled", "kronecker"), ("local", "inducing")])
+def test_a_mesh_has_its_signs_and_mirrors_found_obeyed_and_saved(prior, solver, tmp_path):
+    mesh, rng = square_mesh(5), np.random.default_rng(0)
+    x, y = mesh.points.T
+    f = rng.normal(size=(40, 5)) @ np.cos(np.pi * np.array([0 * x, x, y, 2 * x, x + y]))
+    f += rng.normal(size=(40, 1)) * np.cos(np.pi * (x - y))
+    # It is odd, and has no preferred direction along x. Along y it has.
+    smoothing = np.exp(-((x[:, None] - x) ** 2 + (y[:, None] - y - 0.2) ** 2) / 0.1) * mesh.weights
+    u = np.tanh(f) @ smoothing.T
+    real = [ino.Symmetry(inputs=-1, outputs=-1), ino.Symmetry(flip=0)]
+    posterior = fit(u, f, mesh, prior=prior, symmetries="auto" if prior == "pooled" else real)
+    assert posterior.solver.name == solver
+    assert set(posterior.symmetries) == set(real)
+    image = np.argmin(np.hypot(x[:, None] - (1 - x), y[:, None] - y), 1)
+    own, moved = posterior.predict(f[N:]), posterior.predict(-f[N:, image])
+    close([moved.mean, moved.std], [-own.mean[:, image], own.std[:, image]], 1e-5)
+    posterior.save(tmp_path / "mesh.nc")
+    close(ino.load(tmp_path / "mesh.nc").predict(f[N:]).std, own.std)
+    between = ino.Mesh(np.array([[0.3, 0.4], [0.7, 0.4], [0.5, 0.9], [0.5, 0.1]]))
+    own, moved = (posterior.predict(each, grid=between).mean for each in (f[N:], f[N:, image]))
+    close(moved, own[:, [1, 0, 2, 3]], 1e-5)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from mesh_reference import square
 from problems import GRID, NEW, F, U, close, joint
 from scipy import linalg, stats
+from test_conformance import DOMAINS
 
 import numpyro_ino as ino
 from numpyro_ino import Bias, Erf, FourierConv, Grid, Linear
@@ -45,8 +46,9 @@ def by_exponential(kernel, f, u, new, grid):
     [
         (STATIONARY, Grid((5, 3), 1.0, boundary=("periodic", "neumann"), points="both"), "Modes"),
         (STATIONARY.equivariant(ino.Symmetry(flip=0)), Grid(6, 2.0), "ModeOrbits"),
-        (GENERAL, NEUMANN, "FreeNodes"),
-        (POOLED, square(3, fixed=np.arange(9) < 2), "NodeEigenvectors"),
+        (GENERAL, NEUMANN, "Nodes"),
+        (POOLED, square(3, fixed=np.arange(9) < 2), "Eigenvectors"),
+        (POOLED.equivariant(ino.Symmetry(flip=0)), DOMAINS["mesh"], "Eigenvectors"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
@@ -54,7 +56,7 @@ def by_exponential(kernel, f, u, new, grid):
 def test_each_structure_solves_the_differential_equation(kernel, grid, blocks, rng):
     f, new, u = (rng.normal(size=(n, *grid.shape, 2)) for n in (3, 2, 3))
     flow, exact = ino.gradient_flow(kernel, f, u, grid), by_exponential(kernel, f, u, new, grid)
-    assert type(flow._factor.blocks).__name__ == blocks
+    assert type(flow._factor.basis).__name__ == blocks
 
     @given(st.just(0.0) | st.floats(1e-3, 300))
     def check(time):

@@ -123,7 +123,7 @@ def test_a_lone_zero_on_a_mesh_is_a_failed_run():
     ("options", "message"),
     [
         ({"prior": "stationary"}, "on a Grid, not on Mesh.*local"),
-        ({"symmetries": [ino.Symmetry(flip=0)]}, "axes of a Grid"),
+        ({"symmetries": [ino.Symmetry(flip=0)]}, "does not map the nodes"),
         ({"effort": "thorough", "stages": 2}, "on one Grid"),
     ],
 )

@@ -88,7 +88,7 @@ def test_orbits_hold_every_function_and_move_as_it_does(axis, size, chosen):
     group = Group(tuple(options[k] for k in chosen))
     orbits, index = orbits_of(grid, group, (1, 1)), np.arange(grid.size).reshape(1, *grid.shape)
     assert (~orbits.padding).sum() == grid.free.sum()
-    moves = {tuple(Action(grid).apply(g, index).ravel()) for g in group.elements}
+    moves = {tuple(Action.on(grid).apply(g, index).ravel()) for g in group.elements}
     assert moves == {tuple(x) for x, _, _ in signed_permutations(group.symmetries, grid)}
     for (a, g), (b, h) in itertools.product(enumerate(group.elements), repeat=2):
         product = orbits.actions[group.elements.index(g @ h)]

@@ -29,8 +29,8 @@ class Moments(NamedTuple):
 class LowRankUpdate(NamedTuple):
     """The posterior for `count` new inputs, as a change of the prior.
 
-    In the factor's `path_basis`, the covariance of two outputs with the features a and b is the prior's
-    less aᴴ diag(signs) b.
+    In the factor's `path_basis`, the covariance of two outputs with the features a and b is the
+    prior's less aᴴ diag(signs) b.
 
     Attributes:
         mean: `(count, *domain.shape, channels)`.
