@@ -21,7 +21,9 @@ MIRROR, SWAP = ino.Symmetry(flip=0), ino.Symmetry(swap=(0, 1))
 def test_the_cost_follows_the_observed_values_where_most_are_missing(kernel, rng):
     def process(count, share):
         observed, grid = rng.random((count, 60)) < share, ino.Grid(60, boundary="open")
-        return ino.InfiniteNO(kernel, np.ones((count, 60)), grid, noise=1, observed=observed).process
+        return ino.InfiniteNO(
+            kernel, np.ones((count, 60)), grid, noise=1, observed=observed
+        ).process
 
     assert process(200, 0.99).solver.name != "dense"
     sparse = process(200, 0.05)
@@ -61,9 +63,18 @@ def test_every_route_to_some_rows_gives_those_of_the_matrix(case, rng):
     [
         (Case("integral", "circle", "uniform", "many", "mirror", True), ino.Grid(9, 2.0)),
         (Case("deep", "circle", "uniform", "few", "plain", True), ino.Grid(4, 2.0)),
-        (Case("placed", "square", "uniform", "few", "eight", False), ino.Grid((4, 5), 2.0, boundary="open")),
-        (Case("integral", "mesh", "uniform", "few", "turn", True), ino.Mesh(3 + 2 * square(3).points[1:])),
-        (Case("integral", "truncated", "uniform", "few", "sign", True), ino.Mesh(3.1 + square(3).points)),
+        (
+            Case("placed", "square", "uniform", "few", "eight", False),
+            ino.Grid((4, 5), 2.0, boundary="open"),
+        ),
+        (
+            Case("integral", "mesh", "uniform", "few", "turn", True),
+            ino.Mesh(3 + 2 * square(3).points[1:]),
+        ),
+        (
+            Case("integral", "truncated", "uniform", "few", "sign", True),
+            ino.Mesh(3.1 + square(3).points),
+        ),
     ],
     ids=lambda x: str(x) if isinstance(x, Case) else "",
 )
@@ -102,7 +113,9 @@ def test_the_coarse_level_has_the_covariance_between_inputs_that_it_predicts(rng
 
     (between,), points = jax.jit(lambda x: x.map_sets(one, x.factorise(u)))(process)
     close(np.einsum("ixiy->ixy", between), points.matrices[0])
-    apart = ~np.eye(16, dtype=bool)  # the same input twice differs only by the interpolation's error
+    apart = ~np.eye(
+        16, dtype=bool
+    )  # the same input twice differs only by the interpolation's error
     close(between[0, :, 1][apart], between[0, :, 0][apart])
 
 
@@ -130,7 +143,10 @@ def test_symmetric_draws_from_the_kronecker_solver_have_the_prior_covariance(dom
 
 def test_any_mesh_takes_a_change_of_sign(rng):
     graph = ino.Mesh.from_graph(np.ones((4, 4)) - np.eye(4))
-    plain, (f, u) = ino.GraphConv([1.0]) + ino.Bias(0.5) >> ino.ReLU() >> ino.Linear(), rng.normal(size=(2, 3, 4))
+    plain, (f, u) = (
+        ino.GraphConv([1.0]) + ino.Bias(0.5) >> ino.ReLU() >> ino.Linear(),
+        rng.normal(size=(2, 3, 4)),
+    )
     odd = plain.equivariant(ino.Symmetry(inputs=-1, outputs=-1))
     matrix = (plain.covariance(f, f, graph) - plain.covariance(-f, f, graph)).reshape(12, 12) / 2
     expected = multivariate_normal(cov=matrix + 0.01 * np.eye(12)).logpdf(u.ravel())

@@ -18,6 +18,8 @@ from numpyro_ino.linalg.lapack.threads import single_threaded_blas
 _NEGLIGIBLE_GAIN, _PATIENCE = 2e-3, 4
 # A slope, for each standard deviation of a mode nearby, that leaves a negligible gain.
 _NEGLIGIBLE_SLOPE = 0.05
+# A descent that runs out of steps while it gains this much in twice that many is taken up again.
+_FAST, _FURTHER_DESCENTS = 100, 3
 # A point on the way down replaces the mode if it holds this much more log mass.
 _CLEARLY_MORE_MASS = 2
 
@@ -135,6 +137,24 @@ def follow_mode(potential: Potential, similar: Mode, curvature: bool) -> Mode:
     if not (curvature and potential.size):
         return Mode(position, energy, similar.root)
     return Mode(position, energy, _inverse_hessian_root(potential, position, similar.root / 4))
+
+
+def carried_on(potential: Potential, end: Point, steps: int) -> Point:
+    """`end`; or if it was still falling fast, where further descents of so many `steps` lead.
+
+    Many values pin some directions far more than others, and L-BFGS then crawls along a valley. So
+    each further descent is in the coordinates that the curvature whitens.
+    """
+    for _ in range(_FURTHER_DESCENTS):
+        if (
+            len(end.path) < steps - _PATIENCE
+            or end.path[-2 * _PATIENCE].energy - end.energy < _FAST
+        ):
+            break
+        end = descend(
+            potential, end.position, _inverse_hessian_root(potential, end.position), steps
+        )
+    return end
 
 
 def safe_spread(potential: Potential, mode: Mode, rng: np.random.Generator) -> float:

@@ -99,11 +99,12 @@ class Replay:
 
     def at(self, draws: Sites, count: int | None = None) -> Replayed:
         """The operator's arrays have a first axis of draws, of length 1 where all draws agree."""
-        samples, parts = [], []
+        samples, parts = [], list[list[tuple[np.ndarray, int]]]()
         for run in self._runs(draws, count):
             leaves, structure = jax.tree.flatten(run.operator)
             samples.append(run.samples)
-            parts.append([(without_repeats(x), len(x)) for x in leaves])
+            before = [x for x, _ in parts[-1]] if parts else [None] * len(leaves)
+            parts.append([(_shared(x, y), len(x)) for x, y in zip(leaves, before, strict=True)])
         joined = map(_join, zip(*parts, strict=True))
         floats = [x if x.dtype == bool else np.array(x, float) for x in joined]
         processes, outputs, transforms = jax.tree.unflatten(structure, floats)
@@ -231,12 +232,16 @@ def without_repeats(stacked: np.ndarray) -> np.ndarray:
     return stacked[:1].copy() if same else stacked
 
 
+def _shared(batch: np.ndarray, before: np.ndarray | None) -> np.ndarray:
+    """`without_repeats`; or the array `before`, if it is the same. So data are held just once."""
+    own = without_repeats(batch)
+    return before if before is not None and np.array_equal(own, before, equal_nan=True) else own
+
+
 def _join(parts: tuple[tuple[np.ndarray, int], ...]) -> np.ndarray:
     """Join batches of draws, keeping one copy of a value that they all share."""
-    if max(len(part) for part, _ in parts) == 1:
-        shared = without_repeats(np.concatenate([part for part, _ in parts]))
-        if len(shared) == 1:
-            return shared
+    if len(first := parts[0][0]) == 1 and all(part is first for part, _ in parts):
+        return first
     return np.concatenate(
         [np.broadcast_to(part[:count], (count, *part.shape[1:])) for part, count in parts]
     )

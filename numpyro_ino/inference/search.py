@@ -17,6 +17,7 @@ from numpyro_ino.inference.modes import (
     Mode,
     Point,
     best_mode,
+    carried_on,
     centre_of_mass,
     descend,
     descend_from_each,
@@ -200,6 +201,8 @@ class Search:
             starts = [descend_from_each(potential, tracked(starts), _FIRST_STEPS)[0].position]
         steps = {"steps": ROUGH_STEPS} if rough or self.budget else {}
         ends = descend_from_each(potential, tracked(starts), **steps)
+        if rough:
+            ends = [carried_on(potential, ends[0], ROUGH_STEPS)]
         rng = np.random.default_rng(self.seed)
         for _ in range(_IMPUTATIONS if problem.plan and problem.plan.imputed else 0):
             problem = problem.imputing(ends[0].position, rng)
