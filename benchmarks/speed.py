@@ -25,7 +25,17 @@ jax.config.update("jax_enable_x64", True)
 THETA = np.log([0.8, 1.5, 1.0, 1.0, 0.05])
 PAPER = {"n": 100, "shape": [103]}
 SIZES = {"paper": PAPER, "n400": {"n": 400, "shape": [128]}, "2d": {"n": 100, "shape": [32, 32]}}
-CASES = ["spectral", "depth", "portable", "growth", "dense", "kronecker", "peers"]
+CASES = ["spectral", "depth", "portable", "growth", "dense", "kronecker", "sparse", "peers"]
+# Each gradient of the table, for `--beside`: the function that times it, and its arguments.
+TABLE = {name: ("ours", job) for name, job in SIZES.items()} | {
+    "paper, ReLU": ("ours", PAPER | {"activation": "ReLU"}),
+    "paper, 3 layers": ("ours", PAPER | {"layers": 3}),
+    "paper, portable": ("ours", PAPER | {"lapack": False}),
+    "2d, portable": ("ours", SIZES["2d"] | {"lapack": False}),
+    "paper, gaps": ("ours", PAPER | {"missing": 0.03}),
+    "kronecker": ("kronecker", {"n": 100, "shape": [1000]}),
+    "dense": ("ours", PAPER | {"solver": "dense", "rounds": 1}),
+}
 
 
 def kernel_of(theta, activation="Erf", layers=1, solver="spectral"):
@@ -93,13 +103,14 @@ def blocks_of(n, grid, solver, most=2**27):
     return [np.eye(n) + 1 + 0j] * count, modes / count
 
 
-def ours(n, shape, lapack=True, rounds=5, **options):
+def ours(n, shape, lapack=True, rounds=5, missing=0, **options):
     grid, f, u = problem(n, shape)
+    observed = np.random.default_rng(1).random(u.shape) >= missing
     solver = (ino.Dense if options.get("solver") == "dense" else ino.Spectral)(lapack=lapack)
 
     def prior(theta, f):
-        noise = jnp.exp(theta[4])
-        return ino.InfiniteNO(kernel_of(theta, **options), f, grid, noise=noise, solver=solver)
+        given = {"noise": jnp.exp(theta[4]), "observed": observed, "solver": solver}
+        return ino.InfiniteNO(kernel_of(theta, **options), f, grid, **given)
 
     repeats = 1 if solver.name == "dense" else math.ceil(2e7 / (n**2 * grid.size))
     loop, compiling = compile_loop(lambda t, f, u: prior(t, f).log_prob(u), repeats, f, u)
@@ -147,6 +158,35 @@ def kronecker(n, shape, rounds=5):
         seconds.append(timed(loop, THETA, f, u)[0] / 2)
     numbers = {"seconds": min(seconds), "floor_seconds": min(floors), "compile_seconds": compiling}
     return numbers | {"times_floor": min(seconds) / min(floors), "answer": [value, *gradient]}
+
+
+def sparse(n, shape, rounds=5, **options):
+    """Curves with 5% of their values observed, against NumPyro's normal on those values.
+
+    That is handed their covariance, and only scales it and adds the noise.
+    """
+    (_, f, u), grid = problem(n, shape), ino.Grid(shape, boundary="open")
+    observed = np.random.default_rng(1).random(u.shape) < 0.05
+
+    def prior(theta, f):
+        kernel = kernel_of(theta, **options)
+        return ino.InfiniteNO(kernel, f, grid, noise=jnp.exp(theta[4]), observed=observed)
+
+    def normal(theta, matrix, values):
+        covariance = matrix * jnp.exp(theta[3]) + jnp.exp(2 * theta[4]) * jnp.eye(len(matrix))
+        return dist.MultivariateNormal(0, covariance, validate_args=False).log_prob(values)
+
+    whole = np.reshape(kernel_of(THETA, **options).covariance(f, f, grid), (u.size, -1))
+    picked = whole[observed.ravel()][:, observed.ravel()], u[observed]
+    jobs = (lambda theta, f, u: prior(theta, f).log_prob(u), (f, u)), (normal, picked)
+    loops = [(compile_loop(density, 5, *data)[0], data) for density, data in jobs]
+    turns = [[timed(loop, THETA, *data) for loop, data in loops] for _ in range(rounds)]
+    seconds, peer = (min(run[0] for run in runs) / 5 for runs in zip(*turns, strict=True))
+    (value, gradient), (expected, _) = (run[1] for run in turns[0])
+    assert np.isclose(value, expected, rtol=1e-9), "the peer disagrees"
+    numbers = {"solver": prior(THETA, f).solver.name, "values": int(observed.sum())}
+    numbers |= {"seconds": seconds, "normal_seconds": peer, "times_normal": seconds / peer}
+    return numbers | {"answer": [value, *gradient]}
 
 
 def full_covariance(theta, f, grid, activation):
@@ -220,6 +260,7 @@ def main():
             "numpyro": numpyro_peer,
             "gpytorch": gpytorch_peer,
             "kronecker": kronecker,
+            "sparse": sparse,
         }
         return print(to_json(runners[name](**job)))
 
@@ -239,14 +280,21 @@ def main():
         return numbers | {"answer": answer}
 
     if arguments.beside:
-        for size, job in SIZES.items():
+        for case, job in TABLE.items():
+            count = 1 if case == "dense" else 2
             turns = [
-                [in_child(arguments, ["ours", job], at) for at in (None, arguments.beside)]
-                for _ in range(3)
+                [in_child(arguments, job, at) for at in (None, arguments.beside)]
+                for _ in range(count)
             ]
-            here, other = (min(run["seconds"] for run in runs) for runs in zip(*turns, strict=True))
-            numbers = {"seconds": here, "other_seconds": other, "ratio": here / other}
-            report(arguments, "speed", f"{size}, beside {arguments.beside}", numbers)
+            (here, other), numbers = zip(*turns, strict=True), {}
+            for key in {"seconds", "times_floor", "buffers_gb"} & set(here[0]):
+                numbers[key], numbers[f"other_{key}"] = (
+                    min(x[key] for x in runs) for runs in (here, other)
+                )
+            numbers = dict(
+                sorted(numbers.items()), ratio=numbers["seconds"] / numbers["other_seconds"]
+            )
+            report(arguments, "speed", f"{case}, beside {arguments.beside}", numbers)
         return
     for activation in ("Erf", "ReLU"):
         options = {"activation": activation}
@@ -277,6 +325,8 @@ def main():
         measure("dense", **PAPER, solver="dense", rounds=1)
     if "kronecker" in arguments.cases:
         measure("kronecker", "kronecker", n=100, shape=[1000])
+    for layers in (1, 2) if "sparse" in arguments.cases else ():
+        measure(f"sparse, {layers} layers", "sparse", n=200, shape=[60], layers=layers)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`infer`, against a posterior that is known in closed form."""
 
 import pickle
+import tracemalloc
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from problems import GRID, NEW, F, U, close, kernel, smooth_pairs
 
 import numpyro_ino as ino
+from numpyro_ino.inference.modes import carried_on, descend
 
 
 def with_a_mean(f, u, noise=0.5):
@@ -111,3 +113,35 @@ def test_a_latent_operator_is_sampled_and_is_not_calibrated():
 def test_bad_input_is_named(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         ino.infer(*arguments, progress=False, **options)
+
+
+def test_many_draws_share_one_copy_of_the_data(monkeypatch):
+    monkeypatch.setattr(ino.inference.replay, "_BATCH", 1)
+    f, u = np.random.default_rng(0).normal(size=(2, 200, 64))
+
+    def model():
+        loc = numpyro.sample("loc", dist.Normal())
+        numpyro.sample("u", ino.InfiniteNO(kernel(), f, ino.Grid(64), loc=loc, noise=1), obs=u)
+
+    def peak(draws):
+        tracemalloc.start()
+        ino.Posterior.from_samples(model, {"loc": np.linspace(0, 1, draws)}, calibrate=False)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(2) > peak(400) - 100 * (f.nbytes + u.nbytes)
+
+
+def test_a_search_that_is_still_falling_fast_is_carried_on():
+    class Valley:
+        """A quadratic whose directions differ a thousandfold in their width."""
+
+        size, width, curvature = 12, np.ones(12), np.geomspace(1e3, 1e9, 12)
+
+        def __call__(self, position):
+            return self.curvature @ position**2 / 2, self.curvature * position
+
+    stopped = descend(Valley(), np.ones(12), steps=20)
+    assert stopped.energy > 100
+    assert carried_on(Valley(), stopped, 20).energy < 0.1

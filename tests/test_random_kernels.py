@@ -1,7 +1,7 @@
 """Random kernels on random grids: each solver gives the dense one's answer, or names its obstacle.
 
 A new layer joins `LINEAR` or `ACTIVATIONS`. A new solver is picked up from `SOLVERS`.
-`INO_CONFORMANCE` sets how many problems are drawn.
+`INO_RANDOM_KERNELS` sets how many problems are drawn.
 """
 
 import os
@@ -73,27 +73,34 @@ def answers(operator, u):
     return jax.jit(run)(operator)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("INO_CONFORMANCE", 6))))
-def test_each_solver_agrees_with_dense_or_names_the_cause(seed):
+def problems(seed):
+    """Each with its outputs, its operators by solver, and the refusals."""
     rng = np.random.default_rng(seed)
-    kernel, grid = random_kernel(rng, 2), random_grid(rng)
-    f, u = rng.normal(size=(3, *grid.shape, 2)), rng.normal(size=(3, *grid.shape))
-    noise_shape = pick(rng, [(), (), (3, *[1] * grid.ndim), grid.shape])
-    options = {
-        "noise": rng.uniform(0.2, 0.4, noise_shape),
-        "observed": rng.random(u.shape) > pick(rng, [0, 0, 0.2]),
-        "residual": pick(rng, [None, ino.Residual(0.5, 1.5, 0.1)]),
-    }
-    operators, refusals = {}, []
-    for name in SOLVERS:
-        try:
-            operators[name] = ino.InfiniteNO(kernel, f, grid, solver=name, **options)
-        except ValueError as error:
-            refusals.append((name, str(error)))
+    while True:
+        kernel, grid = random_kernel(rng, 2), random_grid(rng)
+        f, u = rng.normal(size=(3, *grid.shape, 2)), rng.normal(size=(3, *grid.shape))
+        noise_shape = pick(rng, [(), (), (3, *[1] * grid.ndim), grid.shape])
+        options = {
+            "noise": rng.uniform(0.2, 0.4, noise_shape),
+            "observed": rng.random(u.shape) > pick(rng, [0, 0, 0.2, 0.6]),
+            "residual": pick(rng, [None, ino.Residual(0.5, 1.5, 0.1)]),
+        }
+        operators, refusals = {}, []
+        for name in SOLVERS:
+            try:
+                operators[name] = ino.InfiniteNO(kernel, f, grid, solver=name, **options)
+            except ValueError as error:
+                refusals.append((name, str(error)))
+        yield u, operators, refusals
+
+
+@pytest.mark.slow(after=2)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("INO_RANDOM_KERNELS", 6))))
+def test_each_solver_agrees_with_dense_or_names_the_cause(seed):
+    u, operators, refusals = next(x for x in problems(seed) if len(x[1]) > 1)
     for name, message in refusals:
         assert re.search(f"^The {name} solver cannot be used: .*({CAUSES})", message)
-    dense = operators.pop("dense")
-    expected = answers(dense, u) if operators else None
+    expected = answers(operators.pop("dense"), u)
     for operator in operators.values():
         # With every value as an inducing point, only its jitter sets that solver apart.
         close(answers(operator, u), expected, 1e-8 if operator.solver.exact else 1e-5)

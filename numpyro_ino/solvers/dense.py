@@ -59,20 +59,21 @@ class Dense(Solver):
         return Cost(work + order**3 / 3, peak, 8 * order**2, remedy)
 
     def log_prob(self, covariance: CovarianceOperator, observations: Observations) -> Array:
-        return self._system(covariance, observations).log_density(observations.residuals)
+        return self.system(covariance, observations).log_density(observations.residuals)
 
     def sample(
         self, covariance: CovarianceOperator, noise_variance: Array, normals: Array
     ) -> Array:
-        return self._system(covariance, Observations(normals, noise_variance)).sample(normals)
+        return self.system(covariance, Observations(normals, noise_variance)).sample(normals)
 
     def factorise(
         self, covariance: CovarianceOperator, observations: Observations
     ) -> "DenseFactor":
-        system = self._system(covariance, observations)
+        system = self.system(covariance, observations)
         return DenseFactor.of(system.basis, system.factors(), observations.residuals, None)
 
-    def _system(self, covariance: CovarianceOperator, observations: Observations) -> System:
+    def system(self, covariance: CovarianceOperator, observations: Observations) -> System:
+        """K + noise among the values that count."""
         domain, (noise, _, kept) = covariance.domain, observations.flatten(covariance.domain)
         if picked := _picked(covariance, observations.kept):
             kept = jax.lax.optimization_barrier(kept)  # or the compiler searches it, slowly
