@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import numpyro
 import pytest
 from mesh_reference import square
 from problems import close
@@ -182,3 +183,42 @@ def test_the_kronecker_solver_refuses_what_a_symmetry_would_change(kernel, optio
     assert ino.InfiniteNO(*arguments, **{"noise": 1} | options).solver.name == "dense"
     with pytest.raises(ValueError, match=cause):
         ino.InfiniteNO(*arguments, solver="kronecker", **{"noise": 1} | options)
+
+
+def test_a_flat_mesh_has_no_mirror_in_its_own_plane():
+    flat = ino.Mesh(np.c_[DOMAINS["mesh"].points, np.zeros(9)], DOMAINS["mesh"].cells)
+    for axes in ([2], [0, (0, 2)]):
+        kernel = INTEGRAL.equivariant(*(ino.Symmetry(flip=x) for x in axes))
+        with pytest.raises(ValueError, match="moves no node"):
+            ino.InfiniteNO(kernel, np.ones((2, 9)), flat, noise=1)
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize(
+    ("kernel", "shape", "share", "solver"),
+    [(INTEGRAL, (600, 600), 1 - 1e-5, "kronecker"), (DEEP, (600, 100), 0.02, "dense")],
+)
+def test_holding_out_with_gaps_keeps_to_the_memory_of_the_density(
+    kernel, shape, share, solver, rng
+):
+    options = {"noise": 1, "observed": rng.random(shape) < share, "solver": solver}
+    process = ino.InfiniteNO(kernel, np.ones(shape), ino.Grid(shape[1]), **options).process
+
+    def run(u, groups):
+        return process.log_prob(u), process.left_out(process.factorise(u), u, groups)
+
+    compiled = jax.jit(run).lower(np.ones((*shape, 1)), np.arange(shape[0])).compile()
+    assert process.missing
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * process.cost.density_bytes
+
+
+@pytest.mark.slow
+def test_an_update_keeps_the_kronecker_solver_under_symmetric_noise(rng):
+    (f, u), grid = rng.normal(size=(2, 6, 4)), ino.Grid(4, boundary="padded")
+
+    def model():
+        kernel, noise = INTEGRAL.equivariant(MIRROR), np.array([1.0, 2, 2, 1])
+        numpyro.sample("u", ino.InfiniteNO(kernel, f[:4], grid, noise=noise), obs=u[:4])
+
+    posterior = ino.Posterior.from_samples(model, {}, calibrate=False)
+    assert posterior.update(f[4:], u[4:]).solver.name == "kronecker"

@@ -123,6 +123,13 @@ class MeshAction(Action):
                     "about the middle of the bounding box. Leave it out, or mirror half of a mesh "
                     "to make a symmetric one."
                 )
+        if len({self._steps(g) for g in group.elements}) > len(
+            {self.sources(g).tobytes() for g in group.elements}
+        ):
+            raise ValueError(
+                f"{self.mesh} is flat, and {list(group.symmetries)} mirror it in its own line or "
+                "plane, which moves no node. Leave that axis out."
+            )
 
     def apply(self, element: Element, functions: Any) -> Any:
         return functions if functions.shape[1] == 1 else functions[:, self.sources(element)]

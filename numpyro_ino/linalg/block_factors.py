@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,6 +18,13 @@ from numpyro_ino.pytree import Pytree
 # Whole blocks are worked on in chunks of this many entries, which bounds the temporary arrays.
 CHUNK_ENTRIES = 2**22
 _BYTES_PER_ENTRY = 100
+
+
+class Columns(NamedTuple):
+    """A stack of matrices of this `order`. `take(first, c)` computes their next c columns."""
+
+    order: int
+    take: Callable[[Array, int], Array]
 
 
 class BlockFactors(Pytree):
@@ -50,6 +57,10 @@ class BlockFactors(Pytree):
     def inverse(self) -> Array:
         """Each K⁻¹, whole."""
         return self.map_inverse(lambda inverse: inverse)
+
+    def inverse_by_columns(self) -> Array | Columns:
+        """`inverse`, or a way to its columns if that saves memory."""
+        return self.inverse()
 
 
 class CholeskyFactors(BlockFactors):

@@ -32,6 +32,7 @@ class TrainingInputs:
         fill_values, scalar_fill_values: Those that lie far from all the training functions, and
             from all their scalars: `(fill values, channels or scalars)`.
         count: The number of training runs.
+        callback: Whether the solvers allow a compiled prediction to call back into Python.
     """
 
     layout: Layout
@@ -39,15 +40,16 @@ class TrainingInputs:
     fill_values: np.ndarray
     scalar_fill_values: np.ndarray
     count: int
+    callback: bool
 
     @classmethod
-    def of(cls, layout: Layout, training: Training) -> "TrainingInputs":
+    def of(cls, layout: Layout, training: Training, callback: bool) -> "TrainingInputs":
         functions, scalars = training.functions, training.scalars
         fills = [
             np.zeros((0, 0)) if x is None else fill_values_far_from(x) for x in (functions, scalars)
         ]
         examples = None if functions is None else functions[evenly(len(functions), _EXAMPLES)]
-        return cls(layout, examples, fills[0], fills[1], len(training.outputs))
+        return cls(layout, examples, fills[0], fills[1], len(training.outputs), callback)
 
     @property
     def width(self) -> int:
@@ -120,7 +122,9 @@ class NewRuns:
                 filled = holds(functions, training.fill_values)
                 functions = array_module(functions).where(filled, np.nan, functions)
             if screen or is_concrete(functions):
-                functions, gaps = layout.gaps.fill(functions, layout.source.given, domain)
+                functions, gaps = layout.gaps.fill(
+                    functions, layout.source.given, domain, training.callback
+                )
             else:
                 functions = layout.gaps.with_outside(functions, layout.source.given, domain)
         if training.width:
@@ -182,7 +186,9 @@ class NewRuns:
             lost = examples - to_numpy(self.domain.interpolate(given, self.read_on))
         errors = np.broadcast_to(lost * self.is_coarser, (len(self.functions), *examples.shape))
         if self.gaps is not None:
-            missed = layout.gaps.errors(given, self.gaps, layout.source.given, self.domain)
+            missed = layout.gaps.errors(
+                given, self.gaps, layout.source.given, self.domain, self.training.callback
+            )
             missed = self.domain.interpolate(missed.reshape(-1, *given.shape[1:]), self.read_on)
             errors = errors + to_numpy(missed).reshape(errors.shape)
         return for_few_examples(len(examples), self.training.count) * errors

@@ -578,7 +578,7 @@ class Posterior:
 
     @cached_property
     def _inputs(self) -> TrainingInputs:
-        return TrainingInputs.of(self.layout, self.predictor.training)
+        return TrainingInputs.of(self.layout, self.predictor.training, self.solver.lapack)
 
     @cached_property
     def _input_range(self) -> InputRange:

@@ -1,5 +1,6 @@
 """Completing input functions, and how far off that may be. `jit` and `grad` change neither."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -36,8 +37,13 @@ class InputGaps(Pytree):
         _check_some_values(np.isfinite(inputs).any(0, keepdims=True))
         return cls(observed_mean(inputs, np.isfinite(inputs), grid), inside)
 
-    def fill(self, inputs: Any, trained: Domain, domain: Domain) -> tuple[Any, Any]:
+    def fill(
+        self, inputs: Any, trained: Domain, domain: Domain, callback: bool = True
+    ) -> tuple[Any, Any]:
         """Complete `inputs`, `(n, *domain.shape, channels)` with NaN for each gap.
+
+        Args:
+            callback: Whether a compiled program may call SciPy. Otherwise it iterates, slowly.
 
         Returns:
             The inputs, and where the gaps were; None if it is known that there were none.
@@ -49,10 +55,14 @@ class InputGaps(Pytree):
         typical, known = self._typical(trained, domain), ~gaps & self._inside(trained, domain)
         if is_concrete(known):
             _check_some_values(known)
-        deviations = _least_bent(xp.where(known, inputs - typical, 0)[..., None], known, domain)
+        deviations = _least_bent(
+            xp.where(known, inputs - typical, 0)[..., None], known, domain, callback
+        )
         return xp.where(gaps, typical + deviations[..., 0], inputs), gaps
 
-    def errors(self, examples: Any, gaps: Any, trained: Domain, domain: Domain) -> Any:
+    def errors(
+        self, examples: Any, gaps: Any, trained: Domain, domain: Domain, callback: bool
+    ) -> Any:
         """What `fill` would miss in complete `examples` `(k, ...)`, if they had these `gaps`.
 
         Returns:
@@ -60,7 +70,7 @@ class InputGaps(Pytree):
         """
         xp, known = array_module(examples, gaps), ~gaps & self._inside(trained, domain)
         columns = xp.moveaxis(examples - self._typical(trained, domain), 0, -1)
-        filled = _least_bent(columns * known[..., None], known, domain)
+        filled = _least_bent(columns * known[..., None], known, domain, callback)
         return xp.moveaxis((columns - filled) * gaps[..., None], -1, 1)
 
     def with_outside(self, inputs: Any, trained: Domain, domain: Domain) -> Any:
@@ -91,7 +101,7 @@ def _check_some_values(known: np.ndarray) -> None:
         )
 
 
-def _least_bent(values: Any, known: Any, domain: Domain) -> Any:
+def _least_bent(values: Any, known: Any, domain: Domain, callback: bool) -> Any:
     """The functions of least curvature through `values` where they are `known`; 0 at those nodes.
 
     Args:
@@ -111,11 +121,18 @@ def _least_bent(values: Any, known: Any, domain: Domain) -> Any:
         terms = functions[:, entries.col] * entries.data[:, None, None]
         return jnp.zeros_like(functions).at[:, entries.row].add(terms) * mask
 
+    def matrix(functions: jax.Array) -> jax.Array:
+        return bend(functions * mask) + functions * ~mask
+
+    def solve(_: Any, right: jax.Array) -> jax.Array:
+        if not callback:
+            return cg(matrix, right, tol=1e-14, maxiter=100 * domain.size)[0]
+        result = jax.ShapeDtypeStruct(right.shape, right.dtype)
+        on_host = partial(_solve_at_gaps, energy)
+        return jax.pure_callback(on_host, result, right, unknown, vmap_method="sequential")
+
     def solution(values: jax.Array) -> jax.Array:
-        """By conjugate gradients, which need no callback, so that a prediction can be exported."""
-        scale = energy.diagonal()[:, None, None]
-        options: Any = {"tol": 1e-14, "maxiter": 100 * domain.size, "M": lambda x: x / scale}
-        return cg(lambda x: bend(x * mask) + x * ~mask, -bend(values), **options)[0]
+        return jax.lax.custom_linear_solve(matrix, -bend(values), solve, symmetric=True)
 
     return jax.lax.cond(unknown.any(), solution, jnp.zeros_like, values).reshape(shape)
 

@@ -180,45 +180,43 @@ class DenseFactor(BlockFactor):
         joint: bool,
     ) -> tuple[Array | None, Moments]:
         domain, backend, count = covariance.domain, self.basis.backend, covariance.count
-        log_prob: Array | None
         if observations.observed is not None:
-            log_prob, mean, matrices = self._with_gaps(covariance, groups)
-        else:
-            present, noise = observations.is_present, observations.flatten(domain)[0]
-            log_prob, explained = self.held_out(present, groups).complete(self.map_slopes)
-            mean, matrices = (
-                explained.mean[0],
-                plus_diagonal(explained.change[0], -noise.reshape(count, -1)),
-            )
-            matrices *= present[:, None, None]
-        parts = mean, diagonals(matrices), matrices if joint else None
+            return self._with_gaps(covariance, groups, joint)
+        present, noise = observations.is_present, observations.flatten(domain)[0].reshape(count, -1)
+        log_prob, explained = self.held_out(present, groups).complete(self.map_slopes)
+        matrices = plus_diagonal(explained.change[0], -noise) * present[:, None, None]
+        parts = explained.mean[0], diagonals(matrices), matrices if joint else None
         return log_prob, from_free_nodes(domain, backend, *parts)
 
-    def _with_gaps(self, covariance: CovarianceOperator, groups: Array | None) -> tuple[Array, ...]:
-        """The functions differ in their rows, so the targets are their outputs at every node."""
+    def _with_gaps(
+        self, covariance: CovarianceOperator, groups: Array | None, joint: bool
+    ) -> tuple[Array, Moments]:
+        """The functions differ in their rows, so the targets are their outputs, a few at a time."""
         basis, domain, count = self.basis, covariance.domain, covariance.count
         assert isinstance(basis, Nodes)
         assert basis.factors is not None
+        backend, labels = (
+            basis.backend,
+            jnp.arange(count) if groups is None else jnp.asarray(groups),
+        )
+        owner = (jnp.arange(covariance.size) if basis.rows is None else basis.rows) // domain.size
+        by_row, alpha = labels[owner], self.factors.solve_adjoint(self.whitened)
+        precision = self.factors.inverse() * (by_row[:, None] == by_row)
+        root = backend.cholesky(keep_only(precision, basis.factors))
+        errors = backend.solve(root, alpha)
 
-        def one(inputs: Array) -> tuple[Array, Array]:
-            cross = covariance.cross(inputs[None], covariance.inputs_on, domain)
-            return basis.view(covariance, cross).between[0, :, 0], cross.prior_matrices()[0]
+        def one(item: tuple[Array, Array]) -> tuple:
+            cross = covariance.cross(item[0][None], covariance.inputs_on, domain)
+            mean, features, *_ = self.explain(basis.view(covariance, cross).between)
+            assert features is not None
+            slopes = self.factors.solve_adjoint(features[:, :, 0]) * (by_row == item[1])[:, None]
+            moved, gained, *_ = Removal.by(backend, root, errors, slopes, domain.size)
+            matrix = cross.prior_matrices()[0] + (gained - squares(features))[0, 0]
+            matrix += covariance.residual_matrix()
+            return (mean - moved)[0, 0], diagonals(matrix), matrix if joint else None
 
         batch = max(1, tile_size() // (covariance.terms * covariance.size * domain.size))
-        between, prior = jax.lax.map(one, jnp.asarray(covariance.inputs), batch_size=batch)
-        whole = self.explain(between.swapaxes(0, 1)[None])
-        assert whole.features is not None
-        kept, labels = basis.factors, jnp.arange(count) if groups is None else jnp.asarray(groups)
-        owner = (jnp.arange(covariance.size) if basis.rows is None else basis.rows) // domain.size
-        slopes = self.factors.solve_adjoint(whole.features.reshape(1, len(kept), -1))
-        slopes *= labels[owner][:, None] == jnp.repeat(labels, domain.size)
-        precision = keep_only(
-            self.factors.inverse() * (labels[owner][:, None] == labels[owner]), kept
-        )
-        alpha = self.factors.solve_adjoint(self.whitened)
-        moved, gained, root, errors = Removal.of(
-            basis.backend, precision, slopes, alpha, domain.size
-        )
-        terms = (jnp.log(diagonals(root))[..., None] - (errors**2 + LOG_2PI) / 2)[0].sum(1) * kept
-        matrices = prior + covariance.residual_matrix() + (gained - squares(whole.features))[0]
-        return jax.ops.segment_sum(terms, owner, count), (whole.mean - moved)[0], matrices
+        parts = jax.lax.map(one, (jnp.asarray(covariance.inputs), labels), batch_size=batch)
+        terms = (jnp.log(diagonals(root))[..., None] - (errors**2 + LOG_2PI) / 2)[0].sum(1)
+        log_prob = jax.ops.segment_sum(terms * basis.factors, owner, count)
+        return log_prob, from_free_nodes(domain, backend, *parts)

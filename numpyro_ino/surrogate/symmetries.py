@@ -125,8 +125,9 @@ def search(candidate: Candidate, data: TrainingData, progress: Progress) -> tupl
     test, group = ImageTest(candidate, data), Group(())
     for symmetry in progress.tracker("Symmetries")(list(_possible(data))):
         if not _holds(group, symmetry, data) and (real := test.real_form(symmetry)):
-            with suppress(ValueError):  # its signs contradict those of the others
-                group = Group((*group.symmetries, real))
+            with suppress(ValueError):  # it contradicts the others, or on a flat mesh repeats them
+                Action.on(data.grid).check(larger := Group((*group.symmetries, real)))
+                group = larger
     return group.symmetries
 
 

@@ -4,6 +4,7 @@ A function has `size` coordinates in each block, so a block of n training functi
 """
 
 from abc import abstractmethod
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
@@ -16,6 +17,7 @@ from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg import for_order
 from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.linalg.block_factors import Columns
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.factor import PathBasis
@@ -137,23 +139,25 @@ class Basis(Waves, PathBasis):
         terms = (jnp.log(diagonals(factors)).reshape(precision.shape[:3]) - LOG_2PI / 2) * real
         return self.weights @ terms.sum(2) + self.log_jacobian
 
-    def between_values(self, blocks: Array, function: Array, node: Array) -> Array:
+    def between_values(self, blocks: Array | Columns, function: Array, node: Array) -> Array:
         """Aᵀ·blocks·A between k values, where A is `analyse`. They are in the order of `function`.
 
         The columns are taken in segments, each of a few values of one function.
         """
-        spikes, count = Spikes.at(self, function, node), blocks.shape[1] // self.size
+        if not isinstance(blocks, Columns):
+            by_column = jnp.moveaxis(blocks, -1, 0)
+            take = partial(jax.lax.dynamic_slice_in_dim, by_column)
+            blocks = Columns(len(by_column), lambda *at: jnp.moveaxis(take(*at), 0, -1))
+        spikes, count = Spikes.at(self, function, node), blocks.order // self.size
         width, values = -(-len(node) // count), jnp.arange(len(node))
         slot = (values - jnp.searchsorted(function, function, method="compare_all")) % width
         segment, most = jnp.cumsum(slot == 0) - 1, min(2 * count, len(node))
         members = jnp.zeros((most, width), int).at[segment, slot].set(values)
-        by_pair = blocks.reshape(-1, count, self.size, count, self.size).transpose(3, 1, 0, 2, 4)
-        left, right = spikes.coordinates.conj() * self.weights[:, None], spikes.coordinates
 
         def columns(members: Array) -> Array:
-            rows = by_pair[function[members[0]]][function]
-            half = sum(left[..., a, None] * rows[:, :, a] for a in range(self.size))
-            return jnp.einsum("lba,kba->lk", right[members], half).real
+            half = spikes.against(blocks.take(function[members[0]] * self.size, self.size))
+            right = spikes.coordinates[members] * self.weights[:, None]
+            return jnp.einsum("lba,kba->lk", right, half).real
 
         return jax.lax.map(columns, members)[segment, slot]
 

@@ -35,7 +35,7 @@ class BlockFactor(Factor):
         """From the `factors` of the complete covariance, and `residuals` at the nodes."""
         coordinates, gaps = basis.analyse(residuals), None
         if missing is not None:
-            gaps = Gaps.of(basis, factors.inverse(), missing)
+            gaps = Gaps.of(basis, factors.inverse_by_columns(), missing)
             coordinates = gaps.filled(basis, factors, coordinates)
         return cls(basis, factors, factors.solve(coordinates), gaps)
 
@@ -50,8 +50,8 @@ class BlockFactor(Factor):
         mean = jnp.einsum("bija,bic->bjac", flat.reshape(shape).conj(), self.whitened)
         if self.gaps is None:
             return Explained(mean, flat.reshape(shape))
-        weights = self.factors.solve_adjoint(flat).reshape(shape)
-        return Explained(mean, flat.reshape(shape), columns=self.gaps.influence(weights))
+        columns = self.gaps.influence(self.gaps.spikes.against(self.factors.solve_adjoint(flat)))
+        return Explained(mean, flat.reshape(shape), columns=columns.reshape(*mean.shape[:3], -1))
 
     def predict(
         self,
@@ -112,8 +112,8 @@ class BlockFactor(Factor):
     ) -> tuple[Array | None, Any]:
         """`loo`; and `read`, of what the other groups say of each function's targets.
 
-        With gaps, each function takes a factorisation among those or among its own nodes, whichever
-        are fewer; and each larger group one among the gaps.
+        With gaps, each group takes a factorisation among those. Where they are many, a function
+        alone takes one among its own nodes instead.
 
         Args:
             present, kept: The functions `(n,)` and the values `(n, m)` that count.
@@ -122,10 +122,10 @@ class BlockFactor(Factor):
         if self.gaps is None:
             log_prob, explained = held_out.complete(self.map_slopes)
             return log_prob, read(explained)
-        precision, slopes = self.map_slopes(lambda *both: both)
-        if groups is None and self.gap_count >= kept.shape[1]:
+        if groups is None and self.gap_count >= max(kept.shape[1], self.whitened.shape[1]):
+            precision, slopes = self.map_slopes(lambda *both: both)
             return held_out.among_nodes(precision, slopes, self.gaps, kept, read)
-        return held_out.among_gaps(precision, slopes, self.gaps, read)
+        return held_out.among_gaps(self.map_slopes, self.gaps, read)
 
     def map_slopes(self, fn: Callable[..., Any], *arrays: Array, size: int | None = None) -> Any:
         """As `BlockFactors.map_inverse`, but that `fn` gets the targets' C after K⁻¹."""

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -106,7 +107,7 @@ class Modes(FourierBasis):
         lags = self.modes.lags(covariances[..., 0, 0])
         return jnp.moveaxis(self.modes.covariance_at(lags, (*index[..., None],), (*index,)), -1, 0)
 
-    def between_values(self, blocks: Array, function: Array, node: Array) -> Array:
+    def between_values(self, blocks: Any, function: Array, node: Array) -> Array:
         """The matrix is stationary, so its entries can be looked up by their lag."""
         points, lags = jnp.unravel_index(node, self.domain.shape), self.modes.lags(blocks)
         rows = tuple(x[:, None] for x in points)

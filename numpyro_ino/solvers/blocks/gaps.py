@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.block_factors import BlockFactors
+from numpyro_ino.linalg.block_factors import BlockFactors, Columns
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.blocks.basis import Basis, Spikes
@@ -51,8 +51,8 @@ class Gaps(Pytree):
     factor: Array
 
     @classmethod
-    def of(cls, basis: Basis, precision: Array, missing: Missing) -> "Gaps":
-        """From the whole blocks of Λ."""
+    def of(cls, basis: Basis, precision: Array | Columns, missing: Missing) -> "Gaps":
+        """From the blocks of Λ."""
         function, node, real = missing
         matrix = keep_only(basis.between_values(precision, function, node), real)
         spikes = Spikes.at(basis, function, node)
@@ -77,12 +77,12 @@ class Gaps(Pytree):
         return self.backend.solve(self.factor, columns[None]).reshape(values.shape)
 
     def influence(self, weights: Array) -> Array:
-        """A root of the covariance that the gaps give to means with these regression `weights`.
+        """A root `(blocks, targets, k)` of the covariance that the gaps give to some means.
 
-        It maps `(blocks, rows, count, waves)` to `(blocks, count, waves, k)`.
+        Args:
+            weights: `spikes.against` the means' regression weights, `(k, blocks, targets)`.
         """
-        each = self.spikes.against(weights.reshape(*weights.shape[:2], -1)).conj()
-        return jnp.moveaxis(self.whiten(each), 0, -1).reshape(len(weights), *weights.shape[2:], -1)
+        return jnp.moveaxis(self.whiten(weights.conj()), 0, -1)
 
     def deviations(self, basis: Basis, count: int, normals: Array) -> Array:
         """`count` functions that are L⁻ᵀ times `normals` `(k, c)` at the gaps, and otherwise 0."""

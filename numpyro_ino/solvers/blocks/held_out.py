@@ -50,17 +50,24 @@ class Removal(NamedTuple):
         backend = for_order(precision.shape[-1], backend)
         root = backend.cholesky(precision)
         whitened = backend.solve(root, alpha)
-        if slopes is None:
-            moved, gained = (
-                backend.solve_adjoint(root, whitened),
-                own_blocks(backend.inverse(root), size),
-            )
-        else:
-            gains = backend.solve(root, slopes)
-            moved, gained = (
-                adjoint(gains) @ whitened,
-                squares(gains.reshape(*gains.shape[:2], -1, size)),
-            )
+        if slopes is not None:
+            return cls.by(backend, root, whitened, slopes, size)
+        gained, moved = (
+            own_blocks(backend.inverse(root), size),
+            backend.solve_adjoint(root, whitened),
+        )
+        return cls(moved.reshape(*gained.shape[:3], -1), gained.real, root, whitened)
+
+    @classmethod
+    def by(
+        cls, backend: Backend, root: Array, whitened: Array, slopes: Array, size: int
+    ) -> "Removal":
+        """For further targets, once P is factorised."""
+        gains = backend.solve(root, slopes)
+        gained, moved = (
+            squares(gains.reshape(*gains.shape[:2], -1, size)),
+            adjoint(gains) @ whitened,
+        )
         return cls(moved.reshape(*gained.shape[:3], -1), gained.real, root, whitened)
 
 
@@ -103,28 +110,40 @@ class HeldOut(NamedTuple):
         return self._log_prob(precision, whitened), self._without(moved, gained)
 
     def among_gaps(
-        self, precision: Array, slopes: Array | None, gaps: Gaps, read: Reader
+        self, map_slopes: Callable[..., Any], gaps: Gaps, read: Reader
     ) -> tuple[Array | None, Any]:
         """Predict each function as if the others were complete, and then correct for their gaps.
 
         Without a group g, the others' gaps m have the precision Λₘₘ − Λₘg P⁻¹ Λgₘ, which is
         factorised. Their mean moves, and the prediction moves with it and inherits their variance.
         """
-        basis, count, size = self.basis, len(self.present), self.basis.size
-        removal = self._removal(precision, slopes, self.alpha)
-        rest = self._without(removal.moved, removal.gained)
-        terms = adjoint(basis.backend.solve(removal.root, precision))
-        slopes = (
-            jnp.eye(precision.shape[-1], dtype=precision.dtype)[None] if slopes is None else slopes
-        )
-        own = jnp.broadcast_to(slopes * self._together, precision.shape)
-        weights = slopes - terms @ basis.backend.solve(removal.root, own)
-        among, channels = gaps.factor[0] @ gaps.factor[0].T, self.alpha.shape[-1]
+        basis, size, spikes = self.basis, self.basis.size, gaps.spikes
+        few = len(spikes.function) < self.alpha.shape[1]  # then only the gaps' rows are kept
+
+        def regress(precision: Array, slopes: Array | None, alpha: Array, units: Array) -> tuple:
+            """With the terms of Λ·g P⁻¹ Λg· by function, and the weights on the other groups."""
+            moved, gained, root, whitened = self._removal(precision, slopes, alpha)
+            terms = adjoint(basis.backend.solve(root, precision))
+            slopes = jnp.eye(len(self._together), dtype=root.dtype) if slopes is None else slopes
+            own = jnp.broadcast_to(slopes * self._together, precision.shape)
+            both = [terms, slopes - terms @ basis.backend.solve(root, own)]
+            rows = Spikes(spikes.function, units.swapaxes(0, 1))
+            both = [rows.against(x).swapaxes(0, 1) for x in both] if few else both
+            return moved, gained, whitened, own_blocks(precision, size), *both
+
+        def at_gaps(matrices: Array, function: Array) -> Array:
+            columns = _columns(matrices, function, size)
+            return columns.swapaxes(0, 1) if few else spikes.against(columns)
+
+        units = spikes.coordinates.swapaxes(0, 1)
+        moved, gained, whitened, own, terms, weights = map_slopes(regress, self.alpha, units)
+        rest, among = self._without(moved, gained), gaps.factor[0] @ gaps.factor[0].T
+        channels = self.alpha.shape[-1]
 
         def without(group: Array) -> Callable[[Array], Any]:
             def subtract(j: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-                coupling = _real(basis, gaps.spikes.against(_columns(terms, j, size)))
-                errors = _real(basis, jnp.moveaxis(_rows(removal.whitened, j, size), -1, 0).conj())
+                coupling = _real(basis, at_gaps(terms, j))
+                errors = _real(basis, jnp.moveaxis(_rows(whitened, j, size), -1, 0).conj())
                 return totals[0] - coupling @ coupling.T, totals[1] + coupling @ errors.T
 
             matrix, pull = for_each(group, subtract, (among, jnp.zeros((len(among), channels))))
@@ -133,22 +152,17 @@ class HeldOut(NamedTuple):
             gain = channels * (gaps.log_volume() - others.log_volume()) - jnp.sum(step**2) / 2
 
             def one(i: Array) -> Any:
-                columns, own = (
-                    others.influence(_columns(weights, i, size)[:, :, None]),
-                    _pick(rest, i),
-                )
-                return gain[None], read(
-                    own._replace(mean=own.mean + columns @ step, columns=columns)
-                )
+                columns, own = others.influence(at_gaps(weights, i))[:, None], _pick(rest, i)
+                explained = own._replace(mean=own.mean + columns @ step, columns=columns)
+                return gain[None], read(explained)
 
             return one
 
         gains, results = by_group(self._labels, without)
         if self.groups is not None:
             return None, results
-        own = plus_diagonal(own_blocks(precision, size), ~self.present[:, None] * 1.0)
-        whitened = removal.whitened.reshape(len(own), count, size, -1)
-        return self._log_prob(own, whitened) + gains, results
+        own = plus_diagonal(own, ~self.present[:, None] * 1.0)
+        return self._log_prob(own, whitened.reshape(*own.shape[:3], -1)) + gains, results
 
     def among_nodes(
         self, precision: Array, slopes: Array | None, gaps: Gaps, kept: Array, read: Reader
@@ -170,7 +184,7 @@ class HeldOut(NamedTuple):
             at_nodes = at_nodes.with_precision(own, kept[i])
             alpha = units.against(_rows(self.alpha, i, size)).real
             errors = at_nodes.whiten(jnp.einsum("b,xbc->xc", basis.weights, alpha))
-            root = gaps.influence(weights[:, :, None])
+            root = gaps.influence(gaps.spikes.against(weights))[:, None]
             rows = jnp.moveaxis(units.against(_rows(weights, i, size)).conj(), 0, -1)[:, None]
             gains = jnp.moveaxis(at_nodes.whiten(jnp.moveaxis(rows - root @ shared, -1, 0)), 0, -1)
             whole, columns = _pick(self.whole, i), jnp.concatenate([root, gains], -1)

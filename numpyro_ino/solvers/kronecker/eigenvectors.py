@@ -11,6 +11,7 @@ block: its images', over √h. The other parts are independent of it, and change
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +19,7 @@ from jax import Array
 from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.block_factors import BlockFactors, by_chunk
+from numpyro_ino.linalg.block_factors import BlockFactors, Columns, by_chunk
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, eigh, keep_only
 from numpyro_ino.solvers.blocks.basis import Basis, View, Waves
 
@@ -208,6 +209,13 @@ class EigenFactors(BlockFactors):
     def colour(self, normals: Array) -> Array:
         """As `multiply`, by a symmetric root, which no choice of eigenvectors changes."""
         return self.multiply(self.solve(normals) * jnp.sqrt(self.variances)[..., None])
+
+    def inverse_by_columns(self) -> Columns:
+        def take(first: Array, count: int) -> Array:
+            rows = jax.lax.dynamic_slice_in_dim(self.vectors, first, count)
+            return self._rotated(rows.T / self.variances[..., None])
+
+        return Columns(len(self.levels), take)
 
     def map_inverse(self, fn: Callable[..., Any], *arrays: Array, size: int | None = None) -> Any:
         return self.map_products(fn, [0], *arrays, size=size)

@@ -108,7 +108,7 @@ class Kronecker(Solver):
         elif _rank(covariance.domain) and rows > count:
             remedy = "A mirror takes the square of the nodes. Keep only symmetries of the signs."
         work += 12 * (rows**3 + size**3) + 2 * gaps * rows * size * (rows + size) + gaps**3 / 3
-        peak += 14 * (rows**2 + size**2) + rows * size * (5 * gaps + 2 * rows * bool(gaps))
+        peak += 14 * (rows**2 + size**2) + 5 * gaps * rows * size
         stored += rows**2 + 4 * size**2 + gaps * (gaps + size) + rows * size
         return Cost(work, 8 * noise_structure.channel_sets * peak, 8 * stored, remedy)
 
