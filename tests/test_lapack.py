@@ -142,3 +142,13 @@ def test_a_pickled_predictor_takes_the_route_of_its_new_device(monkeypatch):
     exported = jax.export.export(jax.jit(lambda x: pickle.loads(stored).predict(x).std))(NEW)
     jax.clear_caches()
     close(exported.call(NEW), expected)
+
+
+@pytest.mark.parametrize("kind", [float, complex])
+@pytest.mark.parametrize("order", [1, 64, 65, 150])
+def test_a_factor_is_inverted_by_halves(kind, order, rng):
+    values = rng.normal(size=(2, order, 2 * order, 2)) @ [1, 1j if kind is complex else 0]
+    matrices = values @ values.conj().swapaxes(1, 2)
+    factors = np.linalg.cholesky(matrices)
+    routines.invert(factors)
+    close(factors, np.tril(np.linalg.inv(matrices)))

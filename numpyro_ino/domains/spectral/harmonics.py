@@ -9,6 +9,7 @@ Where even those matrices would be large, the FFT takes over.
 import math
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -80,15 +81,28 @@ def _apply(stages: tuple[np.ndarray, ...], values: Array, position: int) -> Arra
         groups, _, columns = stage.shape
         matrices = jnp.asarray(stage, values.dtype)
         if outer * groups == 1:
-            values = matrices[0] @ values.reshape(columns, -1)
+            values = _product(matrices[0], values.reshape(columns, -1))
         elif is_small(outer * stage.size) or outer * stage.size <= values.size:
             # A copy of the matrices for each leading index saves transposing the values.
-            values = jnp.tile(matrices, (outer, 1, 1)) @ values.reshape(outer * groups, columns, -1)
+            copies = jnp.tile(matrices, (outer, 1, 1))
+            values = _product(copies, values.reshape(outer * groups, columns, -1))
         else:
             values = jnp.einsum(
                 "grc,ogca->ogra", matrices, values.reshape(outer, groups, columns, -1)
             )
     return values.reshape(*before, -1, *after)
+
+
+@jax.custom_jvp
+def _product(constant: Array, values: Array) -> Array:
+    return constant @ values
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Through a stored transpose, so that a gradient is a plain product too, which is faster."""
+    transposed = jax.lax.optimization_barrier(primals[0].mT)
+    return _product(*primals), jnp.einsum("...cr,...ca->...ra", transposed, tangents[1])
 
 
 def _waves(turns: np.ndarray, size: int) -> np.ndarray:

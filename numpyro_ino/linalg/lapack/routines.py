@@ -5,7 +5,7 @@ that it leaves there is, read in C order, the L of A = L Lᴴ.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,8 @@ from scipy.linalg import cython_blas, cython_lapack
 _PREFIX = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 # A call of fewer multiplications keeps the GIL, as getting that back would take longer.
 _BRIEF = 50_000
+# A triangle up to this order is inverted in one call. The routines for more, with their arguments.
+_SMALLEST_HALVED, _INVERTING = 64, (("trtri", 6), ("trmm", 11), ("lauum", 5))
 
 
 def build_config() -> dict[str, Any]:
@@ -70,8 +72,43 @@ def factorise(matrices: np.ndarray) -> None:
 
 
 def invert(factors: np.ndarray) -> None:
-    """Overwrite each factor L with the lower triangle of (L Lᴴ)⁻¹."""
-    _run_on_triangles("potri", factors)
+    """Overwrite each factor L with the lower triangle of (L Lᴴ)⁻¹.
+
+    This is `potri`, but that L is inverted by halves, in matrix products. OpenBLAS's own `trtri`
+    takes up to four times as long.
+    """
+    order, brief, status = factors.shape[1], _is_brief(factors, factors), _integer_type()()
+    trtri, trmm, lauum = (_routine(name, factors.dtype, count, brief) for name, count in _INVERTING)
+    signs, size, report = np.array([-1, 1], factors.dtype), _integer(order), ctypes.byref(status)
+    minus, plus, step = signs.ctypes.data, signs.ctypes.data + signs.itemsize, signs.itemsize
+
+    halves = list(_halves(0, order, order * step, step))
+    for at in _addresses(factors):
+        for start, corner, end, rows, others in halves:
+            if others is None:
+                trtri(b"U", b"N", rows, at + start, size, report)
+            else:
+                trmm(
+                    b"L", b"U", b"N", b"N", rows, others, minus, at + start, size, at + corner, size
+                )
+                trmm(b"R", b"U", b"N", b"N", rows, others, plus, at + end, size, at + corner, size)
+        lauum(b"U", size, at, size, report)
+
+
+def _halves(start: int, order: int, row: int, entry: int) -> Iterator[tuple]:
+    """The steps of inverting the triangle at `start`, given the bytes of a `row` and an `entry`.
+
+    Each has the offsets of a first triangle, the corner and a second triangle; and their orders.
+    A step that inverts one triangle has no second.
+    """
+    if order <= _SMALLEST_HALVED:
+        yield start, 0, 0, _integer(order), None
+        return
+    half = (order // 2 + 3) // 4 * 4
+    end = start + half * (row + entry)
+    yield from _halves(start, half, row, entry)
+    yield from _halves(end, order - half, row, entry)
+    yield start, start + half * row, end, _integer(half), _integer(order - half)
 
 
 def solve(factors: np.ndarray, columns: np.ndarray, operation: bytes = b"N") -> None:
