@@ -103,6 +103,6 @@ def _in_parts(
 
         return tuple(map(write, results, at(start, results[0]), (1, 0, 0, 0, 0)))
 
-    others = jax.eval_shape(at, 0, stored)[1:]
-    empty = (jnp.zeros((count, *x.shape[1:]), x.dtype) for x in others)
+    shapes = jax.eval_shape(at, 0, stored)[1:]
+    empty = (jnp.zeros((count, *x.shape[1:]), x.dtype) for x in shapes)
     return jax.lax.fori_loop(0, parts, advance, (stored, *empty))
