@@ -339,7 +339,9 @@ def test_every_case_gets_the_solver_that_suits_it(domain):
         assert case.operator(THETA, "auto").solver.name == case.solvers[0], case
     for case in [x for x in SOLVED if x.domain == domain]:
         for name in {"spectral", "kronecker"} - set(case.solvers):
-            with pytest.raises(ValueError, match=f"^The {name} solver cannot be used: .*solver="):
+            with pytest.raises(
+                ValueError, match=f"^The {name} solver cannot be used: .*(solver|boundary)="
+            ):
                 case.operator(THETA, name)
 
 

@@ -244,7 +244,7 @@ def test_crossing_between_a_mesh_and_a_grid():
         (ino.LocalConv(0.1, 0.1, 1.5), "a graph has none"),
         (ino.Coordinates() >> ino.Linear(), "no position"),
         (ino.MaternPool([0.1, 0.2], 1.5), "no axes"),
-        (ino.Linear().equivariant(ino.Symmetry(flip=0)), "axes of a Grid"),
+        (ino.Linear().equivariant(ino.Symmetry(flip=0)), "Give signs alone"),
     ],
 )
 def test_layers_that_a_graph_refuses(kernel, message):

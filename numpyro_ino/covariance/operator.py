@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -15,9 +15,6 @@ from numpyro_ino.covariance.structure import Deviation, Layers, Separability, St
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.pytree import Pytree
-
-if TYPE_CHECKING:
-    from numpyro_ino.covariance.layers import LayerOperator
 
 # Passing one entry of a covariance through the layers takes as long as this many operations, and
 # looking one up, with its derivative, as long as this many.
@@ -58,8 +55,8 @@ class CovarianceOperator(Pytree):
 
     @property
     @abstractmethod
-    def plain(self) -> "LayerOperator":
-        """The innermost operator."""
+    def plain(self) -> Any:
+        """The innermost operator, a `LayerOperator`."""
 
     @abstractmethod
     def changed(self, **given: Any) -> Self:
@@ -233,7 +230,7 @@ class Wrapper(CovarianceOperator):
     inner: CovarianceOperator
 
     @property
-    def plain(self) -> "LayerOperator":
+    def plain(self) -> Any:
         return self.inner.plain
 
     def changed(self, **given: Any) -> Self:

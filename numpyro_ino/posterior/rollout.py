@@ -220,10 +220,15 @@ def _paths(
                 values = domain.size * factor.path_basis(covariance).normals_per_value
                 normals = jax.random.normal(key, (len(states), values, states.shape[-1] // sets))
                 paths, parts = advance(paths, covariance, factor, number, inputs, noise, normals)
-                if not factor.gap_count:
+                if not process.missing:
                     return paths, parts
-                variance = factor.predict(covariance, inputs, domain, domain, False).variance
-                return paths, (parts[0], variance, parts[2])
+                mean, variance, deviation = parts
+                whole = factor.predict(covariance, inputs, domain, domain, False).variance
+                if (followers := factor.followers) is not None:  # what they lack is added as white
+                    lacking = safe_sqrt((whole - variance) * followers.reshape(domain.shape))
+                    white = jax.random.normal(jax.random.fold_in(key, 1), deviation.shape)
+                    deviation += lacking[..., None] * white
+                return paths, (mean, whole, deviation)
 
             keys = jax.random.split(jax.random.fold_in(key, 0), sets)
             paths, (mean, variance, deviation) = process.map_sets(

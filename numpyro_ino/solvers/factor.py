@@ -155,6 +155,11 @@ class Factor(Pytree):
         """How many missing values `posterior_update` takes as known, at their conditional mean."""
         return 0
 
+    @property
+    def followers(self) -> Array | None:
+        """Any nodes `(m,)` where a path only follows the others, and varies too little."""
+        return None
+
     def gap_shift(self, normals: Array) -> Array | None:
         """A draw of those, from standard normal values `(gap_count, channels)`; or None.
 

@@ -136,7 +136,7 @@ class FlowFactor(Factor):
         half = jnp.einsum("bija,bijc->bjac", weights, rest)
         mean = jnp.einsum("bija,bic->bjac", weights, self.outputs)
         explained = Explained(mean, blocks=(half + half.mT).real)
-        return explained.moments(self.basis, view, covariance, cross, joint)
+        return explained.moments(self.basis, view, covariance, cross, domain, joint)
 
     def _gains(self) -> Array:
         """(1 − exp(−λt)) / λ, and 0 where λ is."""

@@ -85,14 +85,14 @@ class Explained(NamedTuple):
         view: View,
         covariance: CovarianceOperator,
         cross: CrossCovariance,
+        domain: Domain,
         joint: bool,
     ) -> Moments:
-        """Those of the new functions in `view`, with the residual."""
+        """Those of the functions in `view`, with the residual. `domain` may fix more nodes."""
         if view.prior is not None and self.columns is None:
             prior = view.prior + basis.complete.noise(covariance, jnp.zeros(1))[0][:, None]
             blocks = prior + basis.on_all_blocks(self.change.real)
             return in_blocks(basis, basis.values(self.mean), blocks, prior.max(), joint)
-        domain = view.waves.domain
         variance = cross.prior_variance() + covariance.residual_variance(domain)
         matrices = cross.prior_matrices() + covariance.residual_matrix(domain) if joint else None
         return self.at(view.waves, joint).added_to(domain, basis.backend, variance, matrices)

@@ -63,7 +63,9 @@ class BlockFactor(Factor):
     ) -> Moments:
         cross = covariance.cross(inputs, input_domain, domain)
         view = self.basis.view(covariance, cross)
-        return self.explain(view.between).moments(self.basis, view, covariance, cross, joint)
+        return self.explain(view.between).moments(
+            self.basis, view, covariance, cross, domain, joint
+        )
 
     def between(
         self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
@@ -71,7 +73,12 @@ class BlockFactor(Factor):
         cross = covariance.cross(inputs, input_domain, domain)
         view = self.basis.view(covariance, cross)
         prior = cross.prior_between() + covariance.residuals_between(cross.count, domain)
-        return prior + self.explain(view.between).between(view.waves)
+        random = ~domain.fixed.ravel()
+        return (
+            (prior + self.explain(view.between).between(view.waves))
+            * random[:, None, None]
+            * random
+        )
 
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         cross = covariance.cross(inputs, covariance.inputs_on, covariance.domain)

@@ -99,6 +99,10 @@ class KroneckerFactor(BlockFactor):
         """The mean of G's diagonal, over the functions that are present."""
         return self.factors.levels.sum() / jnp.maximum(jnp.sum(self.factors.vectors**2), 1)
 
+    @property
+    def followers(self) -> Array:
+        return ~self.basis.nodes
+
     def is_positive_definite(self) -> Array:
         return BlockFactor.is_positive_definite(self) & jnp.isfinite(self.basis.log_jacobian)
 

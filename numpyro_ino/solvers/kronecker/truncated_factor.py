@@ -140,6 +140,10 @@ class TruncatedFactor(Factor):
     def gap_count(self) -> int:
         return self.small.gap_count
 
+    @property
+    def followers(self) -> Array:
+        return ~self.subspace.nodes
+
     def gap_shift(self, normals: Array) -> Array | None:
         shift = self.small.gap_shift(normals)
         return (
