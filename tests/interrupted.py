@@ -1,6 +1,7 @@
 """Run by `test_lapack.py`: a process that sends itself Ctrl-C while compiled programs run."""
 
 import asyncio
+import gc
 import signal
 import sys
 import threading
@@ -54,10 +55,11 @@ assert cancelled == [True]
 
 # At any moment, which is often in XLA's code or JAX's.
 def until_interrupted(delay):
-    threading.Timer(delay, interrupt).start()
-    start = time.monotonic()
-    while time.monotonic() < start + 30:
-        prior.log_prob(U)
+    for _ in range(3):  # Python itself drops one that lands in a finalizer
+        threading.Timer(delay, interrupt).start()
+        start = time.monotonic()
+        while time.monotonic() < start + 5:
+            prior.log_prob(U)
 
 
 for delay in np.linspace(0, 5e-3, 40):
@@ -66,6 +68,7 @@ for delay in np.linspace(0, 5e-3, 40):
 
 assert sys.gettrace() is None
 np.testing.assert_array_equal(job()[1], before[1])
+gc.collect()  # XLA may keep the frames of a callback that was interrupted
 assert threadpoolctl.threadpool_info() == pools
 
 

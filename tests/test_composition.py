@@ -18,6 +18,7 @@ INTEGRAL = ino.MaternPool(0.3, 1.5) >> ino.Erf() >> ino.MaternIntegral(0.2, 0.5)
 MIRROR, SWAP = ino.Symmetry(flip=0), ino.Symmetry(swap=(0, 1))
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("kernel", [DEEP, INTEGRAL, DEEP.equivariant(MIRROR)])
 def test_the_cost_follows_the_observed_values_where_most_are_missing(kernel, rng):
     def process(count, share):
@@ -34,7 +35,7 @@ def test_the_cost_follows_the_observed_values_where_most_are_missing(kernel, rng
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * (200 * 60) ** 2 / 5
 
 
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     "case",
     [
@@ -58,7 +59,7 @@ def test_every_route_to_some_rows_gives_those_of_the_matrix(case, rng):
     close(others, [whole] * len(others))
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "other"),
     [
@@ -120,7 +121,7 @@ def test_the_coarse_level_has_the_covariance_between_inputs_that_it_predicts(rng
     close(between[0, :, 1][apart], between[0, :, 0][apart])
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("symmetry", ["mirror", "plain"])
 def test_gaps_have_exact_second_derivatives(symmetry):
     case = Case("deep", "circle", "uniform", "many", symmetry, True)
@@ -132,7 +133,7 @@ def test_gaps_have_exact_second_derivatives(symmetry):
     close(hessian("spectral"), hessian("dense"))
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("domain", ["mesh", "square"])
 def test_symmetric_draws_from_the_kronecker_solver_have_the_prior_covariance(domain):
     case = Case("placed", domain, "by_node", "complete", "turn", True)
@@ -193,7 +194,7 @@ def test_a_flat_mesh_has_no_mirror_in_its_own_plane():
             ino.InfiniteNO(kernel, np.ones((2, 9)), flat, noise=1)
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "shape", "share", "solver"),
     [(INTEGRAL, (600, 600), 1 - 1e-5, "kronecker"), (DEEP, (600, 100), 0.02, "dense")],

@@ -345,7 +345,7 @@ def test_every_case_gets_the_solver_that_suits_it(domain):
                 case.operator(THETA, name)
 
 
-@pytest.mark.slow(after=5)
+@pytest.mark.slow(after=3)
 @pytest.mark.parametrize(
     ("case", "solver"), [(x, name) for x in SOLVED for name in x.solvers], ids=str
 )
@@ -357,9 +357,9 @@ def test_each_solver_agrees_with_a_dense_computation(case, solver):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("deep", "circle", "uniform", "many", "mirror", True),
         Case("integral", "mesh", "by_node", "few", "turn", True),
         Case("deep", "walls", "by_function", "complete", "plain", False),
+        Case("deep", "circle", "uniform", "many", "mirror", True),
         Case("local", "padded", "uniform", "most", "plain", True),
     ],
     ids=str,

@@ -165,6 +165,7 @@ def test_a_mirror_whose_images_lack_a_wall_is_tried_and_dropped_if_that_input_ma
         ino.fit(f[:, :8], u, grid, symmetries=ino.Symmetry(flip=0, outputs=-1), **options)
 
 
+@pytest.mark.slow
 def test_a_symmetry_keeps_its_fast_solver_with_gaps_and_after_an_update_with_one():
     gappy = np.where(np.random.default_rng(0).random(BURGERS.shape) < 0.1, np.nan, BURGERS)
     gappy[:N:2] = BURGERS[:N:2]
@@ -182,7 +183,7 @@ def square_mesh(side):
     return ino.Mesh(points, Delaunay(points).simplices)
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("prior", "solver"), [("pooled", "kronecker"), ("local", "inducing")])
 def test_a_mesh_has_its_signs_and_mirrors_found_obeyed_and_saved(prior, solver, tmp_path):
     mesh, rng = square_mesh(5), np.random.default_rng(0)

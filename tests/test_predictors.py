@@ -1,6 +1,5 @@
 """Cross-validation, averages and stages, against conditioning by brute force."""
 
-import arviz as az
 import jax
 import numpy as np
 import numpyro
@@ -265,7 +264,7 @@ def test_a_model_of_ones_own_is_calibrated_by_default_and_so_is_its_log_likeliho
     assert coverage(fitted.predict(f[50:], calibrate=False), u[50:]) < 0.3
     prediction = fitted.predict(f[50:])
     assert 0.83 < coverage(prediction, u[50:]) < 0.97
-    densities = az.extract(fitted.idata, "log_likelihood").to_array().values
+    densities = fitted.idata["log_likelihood"]["u"].values
     close(np.median(densities), np.median(prediction.log_prob(u[50:])), 0.25)
 
 

@@ -159,8 +159,10 @@ def _joined(before: Any, new: Any, count: int, added: int) -> Any:
 def _with_suitable_solver(ensemble: Ensemble) -> Ensemble:
     """Noise that now differs between functions rules the Kronecker solver out."""
     process = ensemble.abstract_process
-    by_draw = np.moveaxis(ensemble.processes.noise, 0, -1).reshape(*process.noise.shape[:-1], -1)
-    noise = process.noise_structure._replace(values=np.asarray(by_draw))
+    by_draw = np.moveaxis(np.asarray(ensemble.processes.noise), 0, -1).reshape(
+        *process.noise.shape[:-1], -1
+    )
+    noise = process.noise_structure._replace(values=by_draw)
     job, solver = (process.covariance, noise), process.solver
     outgrown = isinstance(solver, Kronecker) and solver.obstacle(*job)
     solver = choose_solver("auto" if outgrown else solver, *job)

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 from scipy.sparse import csgraph
-from scipy.sparse.linalg import LinearOperator, eigsh, splu
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh, splu
 
 from numpyro_ino.domains.mesh.cells import in_own_frames, volumes
 
@@ -140,9 +140,17 @@ def _lanczos(matrix: sparse.csr_array, count: int, verify: bool) -> tuple[np.nda
         x = factor.solve(x - vectors @ (x @ vectors))
         return x - vectors @ (x @ vectors)
 
+    def lowest(wanted: int, room: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            return eigsh(matrix, wanted, sigma=shift, OPinv=inverse, v0=rng.random(size), ncv=room)
+        except ArpackError:  # many equal eigenvalues can stall it, until it has more vectors
+            if room == size:
+                raise
+            return lowest(wanted, min(2 * (room or max(2 * wanted, 20)), size))
+
     inverse, wanted = LinearOperator(matrix.shape, solve_in_the_rest, dtype=float), count
     while True:
-        new, basis = eigsh(matrix, wanted, sigma=shift, OPinv=inverse, v0=rng.random(size))
+        new, basis = lowest(wanted)
         if values.size and new.min() >= (1 - _EQUAL / 2) * values[-1] - _rounding(matrix):
             return values, vectors
         order = np.argsort(np.r_[values, new])[:count]

@@ -96,25 +96,34 @@ class _BlasThreads:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users = 0
-        self._setting = 1
+        self._users: set[object] = set()
+        self._setting: int | None = None
 
     @contextmanager
     def single_threaded(self) -> Iterator[int]:
-        """Yields the number of threads that BLAS was set to."""
-        get_threads, set_threads = _thread_control()
-        with self._lock:
-            if not self._users:
-                self._setting = get_threads()
-                set_threads(1)
-            self._users += 1
+        """Yields the number of threads that BLAS was set to. Ctrl-C may come at any moment."""
+        (get_threads, set_threads), user = _thread_control(), object()
         try:
-            yield self._setting
-        finally:
             with self._lock:
-                self._users -= 1
-                if not self._users:
-                    set_threads(self._setting)
+                self._users.add(user)
+                if self._setting is None:
+                    self._setting = get_threads()
+                    set_threads(1)
+                setting = self._setting
+            yield setting
+        finally:
+            try:
+                self._release(user)
+            except KeyboardInterrupt:
+                self._release(user)
+                raise
+
+    def _release(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users and self._setting is not None:
+                _thread_control()[1](self._setting)
+                self._setting = None
 
 
 single_threaded_blas = _BlasThreads().single_threaded
