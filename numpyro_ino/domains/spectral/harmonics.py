@@ -77,15 +77,16 @@ class Harmonics:
 def _apply(stages: tuple[np.ndarray, ...], values: Array, position: int) -> Array:
     before, after = values.shape[:position], values.shape[position + 1 :]
     outer = math.prod(before)
+    product = _product if len(stages) == 1 else jnp.matmul  # two small stages would lose by it
     for stage in stages:
         groups, _, columns = stage.shape
         matrices = jnp.asarray(stage, values.dtype)
         if outer * groups == 1:
-            values = _product(matrices[0], values.reshape(columns, -1))
+            values = product(matrices[0], values.reshape(columns, -1))
         elif is_small(outer * stage.size) or outer * stage.size <= values.size:
             # A copy of the matrices for each leading index saves transposing the values.
             copies = jnp.tile(matrices, (outer, 1, 1))
-            values = _product(copies, values.reshape(outer * groups, columns, -1))
+            values = product(copies, values.reshape(outer * groups, columns, -1))
         else:
             values = jnp.einsum(
                 "grc,ogca->ogra", matrices, values.reshape(outer, groups, columns, -1)

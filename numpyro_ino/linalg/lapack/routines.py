@@ -75,8 +75,11 @@ def invert(factors: np.ndarray) -> None:
     """Overwrite each factor L with the lower triangle of (L Lᴴ)⁻¹.
 
     This is `potri`, but that L is inverted by halves, in matrix products. OpenBLAS's own `trtri`
-    takes up to four times as long.
+    takes up to four times as long, though not on large complex matrices.
     """
+    if np.iscomplexobj(factors) and factors.shape[1] > 2 * _SMALLEST_HALVED:
+        _run_on_triangles("potri", factors)
+        return
     order, brief, status = factors.shape[1], _is_brief(factors, factors), _integer_type()()
     trtri, trmm, lauum = (_routine(name, factors.dtype, count, brief) for name, count in _INVERTING)
     signs, size, report = np.array([-1, 1], factors.dtype), _integer(order), ctypes.byref(status)
