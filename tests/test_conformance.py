@@ -1,7 +1,7 @@
 """Kernels × domains × noise × gaps × symmetry × residual, against a dense computation in NumPy.
 
-Every combination must get the expected solver. Enough of them for each solver to meet every choice
-are then solved by each that takes them; with `INO_CONFORMANCE=k`, so are k more.
+Every combination with no gaps or with many must get the expected solver. Enough combinations for
+each solver to meet every choice are solved; with `INO_CONFORMANCE=k`, so are k more.
 The reference averages the plain kernel's covariance over the group by itself.
 """
 

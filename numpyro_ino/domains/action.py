@@ -12,7 +12,7 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.mesh.action import MovedNodes, Steps, keeps_laplacian, permutation
 from numpyro_ino.domains.mesh.mesh import Mesh
-from numpyro_ino.domains.symmetry import Element, Group, Symmetry
+from numpyro_ino.domains.symmetry import Element, Group, Symmetry, element_of
 from numpyro_ino.precision import array_module
 
 
@@ -115,7 +115,7 @@ class MeshAction(Action):
     def check(self, group: Group) -> None:
         for each in group.symmetries:
             self._check_axes(each, self.mesh)
-            nodes = permutation(self.mesh, self._steps(Group((each,)).elements[:2][-1]))
+            nodes = permutation(self.mesh, self._steps(element_of(each)))
             if nodes is None or (self.mesh.free[nodes] != self.mesh.free).any():
                 which = "nodes" if nodes is None else "fixed nodes"
                 raise ValueError(

@@ -173,6 +173,11 @@ class Group:
                 )
 
 
+def element_of(symmetry: Symmetry) -> Element:
+    """`symmetry` itself, as a member of the group that it generates."""
+    return Group((symmetry,)).elements[:2][-1]
+
+
 @lru_cache
 def _generated(symmetries: tuple[Symmetry, ...]) -> tuple[Element, ...]:
     named = [k for x in symmetries for k in (*np.ravel(x.flip), *(x.swap or ()))]

@@ -14,7 +14,7 @@ import numpy as np
 
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.action import Action
-from numpyro_ino.domains.symmetry import Element, Group, Symmetry
+from numpyro_ino.domains.symmetry import Group, Symmetry, element_of
 from numpyro_ino.inference.progress import Progress
 from numpyro_ino.predictors.base import Request
 from numpyro_ino.predictors.corrected import predicted
@@ -91,7 +91,7 @@ class ImageTest:
         """g⁻¹ of the prediction for g f, for the first `count` runs, without the outputs' signs."""
         data, rows, parts = self.data, self._rows[:count], []
         element, blind = (
-            _element(symmetry),
+            element_of(symmetry),
             Action.on(data.layout.read_on, walls or self._walls(symmetry)),
         )
         for start in range(0, len(rows), _AT_ONCE):
@@ -192,13 +192,9 @@ def _as_signs(signs: np.ndarray) -> int | tuple[int, ...]:
     return int(signs[0]) if (signs == signs[0]).all() else tuple(map(int, signs))
 
 
-def _element(symmetry: Symmetry) -> Element:
-    return Group((symmetry,)).elements[:2][-1]
-
-
 def _holds(group: Group, symmetry: Symmetry, data: TrainingData) -> bool:
     """Whether an element of `group` moves the inputs as `symmetry` does."""
-    own, ndim = _element(symmetry), Action.on(data.grid).axes
+    own, ndim = element_of(symmetry), Action.on(data.grid).axes
     return any(
         g.steps(ndim) == own.steps(ndim) and np.all(np.equal(g.inputs, own.inputs))
         for g in group.elements
