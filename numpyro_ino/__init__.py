@@ -35,6 +35,7 @@ from numpyro_ino.kernels import (
 )
 from numpyro_ino.posterior import Posterior, load
 from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, average, calibrate
+from numpyro_ino.posterior.effects import Effects
 from numpyro_ino.posterior.infer import ConvergenceError, infer
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Dense, Inducing, Kronecker, Spectral
@@ -49,6 +50,7 @@ __all__ = [
     "ConvergenceError",
     "Coordinates",
     "Dense",
+    "Effects",
     "Erf",
     "FiniteNO",
     "FourierConv",

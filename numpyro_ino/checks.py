@@ -239,6 +239,12 @@ def check_channels(name: str, channels: int, expected: int, hint: str = "") -> N
         )
 
 
+def check_probability(prob: Any) -> None:
+    """Raise ValueError unless `prob` can be that of an interval."""
+    if is_concrete(prob) and not (np.ndim(prob) == 0 and 0 < prob < 1):
+        raise ValueError(f"prob must be one number between 0 and 1, such as 0.9, not {prob}.")
+
+
 def warn(message: str) -> None:
     """Warn at the line, outside this package, from which it was called."""
     frame, level = sys._getframe(), 1

@@ -274,17 +274,20 @@ def answers(case, solver, theta):
         return moments.mean, moments.variance, moments.covariance.as_points().matrices
 
     def one_set(covariance, item):
-        factor, noise = item
+        factor, for_paths, noise = item
         return {
             "new": arrays(factor.predict(covariance, new, grid, grid, True)),
-            "between": factor.between(covariance, new, grid, grid),
-            "path": path_covariance(covariance, factor, new, noise),
+            "between": factor.between(covariance, new, grid, grid, True),
+            "at_nodes": factor.between(covariance, new, grid, grid, False),
+            "path": path_covariance(covariance, for_paths, new, noise),
         }
 
     noise = jnp.broadcast_to(
         process.noise[:1] ** 2, (1, *process.noise.shape[1:-1], process.channel_sets)
     )
-    results = process.map_sets(one_set, (factors, jnp.moveaxis(noise, -1, 0)))
+    results = process.map_sets(
+        one_set, (factors, process.for_paths(factors), jnp.moveaxis(noise, -1, 0))
+    )
     for name, groups in {"alone": None, "groups": GROUPS}.items():
         results[name] = jax.vmap(arrays)(process.left_out(factors, u, groups, joint=True))
     return density, process.loo(factors, u), results
@@ -322,15 +325,12 @@ def check(case, solver, optimised=False):
         joint = joint.reshape(NEW, size, NEW, size)
         compare(own["new"], mean, np.einsum("ixiy->ixy", joint))
         close(own["between"], joint, tolerance)
+        close(own["at_nodes"], np.einsum("ixjx->ijx", joint), tolerance)
         compare(own["alone"], *reference.left_out(np.arange(N)))
         compare(own["groups"], *reference.left_out(GROUPS))
-        # At a node that no function has, the Kronecker solver's paths only follow the others.
-        seen = (
-            np.flatnonzero(reference.kept.reshape(N, -1).any(0)) if solver == "kronecker" else free
-        )
         joint = joint + np.diag(np.tile(reference.noise[0], NEW)).reshape(joint.shape)
         close(own["path"][0][..., channel // sets].ravel(), mean, tolerance)
-        close(own["path"][1][:, seen][..., seen], joint[:, seen][..., seen], tolerance)
+        close(own["path"][1][:, free][..., free], joint[:, free][..., free], tolerance)
 
 
 @pytest.mark.parametrize("domain", DOMAINS)

@@ -21,7 +21,7 @@ from numpyro_ino.covariance.mesh import MeshOperator
 from numpyro_ino.covariance.operator import CrossCovariance, Route, Wrapper
 from numpyro_ino.covariance.pairs import Matched, Rectangle
 from numpyro_ino.covariance.structure import Structure
-from numpyro_ino.covariance.tiles import by_function, by_pair, spread, tile_size
+from numpyro_ino.covariance.tiles import at_each_node, by_function, by_pair, spread, tile_size
 from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Element, Group
@@ -278,9 +278,11 @@ class AveragedCross(CrossCovariance):
             total += weight * columns.restore(jnp.tensordot(by_row, values, 1), 1)
         return total.transpose(2, 0, 3, 1)
 
-    def prior_between(self) -> Array:
+    def prior_between(self, joint: bool) -> Array:
         tiles = [self._evaluate(pairs) for pairs in self._among]
-        return by_pair(self._sum(tiles, -2, self._between), self.count, self.count)
+        if joint:
+            return by_pair(self._sum(tiles, -2, self._between), self.count, self.count)
+        return at_each_node(self._sum(tiles, -2, self._training.plain.matched), self.count)
 
     def prior_matrices(self) -> Array:
         return by_function(self._sum(self.own, -1, self._between), self.count)

@@ -17,7 +17,14 @@ from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance,
 from numpyro_ino.covariance.pairs import Diagonal, Pairs, Rectangle
 from numpyro_ino.covariance.patches import Locations, Patches
 from numpyro_ino.covariance.structure import Deviation, Layers, Separability, Structure
-from numpyro_ino.covariance.tiles import by_function, by_pair, map_tiles, spread, tile_size
+from numpyro_ino.covariance.tiles import (
+    at_each_node,
+    by_function,
+    by_pair,
+    map_tiles,
+    spread,
+    tile_size,
+)
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.mesh.mesh import Mesh
@@ -216,9 +223,11 @@ class LayerCross(CrossCovariance):
         values = self._training.between(self.form, self._training.domain, self.domain)
         return by_pair(values, self._training.count, self.count)
 
-    def prior_between(self) -> Array:
-        values = self._training.between(self._evaluate(self._among), self.domain, self.domain)
-        return by_pair(values, self.count, self.count)
+    def prior_between(self, joint: bool) -> Array:
+        form, domain, count = self._evaluate(self._among), self.domain, self.count
+        if joint:
+            return by_pair(self._training.between(form, domain, domain), count, count)
+        return at_each_node(self._training.variance(form, domain), count)
 
     def prior_matrices(self) -> Array:
         return by_function(self._training.between(self.own, self.domain, self.domain), self.count)

@@ -31,6 +31,11 @@ class NodeCovariance:
     def scaled(self, factor: Array | float) -> "NodeCovariance":
         return replace(self, spectrum=factor * self.spectrum, nugget=factor * self.nugget)
 
+    def __add__(self, other: "NodeCovariance") -> "NodeCovariance":
+        return replace(
+            self, spectrum=self.spectrum + other.spectrum, nugget=self.nugget + other.nugget
+        )
+
     def matrix(self) -> Array:
         """`(m, m)`."""
         return plus_diagonal(

@@ -45,12 +45,26 @@ class Route(NamedTuple):
     evaluate: Callable[[Array], Array]
 
 
+class Shared(NamedTuple):
+    """A residual that the functions of a group share.
+
+    Attributes:
+        groups, new: The labels of the training functions, and those of the new ones; None if each
+            of those is a group of its own.
+    """
+
+    deviation: Deviation
+    groups: Array
+    new: Array | None
+
+
 class CovarianceOperator(Pytree):
     """The covariance K of the outputs, evaluated lazily. Nothing is stored.
 
     Any operator gives its `diagonal`, its `matrix` and its `cross` covariance with new functions.
     Its `structure` says whether it also has single `entries`, and whether it is separable. The
-    innermost is a `LayerOperator`. `Averaged` wraps that, and `WithResidual` wraps either.
+    innermost is a `LayerOperator`. `Averaged` wraps that, `WithResidual` wraps either, and
+    `Correlated` may wrap them all.
     """
 
     @property
@@ -152,8 +166,13 @@ class CovarianceOperator(Pytree):
 
     @property
     def residual(self) -> Deviation | None:
-        """Each function's own deviation. K includes it, between a function and itself."""
+        """All of a function's deviation from the operator. K includes it."""
         return None
+
+    @property
+    def shared(self) -> tuple[Shared, ...]:
+        """The terms of the `residual` that also lie between two functions."""
+        return ()
 
     @property
     def without_residual(self) -> "CovarianceOperator":
@@ -168,6 +187,14 @@ class CovarianceOperator(Pytree):
     def with_inputs(self, inputs: Any) -> Self:
         """The same kernel on other inputs."""
         return self.changed(inputs=inputs)
+
+    def with_residual(self, deviation: Deviation) -> Self:
+        """With another residual in place of the one that it has."""
+        return self
+
+    def for_new(self, groups: Array | None) -> Self:
+        """For new functions that have these `groups`, `(count, shared terms)`."""
+        return self
 
     def for_channel_set(self, index: Array) -> Self:
         """That of one channel set. Only a symmetry's signs can make them differ."""
@@ -185,9 +212,17 @@ class CovarianceOperator(Pytree):
         """The diagonal of `residual_matrix`, `domain.shape`."""
         return jnp.zeros(domain.shape)
 
-    def residuals_between(self, count: int, domain: Domain) -> Array:
-        """Between the residuals of `count` functions on `domain`, `(count, m, count, m)`."""
-        return jnp.eye(count)[:, None, :, None] * self.residual_matrix(domain)[:, None]
+    def residuals_between(self, count: int, domain: Domain, joint: bool) -> Array:
+        """As `CrossCovariance.prior_between`, for the residuals of `count` new functions."""
+        return jnp.zeros((count, domain.size) * 2 if joint else (count, count, domain.size))
+
+    def residuals_across(self, domain: Domain) -> Array | float:
+        """As `CrossCovariance.matrix`, for the residuals; 0 if none is shared."""
+        return 0.0
+
+    def residuals_times(self, values: Array) -> Array:
+        """The residuals' part of K times `values` `(n, *domain.shape, columns)`."""
+        return jnp.zeros_like(values)
 
     def magnitudes(self, rows: Array) -> Array:
         """The size of the terms that make up `diagonal_entries`, which sets their rounding."""
@@ -255,8 +290,11 @@ class CrossCovariance(ABC):
         """Between the training outputs and the new ones, `(n, m, count, domain.size)`."""
 
     @abstractmethod
-    def prior_between(self) -> Array:
-        """Between all the new outputs, `(count, domain.size, count, domain.size)`."""
+    def prior_between(self, joint: bool) -> Array:
+        """Between the new functions at each node, `(count, count, m)`.
+
+        If `joint`, it is between all their values, `(count, m, count, m)`.
+        """
 
     @abstractmethod
     def prior_matrices(self) -> Array:

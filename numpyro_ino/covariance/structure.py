@@ -71,7 +71,13 @@ class Layers(Protocol):
 
 
 class Deviation(Protocol):
-    """The part of `Residual` that a `CovarianceOperator` calls."""
+    """The part of `Residual`, or of a sum of those, that a `CovarianceOperator` calls."""
+
+    @property
+    def terms(self) -> tuple[Any, ...]: ...
+
+    @property
+    def shared(self) -> tuple[Any, ...]: ...
 
     def lags(self, torus: Torus) -> Array: ...
 

@@ -43,3 +43,8 @@ def by_function(values: Array, count: int) -> Array:
 def by_pair(values: Array, rows: int, columns: int) -> Array:
     """`(rows, nodes, columns, nodes)`, from `values` `(nodes, nodes, *tile)`."""
     return spread(values, rows, columns).transpose(2, 0, 3, 1)
+
+
+def at_each_node(values: Array, count: int) -> Array:
+    """`(count, count, nodes)`, from `values` `(*domain.shape, *tile)`."""
+    return jnp.moveaxis(spread(values, count, count).reshape(-1, count, count), 0, -1)

@@ -8,17 +8,31 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import as_floats, check_finite
+from numpyro_ino.covariance.correlated import alike_channels
 from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group
+from numpyro_ino.kernels.residual import Residuals
+from numpyro_ino.labels.groups import as_group_labels
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 
 
 class ByDraw(NamedTuple):
-    """A `loc` or a `noise` that differs between draws, which lie along the first axis."""
+    """A `loc`, a `noise` or a `scale` that differs between the draws along its first axis."""
 
     values: Any
+
+
+class Details(NamedTuple):
+    """The arguments of `predict` that describe new runs, beyond their inputs."""
+
+    loc: Any = None
+    noise: Any = None
+    scale: Any = None
+    groups: Any = None
+    known: Any = None
+    include_noise: bool = True
 
 
 def for_each_draw(check: Callable[[Any], Array], given: Any) -> Any:
@@ -49,6 +63,54 @@ def as_loc(loc: Any, shape: tuple[int, ...], domain: Domain) -> Array:
     loc = as_floats("loc", loc)
     check_finite("loc", loc)
     return with_all_axes("loc", loc, shape, domain)
+
+
+def as_scale(scale: Any, shape: tuple[int, ...], domain: Domain) -> Array:
+    scale = as_floats("scale", scale)
+    if is_concrete(scale) and not (np.isfinite(scale) & (scale > 0)).all():
+        raise ValueError(f"scale must be positive and finite, but holds {np.min(scale)}.")
+    return with_all_axes("scale", scale, shape, domain)
+
+
+def as_known(known: Any, shape: tuple[int, ...], domain: Domain) -> Array:
+    """`known` as `(count, *domain.shape, channels)`. One function may come without its axis."""
+    known = as_floats("known", known)
+    if known.shape != shape and (1, *known.shape) != shape:
+        raise ValueError(
+            f"known has shape {known.shape}, but the outputs have {shape}. Give it that shape, "
+            "with NaN at each value that is unknown."
+        )
+    if is_concrete(known) and np.isinf(known).any():
+        raise ValueError("known holds an infinite value. Mark what is unknown with NaN.")
+    return known.reshape(shape[0], *domain.shape, -1)
+
+
+def as_channel_covariance(matrix: Any, channels: int | None, group: Group | None) -> Any:
+    """`channel_covariance`, checked; or None. Traced, it keeps only what the `group` allows."""
+    if matrix is None:
+        return None
+    matrix = as_floats("channel_covariance", matrix)
+    if matrix.shape != (channels, channels):
+        raise ValueError(
+            f"channel_covariance has shape {matrix.shape}, but out_channels={channels}. Give it a "
+            "row and a column for each output channel."
+        )
+    allowed = sum(np.outer(alike, alike) for alike in alike_channels(group, len(matrix)))
+    if is_concrete(matrix):
+        check_finite("channel_covariance", matrix)
+        sizes = np.sqrt(np.abs(np.outer(*[np.diag(matrix)] * 2)))
+        symmetric = (np.abs(matrix - matrix.T) <= 1e-6 * sizes).all()
+        if not (symmetric and sizes.all() and np.linalg.eigvalsh(matrix / sizes).min() > 1e-14):
+            raise ValueError(
+                "channel_covariance must be symmetric and positive definite. Build it as L @ L.T, "
+                "or add a little to its diagonal."
+            )
+        if (np.abs(matrix * (1 - allowed)) > 1e-12 * sizes).any():
+            raise ValueError(
+                "channel_covariance correlates channels to which a symmetry gives different signs, "
+                "which would break the symmetry. Set those entries to 0."
+            )
+    return (matrix + matrix.T) / 2 * allowed
 
 
 def as_slope(slope: Any, channels: int, out: int, source: InputDomain, domain: Domain) -> Any:
@@ -120,13 +182,35 @@ def as_observed(
 
 
 def require_own(name: str, given: Any, trained: Any, method: str) -> None:
-    """New functions need their own `loc` or `noise` where the training ones had theirs."""
+    """New functions need their own `loc`, `noise` or `scale` where the training ones had theirs."""
     if given is None and trained.shape[0] > 1:
         other = ", or include_noise=False" * ((name, method) == ("noise", "predict"))
         raise ValueError(
             f"{name} varied by function in training, so it is unknown for new ones. Pass "
             f"{name}= to {method}{other}."
         )
+
+
+def check_takes_scale(scale: Any, units: Any, method: str) -> None:
+    """As `require_own`, given a process's `units`. Without those there is no scale to replace."""
+    if units is not None:
+        require_own("scale", scale, units.scale, method)
+    elif scale is not None:
+        raise ValueError(
+            "scale is that of the model's AffineTransform, where that is inferred or differs by "
+            "function. This model has no such transform, so leave it out."
+        )
+
+
+def as_groups(groups: Any, residual: Residuals | None, count: int) -> Array | None:
+    """The `groups` of new functions, as `Query` has them. None if no residual has any."""
+    if groups is None:
+        return None
+    groups = [groups] if count == 1 and not np.ndim(groups) else groups
+    if residual is None or not residual.shared:
+        as_group_labels(groups, count)
+        return None
+    return residual.read_groups(groups, count)[0]
 
 
 def check_event(name: str, shape: tuple[int, ...], event: tuple[int, ...], domain: Domain) -> None:

@@ -15,11 +15,13 @@ from numpyro_ino.distributions.agreement import (
     output_roles,
     parameter_roles,
 )
+from numpyro_ino.distributions.arguments import Details
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.mixture import Mixture
+from numpyro_ino.distributions.new_inputs import as_batch, as_layers_read
 from numpyro_ino.distributions.prediction import Prediction
 from numpyro_ino.distributions.process import Process, singular_error
-from numpyro_ino.distributions.query import Query, as_batch, as_layers_read
+from numpyro_ino.distributions.query import Query
 from numpyro_ino.distributions.stacks import stack_of_one
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.labels import Labels
@@ -59,6 +61,8 @@ class Conditioned(eqx.Module):
         input_grid: Domain | None = None,
         loc: ArrayLike | None = None,
         noise: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        known: ArrayLike | None = None,
         include_noise: bool = True,
     ) -> Prediction:
         """The distribution of the outputs for new inputs.
@@ -71,7 +75,7 @@ class Conditioned(eqx.Module):
             input_grid: That of the new inputs, if it is not the one that `grid` implies.
             loc, noise: Those of the new outputs. They are required where they varied by function
                 in training, and otherwise default to the training values.
-            include_noise: False for the operator's own outputs, without noise or residual.
+            groups, known, include_noise: As in `Posterior.predict`.
         """
         require_float64("InfiniteNO")
         process = self.ensemble.processes
@@ -89,15 +93,17 @@ class Conditioned(eqx.Module):
             scalars, alone = as_parameters(parameters, count, process.parameters)
             single = alone if functions is None else single
         channels, read_on = as_layers_read(functions, scalars, given, grid, process)
-        query = Query.of(self.ensemble, channels, read_on, grid, loc, noise, include_noise)
+        details = Details(loc, noise, None, groups, known, include_noise)
+        query = Query.of(self.ensemble, channels, read_on, grid, details)
         roles = input_roles(inputs, replace(process.source, given=given), single)
         dimensions = self._dimensions.joined("the new inputs", inputs, roles)
         roles = parameter_roles(parameters, alone)
         dimensions = dimensions.joined("the new parameters", parameters, roles)
         roles = output_roles(query.domain, process.out_channels)
         dimensions.joined("the new loc", loc, roles).joined("the new noise", noise, roles)
+        dimensions.joined("known", None if single else known, roles)
         labels = self._labels.moved(process.domain, query.domain)
-        return Prediction(Mixture((replace(query, single=single),)), labels, dimensions.runs)
+        return Prediction(Mixture.of([replace(query, single=single)]), labels, dimensions.runs)
 
     @jit(work=lambda self: self.ensemble.work)
     def loo(self) -> Array:

@@ -15,7 +15,7 @@ from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.process import singular_error
 from numpyro_ino.distributions.query import Query, Task
-from numpyro_ino.distributions.stacks import merge_channel_sets, pick
+from numpyro_ino.distributions.stacks import pick
 from numpyro_ino.memory import require_memory
 from numpyro_ino.precision import array_module, to_numpy
 
@@ -24,10 +24,12 @@ class LeftOut(Query):
     """In closed form, from each draw's one factorisation. All functions form one chunk.
 
     Attributes:
-        groups: `(n,)` labels from 0, or None if each function is left out alone.
+        together: `(n,)` labels from 0, or None if each function is left out alone.
     """
 
-    groups: Any = None
+    one_operator = False
+
+    together: Any = None
 
     def chunks(
         self,
@@ -46,13 +48,13 @@ class LeftOut(Query):
             f"Holding out {self.shape[0]} functions of {self.domain.size} points",
             "Use fewer draws, as posterior.thin(4) has, or ask for fewer samples at a time.",
         )
-        unused: Any = dict.fromkeys(("ensemble", "inputs", "groups"))
+        unused: Any = dict.fromkeys(("ensemble", "inputs", "together", "by_draw"))
         light = replace(self, **unused, weight=1.0)
         left_out, results = _LEFT_OUT.for_work(2 * self.ensemble.select(draws[:1]).work), []
         for draw in draws:
             member = self.ensemble.select(slice(draw, draw + 1))
             member = member.with_factors() if member.factors is None else member
-            parts, regular = left_out(member, self.groups, joint)
+            parts, regular = left_out(member, self.together, joint)
             if not regular:
                 raise singular_error(member.processes)
             results.append(to_numpy(_finish(task, light, parts, draw, by_function, shared)))
@@ -67,6 +69,8 @@ class Folded(Query):
     Attributes:
         folds, rows: A query for each fold, and the indices of its functions.
     """
+
+    one_operator = False
 
     folds: tuple[Query, ...] = ()
     rows: tuple[np.ndarray, ...] = ()
@@ -94,11 +98,10 @@ def _in_order(parts: Any, rows: tuple[np.ndarray, ...], axis: int) -> Any:
 
 
 def _left_out(member: Ensemble, groups: Array | None, joint: bool) -> tuple[tuple, Array]:
-    """One draw's mean, variance, noise and covariance; and whether it could be factorised."""
+    """One draw's moments, prior mean, noise and units; and whether it could be factorised."""
     process, factors = member.member(0)
-    mean, variance, covariance = process.left_out(factors, pick(member.outputs, 0), groups, joint)
-    parts: tuple = merge_channel_sets(mean), process.mean(process.inputs, process.loc)
-    parts += jnp.moveaxis(variance, 0, -1), process.noise**2, covariance
+    moments = process.merged(process.left_out(factors, pick(member.outputs, 0), groups, joint))
+    parts = moments, process.mean(process.inputs, process.loc), process.noise**2, process.units
     return parts, all_positive_definite(factors)
 
 
@@ -108,12 +111,13 @@ _LEFT_OUT = Program(_left_out, static_argnums=2)
 @jit(static_argnums=0)
 def _finish(task: Task, query: Query, parts: tuple, *arguments: Any) -> Any:
     """This is a program of its own, so that the solver's serves every task and calibration."""
-    change, prior_mean, variance, noise, covariance = parts
+    (change, variance, covariance), prior_mean, noise, units = parts
     noise = (
         noise if query.noise is None else query.noise[:, arguments[0] % query.noise.shape[1]] ** 2
     )
     # A process on a padded domain does not know which nodes are fixed.
     moving = jnp.asarray(~query.domain.fixed[None, ..., None], float)
     mean = prior_mean + moving * change
-    gaussian = query.for_user(Gaussian(query.domain, mean, variance, noise, moving, covariance))
+    mean, scale = (mean, moving) if units is None else (units.restore(mean), units.scale * moving)
+    gaussian = query.for_user(Gaussian(query.domain, mean, variance, noise, scale, covariance))
     return task(gaussian, query.transform, *arguments)

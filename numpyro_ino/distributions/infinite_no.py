@@ -18,7 +18,14 @@ from numpyro_ino.distributions.agreement import (
     output_roles,
     parameter_roles,
 )
-from numpyro_ino.distributions.arguments import as_loc, as_noise, as_observed, as_slope, check_event
+from numpyro_ino.distributions.arguments import (
+    as_channel_covariance,
+    as_loc,
+    as_noise,
+    as_observed,
+    as_slope,
+    check_event,
+)
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.boundary_values import check_boundary_values
 from numpyro_ino.distributions.conditioned import Conditioned
@@ -28,7 +35,7 @@ from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.interrupts import interruptible
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.base import check_kernel
-from numpyro_ino.kernels.residual import Residual, check_residual
+from numpyro_ino.kernels.residual import Residuals, check_residual
 from numpyro_ino.labels import Labels
 from numpyro_ino.memory import require_memory_for_draws
 from numpyro_ino.precision import array_module, is_concrete, require_float64
@@ -40,8 +47,7 @@ class InfiniteNO(FunctionDistribution):
     """The outputs of an infinitely wide neural operator for some input functions.
 
     All the outputs are one event, of shape `(n, *grid.shape)` or `(n, *grid.shape, out_channels)`,
-    so do not put a plate over the functions. Channels are independent. It needs
-    `numpyro.enable_x64()`.
+    so do not put a plate over the functions. It needs `numpyro.enable_x64()`.
 
     Arrays are read by position. DataArrays and DataFrames are refused if their labels contradict
     that, and so are outputs that differ from `loc` at fixed points by more than noise.
@@ -56,8 +62,10 @@ class InfiniteNO(FunctionDistribution):
         loc: The mean. It broadcasts against the event.
         slope: The mean also has the inputs' channels times this, `(channels, out_channels)`. Axes
             before those broadcast against `grid.shape`.
+        channel_covariance: `(out_channels, out_channels)`, a factor on the operator's covariance.
+            By default channels are independent, as their noise and residuals always are.
         observed: False where a value is missing, and so left out of `log_prob` and `condition`.
-        residual: Each function's own smooth deviation, which its input does not explain.
+        residual: A `Residual` or a sum of them: smooth deviations that the inputs do not explain.
         input_grid: That of the inputs, if it is not `grid`. On the same domain they are
             interpolated. From another one, each branch crosses at its first `MaternIntegral` or
             `MaternPool`.
@@ -89,8 +97,9 @@ class InfiniteNO(FunctionDistribution):
         loc: ArrayLike = 0,
         slope: ArrayLike | None = None,
         out_channels: int | None = None,
+        channel_covariance: ArrayLike | None = None,
         observed: ArrayLike | None = None,
-        residual: Residual | None = None,
+        residual: Residuals | None = None,
         input_grid: Domain | InputDomain | None = None,
         solver: str | Solver | Callable[[Process], str | Solver] = "auto",
         validate_args: bool | None = None,
@@ -98,11 +107,11 @@ class InfiniteNO(FunctionDistribution):
         require_float64("InfiniteNO")
         check_kernel(kernel)
         grid = output_domain(grid, input_grid, inputs is not None)
-        check_residual(residual, grid)
         source = InputDomain.of(input_grid, grid)
         dimensions = Dimensions().joined("inputs", inputs, input_roles(inputs, source))
         dimensions = dimensions.joined("parameters", parameters, parameter_roles(parameters))
         channels, scalars = read_channels(inputs, parameters, source, grid)
+        check_residual(residual, grid, len(channels))
         event = (len(channels), *grid.shape)
         if out_channels is not None:
             check_count("out_channels", out_channels)
@@ -113,6 +122,10 @@ class InfiniteNO(FunctionDistribution):
             dimensions = dimensions.joined(name, values, output_roles(grid, out_channels))
         self._dimensions = dimensions
         noise, loc = as_noise(noise, event, grid), as_loc(loc, event, grid)
+        between = as_channel_covariance(channel_covariance, out_channels, kernel.averaged_over)
+        if between is not None and is_concrete(noise) and noise.shape[-1] > 1 and not noise.all():
+            # No scale makes a channel without noise like the others, so they are not rotated.
+            noise = noise * np.ones((*event[:-1], 1))
         process = Process(
             kernel.with_parameters(scalars),
             channels,
@@ -125,6 +138,7 @@ class InfiniteNO(FunctionDistribution):
             residual=residual,
             slope=as_slope(slope, channels.shape[-1], out_channels or 1, source, grid),
             parameters=scalars,
+            channel_covariance=between,
             **as_observed(observed, event, grid, kernel.averaged_over),
         )
         solver = solver(process) if callable(solver) else solver

@@ -9,12 +9,12 @@ from jax.typing import ArrayLike
 from numpyro_ino.distributions.infinite_no import InfiniteNO
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.kernels import Kernel
-from numpyro_ino.kernels.residual import Residual
+from numpyro_ino.kernels.residual import Residuals
 from numpyro_ino.solvers import Solver
 
 # Noise of this many prior standard deviations keeps the covariance's root smooth in the kernel.
 RELATIVE_JITTER = 1e-4
-LATENT_SITE = "latent_operator"
+LATENT_SITE, WHITE_SUFFIX = "latent_operator", "_white"
 
 
 def sample_operator(
@@ -26,14 +26,17 @@ def sample_operator(
     parameters: ArrayLike | None = None,
     loc: ArrayLike = 0,
     out_channels: int | None = None,
-    residual: Residual | None = None,
+    channel_covariance: ArrayLike | None = None,
+    residual: Residuals | None = None,
     input_grid: Domain | None = None,
     solver: str | Solver = "auto",
 ) -> Array:
     """Sample the outputs of an infinite neural operator inside a model, in non-centred form.
 
     The sampler works on the standard normal site `f"{name}_white"`, and the outputs are recorded
-    at `name`. `Posterior.from_mcmc` predicts them at new inputs. The arguments are `InfiniteNO`'s.
+    at `name`. The model's `Posterior` has the observed sites' data, likelihood and replicates. It
+    can `predict` the outputs at new inputs, and `predict_sites` what would be observed there. The
+    arguments are `InfiniteNO`'s.
 
     Returns:
         `(n, *grid.shape)`, or `(n, *grid.shape, out_channels)`.
@@ -54,6 +57,7 @@ def sample_operator(
             noise=noise,
             loc=loc,
             out_channels=out_channels,
+            channel_covariance=channel_covariance,
             residual=residual,
             input_grid=input_grid,
             solver=solver,
@@ -63,7 +67,7 @@ def sample_operator(
     tiny = jnp.finfo(variance.dtype).tiny ** 0.25
     operator = prior(RELATIVE_JITTER * jnp.sqrt(variance + tiny))
     normal = dist.Normal().expand(operator.event_shape).to_event(operator.event_dim)
-    normals = numpyro.sample(f"{name}_white", normal, infer={LATENT_SITE: (name, operator)})
+    normals = numpyro.sample(name + WHITE_SUFFIX, normal, infer={LATENT_SITE: (name, operator)})
     if jnp.shape(normals) != operator.event_shape:
         raise ValueError(
             f"sample_operator({name!r}) is inside a plate or a mask, or was given values of "

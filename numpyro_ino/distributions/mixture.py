@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -12,9 +13,11 @@ from jax import Array
 
 from numpyro_ino.compiling import jit
 from numpyro_ino.distributions import normal_mixtures
+from numpyro_ino.distributions.contrast import Contrast
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.joint import sample_jointly
 from numpyro_ino.distributions.normal_mixtures import Marginals
-from numpyro_ino.distributions.query import Query, Task
+from numpyro_ino.distributions.query import Draw, Query, Task
 from numpyro_ino.distributions.transforms import Transform
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.pytree import Pytree
@@ -41,7 +44,15 @@ class Mixture(Pytree):
         same = not others or (
             is_concrete(transforms) and all(eqx.tree_equal(first, x) for x in others)
         )
+        if (known := queries[0].known) is not None and queries[0].noisy:  # those have no density
+            observed = array_module(known).isnan(known) & (
+                True if inside is None else inside[..., None]
+            )
         return cls(queries, inside, observed, bool(same))
+
+    def contrast(self, weights: Array) -> "Mixture":
+        """That of some weighted sums of the functions, `(k, functions)`."""
+        return Mixture.of((Contrast.of_query(x, weights) for x in self.queries), self.inside)
 
     @property
     def first(self) -> Query:
@@ -87,14 +98,19 @@ class Mixture(Pytree):
         options = {"by_function": (values, self.observed), "shared": self.inside}
         return self.joined(_log_prob, joint=True, width=width, **options)
 
-    def sample(self, key: Array, count: int) -> Array:
-        """Outputs, `(count, functions, *shape, channels)`. The draws take turns."""
+    def sample(self, key: Array, count: int, joint: bool) -> Array:
+        """Outputs, `(count, functions, *shape, channels)`. The draws take turns.
+
+        Args:
+            joint: Whether one operator acts on all the inputs, where they are new ones.
+        """
+        sample = partial(_sample_query, joint=joint)
         if len(self.queries) == 1:
-            return _sample_query(self.first, key, count)
+            return sample(self.first, key, count)
         *keys, choose = jax.random.split(key, len(self.queries) + 1)
         weights = np.array([query.weight for query in self.queries])
         sizes = np.ceil(weights * count).astype(int) + 1
-        samples = jnp.concatenate([*map(_sample_query, self.queries, keys, sizes.tolist())])
+        samples = jnp.concatenate([*map(sample, self.queries, keys, sizes.tolist())])
         return samples[_by_weight(choose, weights, np.cumsum(sizes) - sizes, count)]
 
 
@@ -129,12 +145,16 @@ def _log_prob(
     return gaussian.log_prob(jnp.moveaxis(values, 0, -1), mask) - jacobian.T
 
 
-def _sample_query(query: Query, key: Array, count: int) -> Array:
+def _sample_query(query: Query, key: Array, count: int, joint: bool) -> Array:
+    if joint and isinstance(query, Contrast):
+        return query.summed(_sample_query(query.base, key, count, joint))
     draws, order, keys = _plan_samples(key, count, query.draws, query.shape[0])
     each = max(math.ceil(count / len(draws)), 1)
-    parts = query.chunks(
-        _sample, joint=True, width=each, by_function=keys, shared=np.zeros(each), draws=draws
-    )
+    if joint and query.one_operator and query.shape[0] > 1:
+        parts: Any = [query.map_draws(_sample_jointly, draws, (keys, np.zeros(each)))]
+    else:
+        options = {"by_function": keys, "shared": np.zeros(each), "draws": draws}
+        parts = query.chunks(_sample, joint=True, width=each, **options)
     return to_numpy(query.transform)(to_numpy(_in_order(list(parts), order)))
 
 
@@ -151,6 +171,10 @@ def _plan_samples(key: Array, count: int, available: int, functions: int) -> tup
 def _in_order(parts: list[Array], order: Array) -> Array:
     samples = [jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[order] for x in parts]
     return jnp.concatenate(samples, 1)
+
+
+def _sample_jointly(draw: Draw, number: Array, arguments: tuple[Array, Array]) -> Array:
+    return sample_jointly(draw, jax.random.fold_in(arguments[0][0], number), arguments[1])
 
 
 def _sample(gaussian: Gaussian, _: Transform, draw: Array, keys: Array, columns: Array) -> Array:

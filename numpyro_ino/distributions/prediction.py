@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -10,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas
 import xarray
 from jax import Array
 from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
 from scipy import special
 
-from numpyro_ino.checks import check_finite
+from numpyro_ino.checks import as_floats, check_finite, check_probability
 from numpyro_ino.distributions.arguments import as_deviation, check_event
 from numpyro_ino.distributions.batching import FunctionDistribution
 from numpyro_ino.distributions.gaussian import Gaussian
@@ -122,30 +124,77 @@ class Prediction(FunctionDistribution):
     @_in_own_precision
     def interval(self, prob: float = 0.9) -> tuple[Array, Array]:
         """The central interval `(lower, upper)` that holds `prob` of the mass at each point."""
-        if is_concrete(prob) and not (np.ndim(prob) == 0 and 0 < prob < 1):
-            raise ValueError(f"prob must be one number between 0 and 1, such as 0.9, not {prob}.")
+        check_probability(prob)
         if self.stack_shape:
             return self.map_stack(lambda each: each.interval(prob))
         return self._joined(self._mixture.intervals(self._marginals(), prob))
 
     @_in_own_precision
-    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
-        """Whole functions. Given the hyperparameters, those of a batch are independent."""
+    def sample(
+        self, key: Array | None, sample_shape: tuple[int, ...] = (), joint: bool = True
+    ) -> Array:
+        """Whole functions, `(*sample_shape, n_new, *grid.shape[, channels])`.
+
+        Args:
+            joint: Whether one sampled operator acts on all the inputs, so that differences and
+                averages of the outputs have the right spread. If false, the functions are
+                independent given the hyperparameters, which takes less time and memory. Those of
+                `cross_validate` always are.
+        """
         assert key is not None
         if stack := self.stack_shape:
             keys = jax.random.split(key, stack)
-            draws = self.map_stack(lambda each, key: each.sample(key, sample_shape), keys)
+            draws = self.map_stack(lambda each, key: each.sample(key, sample_shape, joint), keys)
             axes = np.arange(len(stack))
             return jnp.moveaxis(draws, axes.tolist(), (axes + len(sample_shape)).tolist())
         require_memory_for_draws(count := math.prod(sample_shape), self.shape())
-        samples = to_numpy(self._mixture.sample(key, count))
+        samples = to_numpy(self._mixture.sample(key, count, joint))
         return jax.device_put(self._for_user(samples.reshape(self.shape(tuple(sample_shape)))))
+
+    @_in_own_precision
+    def contrast(self, weights: ArrayLike) -> "Prediction":
+        """The prediction of k weighted sums of the outputs, such as a difference or an average.
+
+        Each function's noise counts as it does here. The result is exact without calibration or a
+        transform. Otherwise its bands and densities match two moments at each draw.
+
+        Args:
+            weights: `(k, n_new)`; or `(n_new,)`, for one sum without an axis of sums. The columns
+                of a DataFrame are matched to the labels of the runs.
+
+        Examples:
+            >>> posterior.predict(two_inputs).contrast([[1, -1]]).interval(0.9)  # doctest: +SKIP
+        """
+        if self.stack_shape or not self._query.one_operator:
+            raise ValueError(
+                "contrast takes the functions of one call of predict. Those of cross_validate, or "
+                "of a stack under vmap or scan, do not come from one operator."
+            )
+        table = isinstance(weights, pandas.DataFrame)
+        given = Runs(np.asarray(weights).T, weights.columns) if table else Runs.of_vector(weights)
+        rows = given.following(
+            "weights", Runs(None, getattr(self, "_runs", None)), "the prediction"
+        )
+        rows, count = as_floats("weights", rows.T if table else rows), self._query.shape[0]
+        if rows.ndim not in (1, 2) or rows.shape[-1] != count or not rows.size:
+            raise ValueError(
+                f"weights has shape {rows.shape}, but must be (k, {count}): a row for each sum, "
+                "and a column for each predicted function."
+            )
+        check_finite("weights", rows)
+        mixture = self._mixture.contrast(rows.reshape(-1, count))
+        queries = tuple(replace(x, single=rows.ndim == 1) for x in mixture.queries)
+        labels = replace(self._labels, run="contrast")
+        return Prediction(
+            replace(mixture, queries=queries), labels, weights.index if table else None
+        )
 
     @_in_own_precision
     def log_prob(self, value: ArrayLike, intermediates: Any = None) -> Array:
         """The joint log density of each function's values.
 
-        That of `Posterior.cross_validate` leaves out the values that training lacked.
+        It leaves out any values that were `known`; and after `Posterior.cross_validate`, those that
+        training lacked.
         """
         values, shape = self.as_outputs("value", value), self._query.shape
         check_event("value", values.shape, self.event_shape, self.grid)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -12,17 +11,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.checks import as_channels, as_floats, as_inputs, check_channels, transposed_hint
+from numpyro_ino.checks import check_channels
 from numpyro_ino.compiling import Program, is_tracing
 from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator
 from numpyro_ino.covariance.tiles import tile_size
-from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
+from numpyro_ino.distributions.arguments import (
+    Details,
+    as_groups,
+    as_known,
+    as_loc,
+    as_noise,
+    as_scale,
+    check_takes_scale,
+    for_each_draw,
+    require_own,
+)
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.gaussian import Gaussian
+from numpyro_ino.distributions.known import Conditional
 from numpyro_ino.distributions.process import Process, singular_error
-from numpyro_ino.distributions.stacks import map_in_turn, merge_channel_sets
+from numpyro_ino.distributions.stacks import map_in_turn
 from numpyro_ino.distributions.transforms import Affine, Transform
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.kernels.residual import summed
+from numpyro_ino.linalg.matrices import reciprocal
 from numpyro_ino.memory import at_once, require_memory, split_evenly
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.pytree import Pytree
@@ -38,7 +50,11 @@ _LEAST_TILE = 32
 _MOST_PADDING, _PADDING_WORK = 64, 2e9
 
 # The fields of a query that may differ by function.
-_BY_FUNCTION = "inputs", "loc", "noise", "noise_gain", "units", "widening", "columns"
+_BY_DRAW = "loc", "noise", "scale"
+_BY_FUNCTION = (*_BY_DRAW, "inputs", "groups", "known", "by_draw")
+_BY_FUNCTION += "noise_gain", "units", "widening", "columns"
+
+_FOR_EACH_FUNCTION = "inputs", "groups", "known", "by_draw", "widening", "columns"
 
 # Called as task(gaussian, transform, the draw's number, arrays by function, shared arrays).
 Task = Callable[[Gaussian, Transform, Array, Any, Any], Any]
@@ -59,9 +75,10 @@ class Query(Pytree):
 
     Attributes:
         inputs: `(count, *input_domain.shape, channels)`.
-        loc, noise: `(count, draws, *domain.shape, channels)`, in which any axis may have length 1;
-            or None for each draw's own from training.
+        loc, noise, scale: `(count, draws, *domain.shape, channels)`, in which any axis may have
+            length 1; or None for each draw's own from training.
         domain: That of the outputs; `input_domain` is that of the inputs.
+        noisy: Whether the outputs have the noise, and the residuals that no label asks for.
         single: Whether users see one function, without a batch axis.
         noise_gain: A factor on the trained noise's variance, `(count, 1, ..., channels)`.
         units: Maps the process's values to those before `transform`. It may differ by function.
@@ -72,7 +89,14 @@ class Query(Pytree):
             `domain`. `noise` is then in the units of that result.
         transform: What maps the Gaussian values on `domain` to the outputs.
         weight: Its share of a mixture.
+        groups: `(count, shared residuals)`, as those number them; None if each function is alone.
+        known: Outputs `(count, *domain.shape, channels)` to condition on, with NaN for the rest.
+        by_draw: Other fields that differ between draws, each array `(count, draws, ...)`.
+        rescaled: Whether its correlation between points may differ from the model's.
     """
+
+    # Whether all the functions are predicted from the same data, and so can be taken together.
+    one_operator: ClassVar[bool] = True
 
     ensemble: Ensemble
     inputs: Array
@@ -80,7 +104,7 @@ class Query(Pytree):
     noise: Array | None
     domain: Domain = eqx.field(static=True)
     input_domain: Domain = eqx.field(static=True)
-    include_residual: bool = eqx.field(static=True, default=True)
+    noisy: bool = eqx.field(static=True, default=True)
     single: bool = eqx.field(static=True, default=False)
     noise_gain: Array | None = None
     units: Affine | None = None
@@ -90,6 +114,11 @@ class Query(Pytree):
     interpolation: Interpolation | None = None
     transform: Transform = Transform()
     weight: float = eqx.field(static=True, default=1.0)
+    scale: Array | None = None
+    groups: Array | None = None
+    known: Array | None = None
+    by_draw: dict[str, Any] | None = None
+    rescaled: bool = eqx.field(static=True, default=False)
 
     @classmethod
     def of(
@@ -98,40 +127,41 @@ class Query(Pytree):
         inputs: Array,
         input_domain: Domain,
         domain: Domain | None,
-        loc: Any,
-        noise: Any,
-        include_noise: bool,
+        details: Details,
         inside: Any = None,
         interpolation: Interpolation | None = None,
     ) -> "Query":
         """Check the arguments of `predict`, for `inputs` that have all their axes.
 
-        `noise` may be NaN at the nodes that are not `inside`.
+        The noise may be NaN at the nodes that are not `inside`.
         """
-        process = ensemble.abstract_process
+        process, (loc, noise, scale, groups, known, noisy) = ensemble.abstract_process, details
         domain = process.domain if domain is None else domain
         process.domain.check_same_domain(domain)
         check_channels("inputs", inputs.shape[-1], process.inputs.shape[-1])
         channels = (process.out_channels,) if process.out_channels else ()
         shape = (len(inputs), *domain.shape, *channels)
-        noise = noise if include_noise else 0
+        noise = noise if noisy or known is not None else 0
         require_own("loc", loc, process.loc, "predict")
         require_own("noise", noise, process.noise, "predict")
+        check_takes_scale(scale, process.units, "predict")
         outside = False if inside is None else ~inside[..., None]
-        loc = for_each_draw(lambda x: as_loc(x, shape, domain), loc)
-        noise = for_each_draw(lambda x: as_noise(x, shape, domain, outside), noise)
+        by_draw = (
+            for_each_draw(lambda x: as_loc(x, shape, domain), loc),
+            for_each_draw(lambda x: as_noise(x, shape, domain, outside), noise),
+            for_each_draw(lambda x: as_scale(x, shape, domain), scale),
+        )
+        loc, noise, scale = (x if x is None else x.swapaxes(0, 1) for x in by_draw)
         if interpolation is None:
             finer = [domain] if process.source.crosses else [input_domain, domain]
             ensemble = ensemble.refined(process.solver.refinement(process.domain, *finer))
         return cls(
-            ensemble,
-            inputs,
-            None if loc is None else loc.swapaxes(0, 1),
-            None if noise is None else noise.swapaxes(0, 1),
-            domain,
-            input_domain,
-            include_noise,
+            *(ensemble, inputs, loc, noise, domain, input_domain, noisy),
             interpolation=interpolation,
+            scale=scale,
+            groups=as_groups(groups, process.residual, len(inputs)),
+            known=None if known is None else as_known(known, shape, domain),
+            rescaled=interpolation is not None,
         )
 
     @property
@@ -141,14 +171,19 @@ class Query(Pytree):
 
     @property
     def draws(self) -> int:
-        """Their number. They may share one process, and differ only in the new `loc` or `noise`."""
-        given = (x.shape[1] for x in (self.loc, self.noise) if x is not None)
-        return max([len(self.ensemble), *given])
+        """Their number. They may share one process, and differ only in the new runs."""
+        given = jax.tree.leaves((self.loc, self.noise, self.scale, self.by_draw))
+        return max([len(self.ensemble), *(x.shape[1] for x in given)])
 
     @property
     def noise_variance(self) -> np.ndarray:
         """The part of the variance on the training nodes that is noise, averaged over the draws."""
-        noise = self.ensemble.processes.noise if self.noise is None else self.noise.swapaxes(0, 1)
+        process = self.ensemble.processes
+        noise = process.noise if self.noise is None else self.noise.swapaxes(0, 1)
+        if process.units is not None:
+            noise = noise * (
+                process.units.scale if self.scale is None else self.scale.swapaxes(0, 1)
+            )
         scale = 1 if self.units is None else self.units.scale
         variance = np.mean(noise**2, 0) * self.domain.noise_factor[..., None] * scale**2
         return np.broadcast_to(variance * self._noise_factor, self.shape)
@@ -182,21 +217,9 @@ class Query(Pytree):
             width: How many arrays of the outputs' size the task takes.
         """
         draws = np.arange(self.draws) if draws is None else draws
-        process, count, size = (
-            self.ensemble.abstract_process,
-            self.shape[0],
-            math.prod(self.shape[1:]),
-        )
-        size_on = partial(process.solver.prediction_size, process.covariance)
-        entries = size_on(self.domain, process.missing, joint)
-        if self.interpolation is not None:
-            entries = max(
-                joint * entries, size_on(self.interpolation.source, process.missing, False)
-            )
+        count, size = self.shape[0], math.prod(self.shape[1:])
         rank = 0 if self.columns is None else self.columns.shape[-1]
-        entries = max(process.channel_sets * entries, (width + rank) * size)
-        if joint and self.noise is not None and varies_in_space(self.noise.shape[1:-1]):
-            entries = max(entries, size * self.domain.size)  # it takes each channel's whole matrix
+        entries = max(self.entries(joint), (width + rank) * size)
         require_memory(
             _BYTES_PER_ENTRY * entries,
             f"Predicting one function of {self.domain.size} points" + " jointly" * joint,
@@ -217,16 +240,14 @@ class Query(Pytree):
             return values if len(values) > 1 else None
 
         fields = to_numpy({name: getattr(self, name) for name in _BY_FUNCTION})
-        always = {name: fields[name] for name in ("inputs", "widening", "columns")}
+        always = {name: fields[name] for name in _FOR_EACH_FUNCTION}
         varying = jax.tree.map(by_input, fields) | always, to_numpy(by_function)
         common = replace(self, **jax.tree.map(lambda x: x[:1], fields), weight=1.0)
 
         def run(start: int, stop: int) -> Any:
             index = np.minimum(start + np.arange(tiles * tile), count - 1).reshape(tiles, tile)
             part = jax.tree.map(lambda x: x[index], varying)
-            results, regular = to_numpy(sweep(task, joint, common, draws, part, shared))
-            if is_concrete(regular) and not np.all(regular):
-                raise singular_error(self.ensemble.processes)
+            results = self._if_regular(*sweep(task, joint, common, draws, part, shared))
             return jax.tree.map(lambda x: x[:, : stop - start], results)
 
         for first in range(0, count, chunk):
@@ -234,41 +255,40 @@ class Query(Pytree):
             parts = [run(start, stop) for start in range(first, stop, tiles * tile)]
             yield jax.tree.map(lambda *x: array_module(x).concatenate(x, 1), *parts)
 
-    def gaussian(self, process: Process, factors: Factor, joint: bool) -> Gaussian:
-        """One draw's prediction for all of `inputs`, once `loc` and `noise` are that draw's."""
-        process = process if self.include_residual else replace(process, residual=None)
-        on, move = partial(self._on, process, factors), self.interpolation
-        if move is None:
-            return self.for_user(on(self.domain, joint, self.noise))
-        none, given = jnp.zeros((1,) * len(self.shape)), self.noise is not None
-        at_nodes = self.for_user(on(move.source, False, none if given else None))
-        noise = None if self.noise is None else self.noise**2
-        return move(at_nodes, noise, on(self.domain, True, none) if joint else None)
+    def entries(self, joint: bool) -> int:
+        """The values in the largest array that predicting one function takes."""
+        process, size = self.ensemble.abstract_process, math.prod(self.shape[1:])
+        joint = joint or self.known is not None
+        entries = process.prediction_size(self.domain, joint)
+        if self.interpolation is not None:
+            entries = max(
+                joint * entries, process.prediction_size(self.interpolation.source, False)
+            )
+        if joint and self.noise is not None and varies_in_space(self.noise.shape[1:-1]):
+            entries = max(entries, size * self.domain.size)  # it takes each channel's whole matrix
+        return max(entries, size**2 if self.known is not None else size)
 
-    def _on(
-        self, process: Process, factors: Factor, domain: Domain, joint: bool, noise: Array | None
-    ) -> Gaussian:
-        """The process's own prediction on `domain`, with this `noise` or else its own."""
+    def map_draws(self, fn: Callable, draws: Any = None, shared: Any = None, **static: Any) -> Any:
+        """Stack `fn(Draw, its number, shared, **static)` over the `draws`, by default all.
 
-        def given_or_trained(given: Array | None, trained: Array) -> Array:
-            return process.domain.interpolate(trained, domain) if given is None else given
+        Each `Draw` has all the functions.
+        """
+        draws = np.arange(self.draws) if draws is None else draws
+        work = len(draws) * self.shape[0] * self.entries(False) * ENTRY_WORK
+        work += self.ensemble.work * (self.ensemble.factors is None)
+        arguments = replace(self, weight=1.0), draws, shared
+        return self._if_regular(*_EACH.for_work(work)(fn, tuple(static.items()), *arguments))
 
-        def predict(covariance: CovarianceOperator, factor: Factor) -> tuple:
-            return factor.predict(covariance, self.inputs, self.input_domain, domain, joint)
+    def at_draw(self, number: Array) -> "Query":
+        """With that draw's own arrays, which then have no axis of draws."""
+        fields = {name: getattr(self, name) for name in _BY_DRAW} | (self.by_draw or {})
+        own = jax.tree.map(lambda x: jnp.asarray(x)[:, number if x.shape[1] > 1 else 0], fields)
+        return replace(self, by_draw=None, **own)
 
-        mean, variance, predictive = process.map_sets(predict, factors)
-        loc = given_or_trained(self.loc, process.loc)
-        if process.slope is not None:
-            inputs = self.input_domain.interpolate(self.inputs, process.domain)
-            loc += given_or_trained(None, process.mean(inputs, 0))
-        return Gaussian(
-            domain,
-            merge_channel_sets(mean) + loc,
-            jnp.moveaxis(variance, 0, -1),
-            given_or_trained(noise, process.noise) ** 2,
-            jnp.ones((1,) * len(self.shape)),
-            predictive,
-        )
+    def _if_regular(self, results: Any, regular: Array) -> Any:
+        if is_concrete(regular) and not np.all(regular):
+            raise singular_error(self.ensemble.processes)
+        return to_numpy(results)
 
     def for_user(self, gaussian: Gaussian) -> Gaussian:
         """The process's prediction, through `noise_gain`, `units`, `adjust` and `columns`."""
@@ -280,42 +300,93 @@ class Query(Pytree):
         return replace(gaussian, columns=self.columns)
 
 
-def as_batch(
-    inputs: Any,
-    domain: Domain,
-    channels: int | None = None,
-    gaps: bool = False,
-    name: str = "inputs",
-) -> tuple[Array, bool]:
-    """New inputs with all their axes, and whether they came as one.
+class Draw(NamedTuple):
+    """A `query` at one draw, with that draw's `process` and `factors`."""
 
-    Args:
-        channels: How many they must have.
-        gaps: Whether they may be NaN.
-    """
-    inputs = as_floats(name, inputs)
-    batch = inputs.shape[1 : domain.ndim + 1] == domain.shape
-    single = inputs.shape == domain.shape or (not batch and inputs.shape[:-1] == domain.shape)
-    functions = as_inputs(name, inputs[None] if single else inputs, domain, gaps)
-    if channels is not None:
-        hint = f" {transposed_hint(name, domain)}" * (single and channels == 1)
-        check_channels(name, functions.shape[-1], channels, hint)
-    return functions, single
+    query: Query
+    process: Process
+    factors: Factor
 
+    @property
+    def predicting(self) -> Process:
+        """`process`, with the residuals that the new functions have."""
+        query, residual = self.query, self.process.residual
+        if residual is not None and not query.noisy and query.known is None:
+            residual = None if query.groups is None else summed(residual.shared)
+        return replace(self.process, residual=residual, new_groups=query.groups)
 
-def as_layers_read(
-    functions: Any, scalars: Any, given: Domain, requested: Domain | None, process: Process
-) -> tuple[Array, Domain]:
-    """New runs as the channels that the layers read, and on which domain that is.
+    def select(self, rows: Array) -> "Draw":
+        """For some of the functions."""
+        fields = {name: getattr(self.query, name) for name in _BY_FUNCTION}
+        own = jax.tree.map(lambda x: jnp.asarray(x)[rows] if len(x) > 1 else x, fields)
+        return self._replace(query=replace(self.query, **own))
 
-    Functions that are `given` on the domain `requested` for the outputs keep all their detail.
-    Others are interpolated, as the training inputs were.
-    """
-    domain = process.source.read_on(process.domain)
-    if functions is not None:
-        domain = given if given == requested and not given.same_nodes(domain) else domain
-        functions = given.interpolate(functions, domain)
-    return as_channels(functions, scalars, domain), domain
+    def gaussian(self, joint: bool) -> Gaussian:
+        """Its prediction of each function; if `joint`, with the covariance between points."""
+        if self.query.known is not None:
+            return self.given_known(self.in_own_shape()).gaussian
+        return self._before_known(joint)
+
+    def given_known(self, prior: Gaussian) -> Conditional:
+        """The result of `in_own_shape`, given the known values."""
+        assert self.query.known is not None
+        return Conditional.of(prior, self.query.known, self.query.transform, self.query.noisy)
+
+    def in_own_shape(self) -> Gaussian:
+        """Before any known values, with the model's own correlation between points."""
+        query, result = self.query, self._before_known(False)
+        if query.interpolation is None:
+            return replace(result, predictive=self._on(query.domain, True, query.noise).predictive)
+        shape = self._on(query.domain, True, self._noise_at_nodes)
+        given = 0 if query.noise is None else query.noise**2
+        wanted = result.own_variance - given * query.domain.noise_factor[..., None]
+        shape = shape.with_own_variance(jnp.maximum(wanted, 0))
+        noise = shape.noise_variance + given * reciprocal(shape.output_scale) ** 2
+        further = {"unlearnt_variance": result.unlearnt_variance, "columns": result.columns}
+        return replace(shape, mean=result.mean, noise_variance=noise, **further)
+
+    def before_interpolation(self, joint: bool) -> Gaussian:
+        """On the nodes at which the process is evaluated."""
+        query, move = self.query, self.query.interpolation
+        if move is None:
+            return query.for_user(self._on(query.domain, joint, query.noise))
+        return query.for_user(self._on(move.source, False, self._noise_at_nodes))
+
+    def _before_known(self, joint: bool) -> Gaussian:
+        query, at_nodes = self.query, self.before_interpolation(joint)
+        if query.interpolation is None:
+            return at_nodes
+        noise = None if query.noise is None else query.noise**2
+        shape = self._on(query.domain, True, jnp.zeros((1,) * len(query.shape))) if joint else None
+        return query.interpolation(at_nodes, noise, shape)
+
+    @property
+    def _noise_at_nodes(self) -> Array | None:
+        """A noise that is given comes after an interpolation."""
+        return None if self.query.noise is None else jnp.zeros((1,) * len(self.query.shape))
+
+    def _on(self, domain: Domain, joint: bool, noise: Array | None) -> Gaussian:
+        """The process's own prediction on `domain`, with this `noise` or else its own."""
+        query, process = self.query, self.predicting
+        seen = process.channels().domain(domain)
+
+        def given_or_trained(given: Array | None, trained: Array) -> Array:
+            return process.domain.interpolate(trained, domain) if given is None else given
+
+        def predict(covariance: CovarianceOperator, factor: Factor) -> tuple:
+            return factor.predict(covariance, query.inputs, query.input_domain, seen, joint)
+
+        mean, variance, predictive = process.merged(process.map_sets(predict, self.factors))
+        mean, scale = mean + given_or_trained(query.loc, process.loc), jnp.ones((1,) * mean.ndim)
+        if process.slope is not None:
+            inputs = query.input_domain.interpolate(query.inputs, process.domain)
+            mean += given_or_trained(None, process.mean(inputs, 0))
+        if process.units is not None:
+            units = process.units.on(process.domain, domain)
+            scale = units.scale if query.scale is None else query.scale
+            mean = units.offset + scale * mean
+        noise = given_or_trained(noise, process.noise) ** 2
+        return Gaussian(domain, mean, variance, noise, scale, predictive)
 
 
 def _fixed_tile(count: int, most: int, work: float, factors: Any) -> int:
@@ -338,12 +409,9 @@ def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, sh
             own, by_function = tile
             common = {name: getattr(query, name) for name in _BY_FUNCTION}
             fields = jax.tree.map(lambda x, y: x if y is None else y, common, own)
-            for name in ("loc", "noise"):
-                fields[name] = jax.tree.map(
-                    lambda x: x[:, draw if x.shape[1] > 1 else 0], fields[name]
-                )
-            batch = replace(query, **fields)
-            gaussian = batch.gaussian(process, factors, joint)
+            gaussian = Draw(replace(query, **fields).at_draw(draw), process, factors).gaussian(
+                joint
+            )
             return task(gaussian, query.transform, draw, by_function, shared)
 
         results = map_in_turn(one_tile, tiles)
@@ -354,4 +422,13 @@ def _sweep(task: Task, joint: bool, query: Query, draws: Array, tiles: tuple, sh
     return map_in_turn(one_draw, draws)
 
 
-_SWEEP = Program(_sweep, static_argnums=(0, 1))
+def _each(fn: Callable, static: tuple, query: Query, draws: Array, shared: Any) -> tuple:
+    def one_draw(number: Array) -> tuple:
+        process, factors = query.ensemble.member(number)
+        draw = Draw(query.at_draw(number), process, factors)
+        return fn(draw, number, shared, **dict(static)), all_positive_definite(factors)
+
+    return map_in_turn(one_draw, draws)
+
+
+_SWEEP, _EACH = (Program(fn, static_argnums=(0, 1)) for fn in (_sweep, _each))

@@ -63,10 +63,5 @@ def map_in_turn(fn: Callable[[Any], Any], stacked: Any) -> Any:
     return (jax.lax.map if length(stacked) > 1 else map_channel_sets)(fn, stacked)
 
 
-def merge_channel_sets(values: Array) -> Array:
-    """`(..., channels)` from `(sets, ..., channels per set)`."""
-    return jnp.moveaxis(values, 0, -2).reshape(*values.shape[1:-1], -1)
-
-
 def _map(fn: Callable[[Any], Any], tree: Any) -> Any:
     return jax.tree.map(lambda x: x if is_packed(x) else fn(x), tree, is_leaf=is_packed)

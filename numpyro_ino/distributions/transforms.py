@@ -16,7 +16,7 @@ from jax import Array
 
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.linalg.matrices import diagonals, safe_sqrt
+from numpyro_ino.linalg.matrices import diagonals, reciprocal, safe_sqrt
 from numpyro_ino.precision import array_module, to_numpy
 from numpyro_ino.pytree import Pytree
 
@@ -29,6 +29,8 @@ _TERMS = 24
 _HERMITE = np.polynomial.hermite_e.hermevander(_NODES, _TERMS)[:, 1:] / np.sqrt(
     [float(math.factorial(k + 1)) for k in range(_TERMS)]
 )
+
+Pairs = Callable[[Array], Array]
 
 
 class Affine(Pytree):
@@ -85,6 +87,14 @@ class Transform(Pytree):
     def project(self, gaussian: Gaussian, matrix: Array) -> tuple[Array, Array]:
         """As `Gaussian.project`, of the outputs."""
         return gaussian.project(matrix)
+
+    def covariance(self, mean: Array, variance: Array, between: Array, pairs: Pairs) -> Array:
+        """The covariance between some pairs of the outputs, from that `between` their values.
+
+        Args:
+            pairs: From a number for each value, `(count, size)`, their products for those pairs.
+        """
+        return between
 
     def projection_width(self, rows: int, size: int) -> int:
         """How many arrays of an output's `size` it takes to project on this many `rows`."""
@@ -170,21 +180,26 @@ class Warp(Transform):
         rows = matrix.reshape(len(matrix), -1)
         _, covariance = gaussian.project(jnp.eye(rows.shape[1]).reshape(-1, *shape[1:]))
         std = safe_sqrt(diagonals(covariance))
-        mean, variance = self.moments(gaussian.mean, std.reshape(shape) ** 2)
-        unit = jnp.where(std > 0, std, 1)
-        correlation = covariance / unit[:, :, None] / unit[:, None]
-        nodes = _NODES.reshape(-1, *[1] * len(shape))
-        values = self(gaussian.mean + std.reshape(shape) * nodes) - mean
-        terms = jnp.tensordot(_HERMITE.T * _WEIGHTS, values, 1).reshape(_TERMS, count, -1)
+        values = gaussian.mean, std.reshape(shape) ** 2
+        total = self.covariance(*values, covariance, lambda x: x[:, :, None] * x[:, None])
+        return self.moments(*values)[0].reshape(count, -1) @ rows.T, rows @ total @ rows.T
+
+    def covariance(self, mean: Array, variance: Array, between: Array, pairs: Pairs) -> Array:
+        """By Mehler's series, in the correlation."""
+        count, std = len(mean), safe_sqrt(variance)
+        correlation = between * pairs(reciprocal(std).reshape(count, -1))
+        centre, total = (x.reshape(count, -1) for x in self.moments(mean, variance))
+        values = self(mean + std * _NODES.reshape(-1, *[1] * mean.ndim)).reshape(-1, *total.shape)
+        terms = jnp.tensordot(_HERMITE.T * _WEIGHTS, values - centre, 1)
         # What the series leaves of each variance goes into one more term.
-        rest = safe_sqrt(jnp.maximum(variance.reshape(count, -1) - jnp.sum(terms**2, 0), 0))
+        summed = jnp.sum(terms**2, 0)
+        terms *= safe_sqrt(jnp.minimum(total * reciprocal(summed), 1))
+        terms = jnp.concatenate([terms, safe_sqrt(total - summed)[None]])
 
         def horner(total: Array, term: Array) -> tuple[Array, None]:
-            return correlation * (total + term[:, :, None] * term[:, None]), None
+            return correlation * (total + pairs(term)), None
 
-        terms = jnp.concatenate([terms, rest[None]])
-        total, _ = jax.lax.scan(horner, jnp.zeros_like(covariance), terms, reverse=True)
-        return mean.reshape(count, -1) @ rows.T, rows @ total @ rows.T
+        return jax.lax.scan(horner, jnp.zeros_like(between), terms, reverse=True)[0]
 
     def projection_width(self, rows: int, size: int) -> int:
         return max(rows, size, len(_NODES))

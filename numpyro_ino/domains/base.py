@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,11 +11,8 @@ from jax import Array
 from scipy import sparse
 
 
-class Domain(ABC):
-    """A finite set of nodes with quadrature weights. It is immutable and hashable.
-
-    Functions on it have the shape `(n, *shape, channels)`.
-    """
+class NodeSet(ABC):
+    """The part of a `Domain` that says which of a function's values are random."""
 
     __slots__ = ()
 
@@ -25,6 +23,78 @@ class Domain(ABC):
 
     @property
     @abstractmethod
+    def free(self) -> np.ndarray:
+        """False at the nodes whose output the boundary, or another node, determines."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def noise_factor(self) -> np.ndarray:
+        """The multiple of the noise's variance at each node."""
+        return np.asarray(self.free * 1.0)
+
+    @property
+    def fixed(self) -> np.ndarray:
+        """True at the nodes where every output equals its prior mean."""
+        return np.asarray(self.noise_factor == 0)
+
+    def spread(self, values: Array) -> Array:
+        """Outputs `(n, *shape, c)` from their values at the free nodes, `(n, free, c)`."""
+        padded = jnp.pad(values, ((0, 0), (0, 1), (0, 0)))
+        return padded[:, self._sources]
+
+    def collect(self, weights: Array) -> Array:
+        """The transpose of `spread`: weights on the free nodes from weights on all."""
+        totals = jnp.zeros((len(weights), self.free.sum() + 1, weights.shape[-1]), weights.dtype)
+        return totals.at[:, self._sources].add(weights)[:, :-1]
+
+    @property
+    def _sources(self) -> np.ndarray:
+        """For each node, the free node whose value it takes, or their number if it is 0."""
+        return np.where(self.free, np.cumsum(self.free).reshape(self.shape) - 1, self.free.sum())
+
+
+@dataclass(frozen=True)
+class WithChannels(NodeSet):
+    """Each of `count` channels at each node of `domain`, as a node of its own."""
+
+    domain: "Domain"
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.domain.shape, self.count)
+
+    @property
+    def free(self) -> np.ndarray:
+        return np.repeat(self.domain.free[..., None], self.count, -1)
+
+    @property
+    def noise_factor(self) -> np.ndarray:
+        return np.repeat(self.domain.noise_factor[..., None], self.count, -1)
+
+    @property
+    def _sources(self) -> np.ndarray:
+        flat = self.domain._sources[..., None] * self.count + np.arange(self.count)
+        return np.minimum(flat, self.free.sum())
+
+
+class Domain(NodeSet):
+    """A finite set of nodes with quadrature weights. It is immutable and hashable.
+
+    Functions on it have the shape `(n, *shape, channels)`.
+    """
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
     def nodes(self) -> np.ndarray:
         """The coordinates of each node, `(size, dimensions)`, in the order of `ravel`."""
 
@@ -32,11 +102,6 @@ class Domain(ABC):
     @abstractmethod
     def weights(self) -> np.ndarray:
         """Each node's share of the volume, of `shape`: an integral is a weighted sum."""
-
-    @property
-    @abstractmethod
-    def free(self) -> np.ndarray:
-        """False at the nodes whose output the boundary, or another node, determines."""
 
     @property
     @abstractmethod
@@ -96,14 +161,6 @@ class Domain(ABC):
         """Average `functions` under a Gaussian window whose width is this `share` of the extent."""
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def axis_coordinates(self) -> tuple[np.ndarray, ...]:
         """A label for each position along each axis of `shape`."""
         return tuple(map(np.arange, self.shape))
@@ -112,16 +169,6 @@ class Domain(ABC):
     def axis_names(self) -> list[str]:
         """What each axis of `shape` is called, where the data gave it no name."""
         return list("xyz")[: self.ndim] if self.ndim <= 3 else [f"x{k}" for k in range(self.ndim)]
-
-    @property
-    def noise_factor(self) -> np.ndarray:
-        """The multiple of the noise's variance at each node."""
-        return np.asarray(self.free * 1.0)
-
-    @property
-    def fixed(self) -> np.ndarray:
-        """True at the nodes where every output equals its prior mean."""
-        return np.asarray(self.noise_factor == 0)
 
     def check_same_domain(self, other: Any) -> None:
         """Raise unless this domain `covers` the `other`."""
@@ -140,18 +187,3 @@ class Domain(ABC):
     def refinement(self, other: "Domain") -> tuple[int, ...]:
         """How many times to split the cells along each axis, to be as fine as `other`."""
         return (1,) * self.ndim
-
-    def spread(self, values: Array) -> Array:
-        """Outputs `(n, *shape, c)` from their values at the free nodes, `(n, free, c)`."""
-        padded = jnp.pad(values, ((0, 0), (0, 1), (0, 0)))
-        return padded[:, self._sources]
-
-    def collect(self, weights: Array) -> Array:
-        """The transpose of `spread`: weights on the free nodes from weights on all."""
-        totals = jnp.zeros((len(weights), self.free.sum() + 1, weights.shape[-1]), weights.dtype)
-        return totals.at[:, self._sources].add(weights)[:, :-1]
-
-    @property
-    def _sources(self) -> np.ndarray:
-        """For each node, the free node whose value it takes, or their number if it is 0."""
-        return np.where(self.free, np.cumsum(self.free).reshape(self.shape) - 1, self.free.sum())

@@ -9,12 +9,12 @@ from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference.draws import Draws
 
 # The fields of a `Process` that hyperparameters can set.
-_FIELDS = ("kernel", "loc", "noise", "residual", "slope")
+_FIELDS = ("kernel", "loc", "noise", "residual", "slope", "channel_covariance", "units")
 
 
 @dataclass(frozen=True)
 class PriorDraws:
-    """It holds none of the data.
+    """Hyperparameters drawn from the prior, for predictive checks.
 
     Attributes:
         names, values: The sites, and their draws `(draws, ...)`.
@@ -28,6 +28,8 @@ class PriorDraws:
     @classmethod
     def of(cls, samples: dict[str, np.ndarray], ensemble: Ensemble) -> "PriorDraws":
         fields = {name: getattr(ensemble.processes, name) for name in _FIELDS}
+        if len(inputs := ensemble.processes.inputs) > 1:
+            fields["inputs"] = inputs
         return cls(tuple(samples), tuple(samples.values()), fields)
 
     def draws(self, posterior: Draws) -> Draws:

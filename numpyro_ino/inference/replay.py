@@ -1,6 +1,8 @@
 """Replay a model at each draw, to collect what its `InfiniteNO` site was given."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,12 +13,19 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 
 from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.latent import WHITE_SUFFIX
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.distributions.transforms import Transform
+from numpyro_ino.distributions.transforms import Transform, Warp
 from numpyro_ino.inference.models import Bound
+from numpyro_ino.inference.observed import ObservedSite, Scores, scores
 from numpyro_ino.inference.potential import MODEL_LOCK, BoundModel, Latents
 from numpyro_ino.inference.prior import PriorDraws
-from numpyro_ino.inference.sites import OperatorSite, operator_site, plate_dimensions
+from numpyro_ino.inference.sites import (
+    OperatorSite,
+    operator_site,
+    plate_dimensions,
+    with_own_units,
+)
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.precision import to_numpy
 from numpyro_ino.pytree import Pytree
@@ -48,16 +57,22 @@ class _Run(Pytree):
 
     samples: dict[str, Array]
     operator: OperatorSite
+    scores: dict[str, Scores]
     site: str = eqx.field(static=True)
     latent: tuple[str, ...] = eqx.field(static=True)
     dims: tuple[tuple[str, tuple[str, ...]], ...] = eqx.field(static=True)
 
 
 class _Task(Pytree):
-    """How to run a model: for which `site`, and whether given values are `unconstrained`."""
+    """How to run a model: for which `site`, and whether given values are `unconstrained`.
+
+    Attributes:
+        scores: Whether to record those of the observed sites.
+    """
 
     site: str | None = eqx.field(static=True)
     unconstrained: bool = eqx.field(static=True)
+    scores: bool = eqx.field(static=True, default=False)
 
 
 class Replay:
@@ -67,15 +82,16 @@ class Replay:
         site: The name of the operator's site.
         dims: The names that plates give to each site's axes.
         process: One draw's, with shapes in place of its arrays.
+        is_latent: Whether the operator's outputs come from `sample_operator`.
     """
 
     def __init__(self, bound: Bound, site: str | None, example: Sites, unconstrained: bool) -> None:
-        self._bound, self._task = bound, _Task(site, unconstrained)
+        self._bound, self._task, self._example = bound, _Task(site, unconstrained), example
         first = {name: x[0] for name, x in example.items()}
         if not bound.checked:  # concrete values let the model's own checks speak
             _run(first, np.int64(0), bound.model, self._task, concrete=True)
         self._program = bound.programs[_run_batch]
-        run = self._program.eval_shape(*self._batch(example, np.arange(1)))
+        run = self._program.eval_shape(*self._batch(example, np.arange(1)), self._task)
         for name in run.latent:
             if name not in example:
                 own = name == run.site
@@ -83,6 +99,8 @@ class Replay:
                 raise ValueError(f"Site {name!r} is neither observed nor among the samples. {hint}")
         self.site, self.dims = run.site, {name: list(axes) for name, axes in run.dims}
         self.process: Process = jax.tree.map(_without_first_axis, run.operator.process)
+        self.is_latent = run.site + WHITE_SUFFIX in run.latent
+        self._by_function = any(x.shape[1] > 1 for x in jax.tree.leaves(run.operator.transform))
         self._latent, self._entries = run.latent, sum(x.size for x in jax.tree.leaves(run))
 
     @classmethod
@@ -107,17 +125,15 @@ class Replay:
             parts.append([(_shared(x, y), len(x)) for x, y in zip(leaves, before, strict=True)])
         joined = map(_join, zip(*parts, strict=True))
         floats = [x if x.dtype == bool else np.array(x, float) for x in joined]
-        processes, outputs, transforms = jax.tree.unflatten(structure, floats)
-        if len(processes.inputs) > 1:
+        operator = jax.tree.unflatten(structure, floats)
+        if isinstance(operator.transform, Warp) and self._has_own_units:
+            operator = with_own_units(self.site, operator)
+        processes, outputs, transforms = operator
+        if any(max(x.shape[:2]) > 1 for x in jax.tree.leaves(transforms)):
             raise ValueError(
-                f"The inputs of site {self.site!r} differ between draws, so new inputs could not "
-                "be treated alike. To infer a weight for each input channel, start the kernel with "
-                "Scale(weights)."
-            )
-        if any(len(x) > 1 for x in jax.tree.leaves(transforms)):
-            raise ValueError(
-                f"The transform of site {self.site!r} differs between draws. Keep it fixed, and "
-                "infer a shift as InfiniteNO's loc=, and a scale as the last layer's variance."
+                f"The last AffineTransform of site {self.site!r} differs between draws or between "
+                "functions. Only one that comes before an ExpTransform or the like may: move it "
+                "there. A factor after the exponential is its logarithm in InfiniteNO's loc=."
             )
         return Replayed(
             jax.tree.map(lambda *x: np.concatenate(x), *samples),
@@ -125,14 +141,35 @@ class Replay:
             jax.tree.map(lambda x: x[0], transforms),
         )
 
-    def infers_noise(self, draws: Sites) -> bool:
-        """Whether the noise changes when the first of `draws` is moved a little."""
+    def infers(self, read: Callable[[OperatorSite], Any]) -> bool:
+        """Whether some arrays of the operator's site change when a draw is moved a little."""
         moved = {
             name: np.stack([x[0], 0.99 * x[0] + 1e-3 if x.dtype.kind == "f" else x[0]])
-            for name, x in draws.items()
+            for name, x in self._example.items()
         }
-        noises = np.concatenate([run.operator.process.noise for run in self._runs(moved)])
-        return len(without_repeats(noises)) > 1
+        parts = (jax.tree.leaves(read(run.operator)) for run in self._runs(moved))
+        return any(len(without_repeats(np.concatenate(x))) > 1 for x in zip(*parts, strict=True))
+
+    def observed(
+        self, draws: Sites, count: int, prior: PriorDraws | None
+    ) -> tuple[ObservedSite, ...]:
+        """The model's observed sites, if its operator is latent. `prior` is from `prior_draws`."""
+        if not self.is_latent:
+            return ()
+        task = replace(self._task, scores=True)
+
+        def stacked(draws: Sites, count: int) -> dict[str, Scores]:
+            parts = [run.scores for run in self._runs(draws, count, task)]
+            return jax.tree.map(lambda *x: np.concatenate(x), *parts)
+
+        before = {} if prior is None else stacked(*self._from_prior(draws, 0))
+        after = stacked(draws, count)
+        return tuple(ObservedSite.of(name, x, before.get(name)) for name, x in after.items())
+
+    @cached_property
+    def _has_own_units(self) -> bool:
+        """Whether the first affine map of the transform is inferred, or differs by function."""
+        return self._by_function or self.infers(lambda site: getattr(site.transform, "inner", ()))
 
     def prior_draws(self, posterior: Sites, seed: int = 0) -> PriorDraws | None:
         """None if the model has no latent site, or one whose prior cannot be sampled.
@@ -142,31 +179,36 @@ class Replay:
         """
         if not self._latent:
             return None
-        count = int(np.clip(_BATCH_ENTRIES // self._entries, _FEWEST_PRIOR_DRAWS, _PRIOR_DRAWS))
-        draws = {k: x[[0] * count] for k, x in posterior.items() if k not in self._latent}
-        if (scale := self._bound.prior_scale) is not None:  # which needs no further program
-            rng, shapes = (
-                np.random.default_rng(seed),
-                {k: x.shape[1:] for k, x in posterior.items()},
-            )
-            draws = {name: scale * rng.normal(size=(count, *x)) for name, x in shapes.items()}
         try:
-            samples, ensemble, _ = self.at(draws, count)
+            samples, ensemble, _ = self.at(*self._from_prior(posterior, seed))
         except NotImplementedError:  # as from ImproperUniform
             return None
         return PriorDraws.of(samples, ensemble)
 
-    def _runs(self, draws: Sites, count: int | None = None) -> Iterator[_Run]:
+    def _from_prior(self, posterior: Sites, seed: int) -> tuple[Sites, int]:
+        """The arguments of `at` for draws from the prior."""
+        count = int(np.clip(_BATCH_ENTRIES // self._entries, _FEWEST_PRIOR_DRAWS, _PRIOR_DRAWS))
+        if (scale := self._bound.prior_scale) is None:
+            return {k: x[[0] * count] for k, x in posterior.items() if k not in self._latent}, count
+        rng = np.random.default_rng(seed)  # these need no further program
+        return {
+            k: scale * rng.normal(size=(count, *x.shape[1:])) for k, x in posterior.items()
+        }, count
+
+    def _runs(
+        self, draws: Sites, count: int | None = None, task: _Task | None = None
+    ) -> Iterator[_Run]:
         """By batch. The last is padded for the program, and then cut."""
         count = count or max(map(len, draws.values()), default=1)
         size = max(1, min(_BATCH, _BATCH_ENTRIES // self._entries))
         program = self._program.for_work(0 if self._bound.checked else 2e3 * count * self._entries)
         for start in range(0, count, size):
-            run = program(*self._batch(draws, np.minimum(start + np.arange(size), count - 1)))
+            index = np.minimum(start + np.arange(size), count - 1)
+            run = program(*self._batch(draws, index), task or self._task)
             yield jax.tree.map(lambda x, kept=count - start: x[:kept], to_numpy(run))
 
     def _batch(self, draws: Sites, index: np.ndarray) -> tuple:
-        return {k: x[index] for k, x in draws.items()}, index, self._bound.model, self._task
+        return {k: x[index] for k, x in draws.items()}, index, self._bound.model
 
 
 def by_site(positions: np.ndarray, latents: Latents) -> Sites:
@@ -195,7 +237,8 @@ def _run(
     recorded = (*latent, *(k for k, site in sites.items() if site["type"] == "deterministic"))
     samples = {k: sites[k]["value"] for k in recorded if eqx.is_array_like(sites[k]["value"])}
     dims = tuple((k, tuple(axes)) for k, axes in plate_dimensions(sites).items())
-    return _Run(samples, operator, name, latent, dims)
+    found = scores(sites, jax.random.fold_in(jax.random.key(seed), 1)) if task.scores else {}
+    return _Run(samples, operator, found, name, latent, dims)
 
 
 def _run_batch(draws: Sites, seeds: Array, model: BoundModel, task: _Task) -> _Run:

@@ -83,10 +83,10 @@ class Problem:
             return self
         if (data := self.data) is None:
             data = self.ensemble_at(self.exact.prior_draws[:2])
-            if len(data.outputs) > 1:
+            if len(data.outputs) > 1 or data.processes.units is not None:
                 raise ValueError(
-                    f"budget needs observed outputs, but those of {self.replay.site!r} differ "
-                    "between draws. Leave it out."
+                    f"budget needs outputs that are observed as they are, but {self.replay.site!r} "
+                    "is latent or has a transform that varies. Leave it out."
                 )
             data = replace(data.select(slice(1)), outputs=shortcuts.interpolated(data)[None])
         plan = Plan.within(budget, self.replay.process, np.asarray(data.outputs[0]), data.observed)
@@ -96,7 +96,7 @@ class Problem:
         """Without end: each of a new choice of functions, where one program can serve both."""
         rng, first = np.random.default_rng(self.seed), None
         while self.plan is not None and self.data is not None:
-            outputs, process = np.asarray(self.data.outputs[0]), self.replay.process
+            outputs, process = np.asarray(self.data.outputs[0]), self.data.processes
             likelihood = self.plan.likelihood(process, outputs, self.data.observed, rng)
             first = first or likelihood
             same = len(set(map(jax.tree.structure, (likelihood, first)))) == 1

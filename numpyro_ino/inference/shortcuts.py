@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas
 from jax import Array
 from numpyro.primitives import Messenger
 
@@ -18,13 +19,13 @@ from numpyro_ino.device import relative_speed
 from numpyro_ino.distributions.arguments import as_observed
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.distributions.stacks import map_channel_sets, merge_channel_sets
+from numpyro_ino.distributions.stacks import map_channel_sets
 from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.inference.potential import BoundModel
 from numpyro_ino.inference.sites import observed_operator
 from numpyro_ino.kernels.base import Equivariant, Gain
 from numpyro_ino.preprocessing.bandwidth import bandwidth
-from numpyro_ino.preprocessing.gaps import complete_outputs
+from numpyro_ino.preprocessing.gaps import completed
 from numpyro_ino.preprocessing.scaling import noise_floor
 from numpyro_ino.preprocessing.similarity import varying_channels
 from numpyro_ino.pytree import Pytree
@@ -60,19 +61,22 @@ class Likelihood(Pytree):
     kept: int | None = eqx.field(static=True)
 
     def __call__(self, process: Process, outputs: Array) -> Array:
-        def part(values: Any) -> Any:
-            values = jnp.asarray(values)[self.rows] if len(values) > 1 else values
+        def rows(values: Any) -> Any:
+            return jnp.asarray(values)[self.rows] if len(values) > 1 else values
+
+        def channels(values: Any) -> Any:
             return values[..., np.array(self.channels)] if values.shape[-1] > 1 else values
 
         gaps: Any = {
             name: getattr(self, name) for name in ("observed", "missing", "scattered", "kept")
         }
-        arrays = jax.tree.map(part, {k: getattr(process, k) for k in ("loc", "noise", "slope")})
-        inputs = jnp.asarray(process.inputs)[self.rows]
-        process = replace(
-            without_symmetries(process), inputs=inputs, solver=self.solver, **gaps, **arrays
-        )
-        return process.log_prob(part(outputs if self.filled is None else self.filled))
+        process = without_symmetries(process).with_functions(rows)
+        fields = jax.tree.map(channels, {k: getattr(process, k) for k in ("loc", "noise", "slope")})
+        if (matrix := process.channel_covariance) is not None:
+            fields["channel_covariance"] = channels(channels(matrix).T)
+        fields["out_channels"] = process.out_channels and len(self.channels)
+        process = replace(process, solver=self.solver, **gaps, **fields)
+        return process.log_prob(channels(rows(outputs if self.filled is None else self.filled)))
 
 
 @dataclass(frozen=True)
@@ -153,11 +157,15 @@ class Plan:
     def likelihood(
         self, process: Process, outputs: np.ndarray, observed: np.ndarray, rng: np.random.Generator
     ) -> Likelihood:
-        """Of a random choice of the functions, and of no constant channel."""
-        rows, varying = (
-            np.sort(rng.permutation(self.total)[: self.functions]),
-            _varying(outputs, observed),
-        )
+        """Of a random choice of the functions, and of no constant channel.
+
+        Those that share a residual of the concrete `process` are chosen together.
+        """
+        order, varying = rng.permutation(self.total), _varying(outputs, observed)
+        if process.residual and (shared := process.residual.shared):
+            groups = pandas.factorize(np.ravel(shared[0].groups)[order])[0]
+            order = order[np.argsort(groups, kind="stable")]
+        rows = np.sort(order[: self.functions])
         counted = observed[rows][..., varying]
         if self.imputed:  # the Kronecker solver drops the nodes that no function has
             counted |= observed[..., varying].any(0) if isinstance(self.solver, Kronecker) else True
@@ -229,7 +237,7 @@ def interpolated(ensemble: Ensemble) -> Any:
     """The outputs of one draw, with their gaps interpolated."""
     domain, outputs = ensemble.processes.domain, np.asarray(ensemble.outputs[0])
     known = ensemble.observed | (~domain.free[..., None] & np.isfinite(outputs))
-    return complete_outputs(np.where(known, outputs, 0), known, domain)
+    return completed(np.where(known, outputs, 0), known, domain)
 
 
 def imputed(ensemble: Ensemble, solver: Solver, rng: np.random.Generator) -> Any:
@@ -245,9 +253,10 @@ def imputed(ensemble: Ensemble, solver: Solver, rng: np.random.Generator) -> Any
 @jit(work=lambda ensemble, _: ensemble.work)
 def _impute(ensemble: Ensemble, normals: Array) -> Array:
     process, factors = ensemble.member(0)
-    normals = jnp.moveaxis(normals.reshape(*normals.shape[:-1], process.channel_sets, -1), -2, 0)
-    drawn = map_channel_sets(lambda item: item[0].impute(item[1]), (factors, normals))
-    return merge_channel_sets(drawn) + process.mean(process.inputs, process.loc)
+    channels = process.channels()
+    stacked = factors, channels.split_normals(normals[..., None])
+    drawn = map_channel_sets(lambda item: item[0].impute(item[1]), stacked)
+    return channels.merge(drawn)[..., 0] + process.mean(process.inputs, process.loc)
 
 
 def _varying(outputs: np.ndarray, observed: np.ndarray) -> np.ndarray:

@@ -1,8 +1,10 @@
 """What a NumPyro model's trace says: which site is the operator, and what its plates are called."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, TransformedDistribution, transforms
@@ -22,6 +24,10 @@ _CURVES = {
     transforms.SoftplusTransform: "softplus",
     transforms.SigmoidTransform: "sigmoid",
 }
+_POSITIVE_SCALE = (
+    "To predict through an AffineTransform, its scale must be positive. The operator has no "
+    "preferred sign, so give the scale a positive prior, such as LogNormal."
+)
 
 
 class OperatorSite(NamedTuple):
@@ -74,6 +80,31 @@ def _checked_site(name: str, operator: Any, steps: list, value: Any) -> Operator
             )
     check_boundary_values(process, outputs)
     return OperatorSite(process, outputs, transform)
+
+
+def with_own_units(name: str, site: OperatorSite) -> OperatorSite:
+    """A `site` at some draws, with the first affine map of its transform as its process's `units`.
+
+    Only those may differ between draws, or between functions.
+    """
+    process, outputs, transform = site
+    assert isinstance(transform, Warp)
+    offset, scale = transform.inner.offset, transform.inner.scale
+    if not np.all(scale > 0):
+        raise ValueError(_POSITIVE_SCALE)
+    if (offset != offset[:, :1]).any():
+        raise ValueError(
+            f"The transform of site {name!r} shifts each function by its own amount. Pass that as "
+            "InfiniteNO's loc=, which comes before the transform's scale."
+        )
+    outputs = transform.inner.restore(outputs)
+    size = np.nanmax(np.abs(outputs), where=np.isfinite(outputs), initial=0)
+    same = np.allclose(outputs, outputs[:1], rtol=0, atol=1e-9 * size, equal_nan=True)
+    identity = jax.tree.map(lambda x: x[None], Affine.identity(process.domain))
+    process = replace(process, units=Affine(offset[:, :1], scale))
+    return OperatorSite(
+        process, outputs[:1] if same else outputs, replace(transform, inner=identity)
+    )
 
 
 def plate_dimensions(sites: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -137,9 +168,6 @@ def _as_affine(step: transforms.AffineTransform, operator: InfiniteNO) -> Affine
         to_numpy(with_all_axes(name, as_floats(name, x), operator.event_shape, operator.grid))
         for name, x in (("The transform's loc", step.loc), ("The transform's scale", step.scale))
     )
-    if max(len(offset), len(scale)) > 1 or (is_concrete(scale) and not np.all(scale > 0)):
-        raise ValueError(
-            "To predict through an AffineTransform, its scale must be positive, and it must be the "
-            "same for every function. Pass a shift of each function as InfiniteNO's loc=."
-        )
+    if is_concrete(scale) and not np.all(scale > 0):
+        raise ValueError(_POSITIVE_SCALE)
     return Affine(*array_module(offset, scale).broadcast_arrays(offset, scale))

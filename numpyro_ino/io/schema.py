@@ -24,8 +24,10 @@ from numpyro_ino.domains.axis import Axis
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.inference.draws import Draws
+from numpyro_ino.inference.observed import ObservedSite
 from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.kernels.base import Chain, Equivariant, Gain, Sum, Tangent
+from numpyro_ino.kernels.residual import ResidualSum
 from numpyro_ino.labels import Labels, Names
 from numpyro_ino.predictors.average import Average
 from numpyro_ino.predictors.calibrated import Calibrated
@@ -77,7 +79,9 @@ POSTERIOR = Row(
         "notes": "notes",
         "decisions": "_decisions",
         "symmetries": "_symmetries",
+        "observed": "_observed",
     },
+    defaults={"observed": ()},
 )
 
 # The root's "draws". It has no tag either: its samples and statistics are ArviZ's groups.
@@ -128,8 +132,17 @@ SCHEMA: dict[str, Row] = {
         kernels.MaternPool, {"lengthscale": "lengthscale", "nu": "nu", "variance": "variance"}
     ),
     "Residual": Row(
-        kernels.Residual, {"lengthscale": "lengthscale", "nu": "nu", "variance": "variance"}
+        kernels.Residual,
+        {
+            "lengthscale": "lengthscale",
+            "nu": "nu",
+            "variance": "variance",
+            "groups": "groups",
+            "labels": "labels",
+        },
+        defaults={"groups": None, "labels": None},
     ),
+    "ResidualSum": Row(ResidualSum, {"parts": "parts"}),
     "Group": Row(
         Group,
         {
@@ -208,8 +221,12 @@ SCHEMA: dict[str, Row] = {
             "slope": "slope",
             "parameters": "parameters",
             "kept": "kept",
+            "channel_covariance": "channel_covariance",
+            "units": "units",
         },
         defaults={
+            "channel_covariance": None,
+            "units": None,
             "kept": None,
             "scattered": None,
             "input_domain": None,
@@ -217,10 +234,20 @@ SCHEMA: dict[str, Row] = {
             "slope": None,
             "parameters": 0,
         },
-        unsaved=("present",),
+        unsaved=("present", "new_groups"),
     ),
     "InputDomain": Row(InputDomain, {"given": "given", "crosses": "crosses"}),
     "PriorDraws": Row(PriorDraws, {"names": "names", "values": "values", "fields": "fields"}),
+    "ObservedSite": Row(
+        ObservedSite,
+        {
+            "name": "name",
+            "values": "values",
+            "log_likelihood": "log_likelihood",
+            "replicates": "replicates",
+            "prior_replicates": "prior_replicates",
+        },
+    ),
     # Predictors
     "ConditionedDraws": Row(
         ConditionedDraws,

@@ -54,3 +54,15 @@ class Names:
         """Parameters as numbers, with their columns as in training, and their runs' labels."""
         run = self.outputs.run or self.inputs.run
         return read_parameters(parameters, self.parameters, self.categories, run)
+
+    def parameter_labels(self, width: int, encoded: bool = False) -> list:
+        """The names or the numbers of the parameters, which are `width` once they are encoded.
+
+        Args:
+            encoded: Whether each category is to have its own, as in `sex=female`.
+        """
+        names: list = list(self.parameters or range(len(self.categories) or width))
+        if not (encoded and self.categories):
+            return names
+        pairs = zip(names, self.categories, strict=True)
+        return [f"{name}{'=' * bool(x)}{x}" for name, levels in pairs for x in levels or [""]]

@@ -80,3 +80,23 @@ def _eigh_jvp(primals: tuple, tangents: tuple) -> tuple:
     size = jax.lax.stop_gradient(limits.eps**0.7 * jnp.trace(matrix)) + limits.tiny**0.25
     split = plus_diagonal(matrix, size * uneven)
     return jax.jvp(lambda x: tuple(jnp.linalg.eigh(x)), (split,), tangents)
+
+
+@jax.custom_jvp
+def symmetric_root(matrix: Array) -> Array:
+    """The symmetric square root of one semi-definite matrix, differentiable at repeats."""
+    values, vectors = eigh(matrix)
+    return (vectors * jnp.sqrt(values)) @ vectors.T
+
+
+@symmetric_root.defjvp
+def _symmetric_root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    values, vectors = eigh(primals[0])
+    roots, least = jnp.sqrt(values), jnp.sqrt(jnp.finfo(values.dtype).eps * values.max())
+    change = vectors.T @ tangents[0] @ vectors / jnp.maximum(roots[:, None] + roots, least)
+    return (vectors * roots) @ vectors.T, vectors @ change @ vectors.T
+
+
+def reciprocal(values: Array) -> Array:
+    """1 / values where they are positive, and otherwise 0."""
+    return jnp.where(values > 0, 1 / jnp.where(values > 0, values, 1), 0)

@@ -2,5 +2,6 @@
 
 from numpyro_ino.plot.diagnostics import calibration, spectrum
 from numpyro_ino.plot.functions import prediction, prior_draws
+from numpyro_ino.plot.influence import effects, sensitivity
 
-__all__ = ["calibration", "prediction", "prior_draws", "spectrum"]
+__all__ = ["calibration", "effects", "prediction", "prior_draws", "sensitivity", "spectrum"]

@@ -31,7 +31,7 @@ def one_axes(ax: "Axes | None") -> "Axes":
     return pyplot.subplots(figsize=(6, 3.6), layout="constrained")[1] if ax is None else ax
 
 
-def row_of_axes(axes: Any, count: int, in_space: bool = False) -> np.ndarray:
+def row_of_axes(axes: Any, count: int, in_space: bool = False, width: float = 3.3) -> np.ndarray:
     """`count` axes, which are new if `axes` is None, and three-dimensional if `in_space`."""
     from matplotlib import pyplot
 
@@ -39,12 +39,12 @@ def row_of_axes(axes: Any, count: int, in_space: bool = False) -> np.ndarray:
         axes = pyplot.subplots(
             1,
             count,
-            figsize=(4.0 * count, 3.3) if in_space else (3.3 * count, 2.9),
+            figsize=(4.0 * count, 3.3) if in_space else (width * count, 0.8 * width + 0.26),
             layout="constrained",
             subplot_kw={"projection": "3d" if in_space else None},
         )[1]
     if np.size(axes) != count:
-        raise ValueError(f"These maps need {count} axes, but ax has {np.size(axes)}.")
+        raise ValueError(f"This plot needs {count} axes, but ax has {np.size(axes)}.")
     if in_space and any(ax.name != "3d" for ax in np.ravel(axes)):
         raise ValueError(
             "This mesh is not flat, and needs three-dimensional axes. Leave ax out, or make it "

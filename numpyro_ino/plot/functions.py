@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from numpyro_ino.checks import check_count, check_domain
 from numpyro_ino.distributions import InfiniteNO, Prediction
-from numpyro_ino.distributions.query import as_batch
+from numpyro_ino.distributions.new_inputs import as_batch
 from numpyro_ino.domains import Domain
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.memory import require_memory

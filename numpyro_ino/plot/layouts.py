@@ -46,9 +46,15 @@ class Maps(ABC):
         """The `given` axes, if they suit `count` of these maps; or new ones."""
         return row_of_axes(given, count)
 
-    def draw(self, axes: Sequence | np.ndarray, fields: dict[str, np.ndarray], cmap: str) -> None:
-        """Draw the fields on one colour scale, under their names."""
-        low, high = np.nanmin(list(fields.values())), np.nanmax(list(fields.values()))
+    def draw(
+        self,
+        axes: Sequence | np.ndarray,
+        fields: dict[str, np.ndarray],
+        cmap: str,
+        limits: tuple[float, float] | None = None,
+    ) -> None:
+        """Draw the fields under their names, on one colour scale: by default their range."""
+        low, high = limits or (np.nanmin(list(fields.values())), np.nanmax(list(fields.values())))
         for ax, (title, values) in zip(axes, fields.items(), strict=True):
             artist = self.paint(ax, values)
             artist.set(cmap=cmap, clim=(low, high))

@@ -172,7 +172,7 @@ def calibrate(posterior: Posterior) -> Posterior:
     Examples:
         >>> calibrate(posterior).calibration  # doctest: +SKIP
     """
-    if len(_checked_posterior(posterior).ensemble.outputs) > 1:
+    if _checked_posterior(posterior).is_latent:
         raise latent_error("calibrate", posterior.site)
     return replace(
         posterior, predictor=Calibrated.of(uncalibrated(posterior.predictor), posterior.folds)

@@ -19,6 +19,7 @@ from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Warp
 from numpyro_ino.inference.draws import Draws
+from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.inference.replay import Replay, Replayed, Sites, without_repeats
 from numpyro_ino.labels import Labels, Names
 from numpyro_ino.labels.parameters import columns_of
@@ -54,25 +55,39 @@ class Reading:
         sites: Sites,
         replayed: Replayed,
         draws: Draws,
+        prior: PriorDraws | None,
         most: int | None = None,
     ) -> dict[str, Any]:
         """Those of a `Posterior`, for a model that has been `replayed` at the values `sites`.
 
         Args:
-            most: The most draws over which predictions are to mix.
+            most: The most draws over which predictions are to mix. Those of a latent operator
+                differ too much for that.
         """
         ensemble, process = replayed.ensemble, replayed.ensemble.processes
-        used = evenly(len(draws), min(affordable(ensemble), most or len(draws)))
+        latent = replay.is_latent or len(ensemble.outputs) > 1
+        used = evenly(
+            len(draws), min(affordable(ensemble), len(draws) if latent or not most else most)
+        )
         if len(used) == 1 and "lp" in draws.stats:
             used = draws.stats["lp"].ravel().argmax(0, keepdims=True)
-        infers_noise = len(process.noise) > 1 or (len(draws) == 1 and replay.infers_noise(sites))
+        infers_noise = len(process.noise) > 1 or (
+            len(draws) == 1 and replay.infers(lambda site: site.process.noise)
+        )
         predictor: Predictor = ConditionedDraws(ensemble, used, None, infers_noise)
         if isinstance(replayed.transform, Warp):
             predictor = Transformed(predictor, replayed.transform)
 
         shape = ensemble.outputs.shape[1 : None if process.out_channels else -1]
-        plates = {name: axes for name, axes in replay.dims.items() if name in draws.samples}
-        draws = draws.named(plates | dict(self.dims or {}), self.coords or {}, {replay.site: shape})
+        observed = replay.observed(sites, len(draws), prior)
+        shapes = {replay.site: shape} | {x.name: x.values.shape for x in observed}
+        plates = {
+            name: axes
+            for name, axes in replay.dims.items()
+            if name in draws.samples
+            or any((x.name, x.values.ndim) == (name, len(axes)) for x in observed)
+        }
+        draws = draws.named(plates | dict(self.dims or {}), self.coords or {}, shapes)
         names = self._names(process, _output_labels(draws, replay.site, shape, process))
         notes: list[str] = []
         folds = self._folds(predictor, notes.append)
@@ -81,7 +96,12 @@ class Reading:
                 f"Held-out errors and the log likelihood take each run's {own} as known, though "
                 "that was inferred with the run. They flatter this model beside one that has none."
             )
-        if self._calibrates(replay.site, len(ensemble.outputs) > 1, folds):
+        if len(process.inputs) > 1:
+            notes.append(
+                "The operator's inputs depend on the draw. predict takes new ones as the operator "
+                "reads them, or as a function of one draw's sites."
+            )
+        if self._calibrates(replay.site, latent, folds):
             predictor = Calibrated.of(predictor, folds)
         group = process.kernel.averaged_over
         return {
@@ -90,6 +110,8 @@ class Reading:
             "site": replay.site,
             "layout": Layout(process.domain, process.source, process.out_channels, names),
             "folds": folds,
+            "prior_draws": prior,
+            "_observed": observed,
             "notes": tuple(notes),
             "_symmetries": group.symmetries if group else (),
         }
@@ -161,17 +183,18 @@ class Reading:
 
 
 def _sites_by_run(draws: Draws, process: Process) -> str:
-    """The names of the sites with a value for each run, if those can reach `loc` or `noise`."""
+    """The names of the sites with a value for each run, if those can reach the operator."""
     count = process.inputs.shape[1]
-    if count < 2 or all(x.shape[1] == 1 for x in (process.loc, process.noise)):
+    by_run = jax.tree.leaves((process.loc, process.noise, process.units))
+    if count < 2 or (len(process.inputs) == 1 and all(x.shape[1] == 1 for x in by_run)):
         return ""
     return " and ".join(name for name, x in draws.flat().items() if x.shape[1:2] == (count,))
 
 
 def latent_error(feature: str, site: str) -> ValueError:
     return ValueError(
-        f"{feature} needs observed outputs, but those of {site!r} are latent. Check the model's "
-        "observed sites with numpyro.infer.Predictive."
+        f"{feature} needs observed outputs, but those of {site!r} are latent. posterior.idata has "
+        "the likelihood and the replicates of the observed sites, for az.loo and az.plot_ppc."
     )
 
 

@@ -11,6 +11,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from numpyro_ino.inference.draws import Draws, datasets
+from numpyro_ino.inference.observed import ObservedSite
 from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.memory import TooLargeError, kept_bytes, memory_limit
 from numpyro_ino.posterior.predictive_checks import PredictiveChecks
@@ -21,10 +22,19 @@ _SAVED_WORK = 2e11
 
 
 class Groups:
-    """Builds the groups, with the outputs under the name `site`. Large ones are computed lazily."""
+    """Builds the groups, with the outputs under the name `site`. Large ones are computed lazily.
+
+    Args:
+        observed: If the outputs are latent, the sites whose data take their place; else None.
+    """
 
     def __init__(
-        self, draws: Draws, checks: PredictiveChecks, site: str, prior: PriorDraws | None
+        self,
+        draws: Draws,
+        checks: PredictiveChecks,
+        site: str,
+        prior: PriorDraws | None,
+        observed: tuple[ObservedSite, ...] | None,
     ) -> None:
         self._draws, self._checks, self._site, self._prior = draws.shown(), checks, site, prior
         ensemble, labels, domain = (
@@ -32,7 +42,7 @@ class Groups:
             checks.layout.names.outputs,
             checks.layout.domain,
         )
-        self._latent = len(ensemble.outputs) > 1
+        self._sites = observed
         run = labels.run or "function"
         axes = {run: draws.labels(run, ensemble.outputs.shape[1])}
         axes |= labels.in_grid_order().axes(domain, checks.layout.out_channels)
@@ -49,17 +59,23 @@ class Groups:
 
     def inference_data(self) -> Any:
         """Every group that applies, as the container that the installed ArviZ reads."""
-        groups = datasets(self._draws) | {"log_likelihood": self._log_likelihood()}
-        if not self._latent:
-            groups["observed_data"] = self._observed().load()
-            if self._fits(self._draws):
-                groups["posterior_predictive"] = self._replicates()
-        if self._prior is not None:
-            prior = self._prior.draws(self._draws).shown()
+        groups, prior = (
+            datasets(self._draws),
+            self._prior and self._prior.draws(self._draws).shown(),
+        )
+        if prior is not None:
             groups["prior"] = datasets(prior)["posterior"]
-            if not self._latent and self._fits(prior) and self._can_sample:
-                samples = cache(partial(self._checks.prior_samples, self._prior, len(prior)))
-                groups["prior_predictive"] = self._dataset(samples, prior.shape, self._shape)
+        if self._sites is not None:
+            return _container(groups | self._of_sites())
+        groups |= {
+            "log_likelihood": self._log_likelihood(),
+            "observed_data": self._observed().load(),
+        }
+        if self._fits(self._draws):
+            groups["posterior_predictive"] = self._replicates()
+        if self._prior and prior and self._fits(prior) and self._can_sample:
+            samples = cache(partial(self._checks.prior_samples, self._prior, len(prior)))
+            groups["prior_predictive"] = self._dataset(samples, prior.shape, self._shape)
         return _container(groups)
 
     def for_pit(self) -> Any:
@@ -81,17 +97,47 @@ class Groups:
 
     def to_save(self, log_likelihood: bool | None) -> dict[str, xarray.Dataset]:
         """What a file holds beside the draws, for those who open it with ArviZ alone."""
+        if self._sites is not None:
+            wanted = ["observed_data", *["log_likelihood"] * (log_likelihood is not False)]
+            return {name: x for name, x in self._of_sites().items() if name in wanted}
         if log_likelihood is None:
             log_likelihood = len(self._draws) > 1 and self._checks.work < _SAVED_WORK
         groups = {"log_likelihood": self._log_likelihood()} if log_likelihood else {}
-        if not self._latent:
-            groups["observed_data"] = self._observed()
-        return groups
+        return groups | {"observed_data": self._observed()}
 
     def pit(self) -> xarray.DataArray:
         """`PredictiveChecks.pit`, with the outputs' dimensions."""
         values = self._checks.pit.reshape(self._shape)
         return xarray.DataArray(values, self._coordinates, list(self._coordinates), self._site)
+
+    def _of_sites(self) -> dict[str, xarray.Dataset]:
+        """The groups that hold the observed sites of a latent operator's model."""
+        groups: dict[str, dict] = {}
+        for site in self._sites or ():
+            arrays = {
+                "observed_data": site.values,
+                "log_likelihood": site.log_likelihood,
+                "posterior_predictive": site.replicates,
+                "prior_predictive": site.prior_replicates,
+            }
+            for group, values in arrays.items():
+                if values is not None:
+                    groups.setdefault(group, {})[site.name] = self._labelled(site, group, values)
+        return {name: xarray.Dataset(variables) for name, variables in groups.items()}
+
+    def _labelled(self, site: ObservedSite, group: str, values: np.ndarray) -> xarray.DataArray:
+        """Unless they were named, the axes of a site of the outputs' shape are the outputs'."""
+        shape, draws = site.values.shape, self._draws
+        dims = draws.dims.get(site.name, [f"{site.name}_dim_{k}" for k in range(len(shape))])
+        axes = {dim: draws.labels(dim, size) for dim, size in zip(dims, shape, strict=True)}
+        if shape == self._shape and site.name not in draws.dims:
+            axes = {f"{k}_dim" if k == site.name else k: x for k, x in self._coordinates.items()}
+        if group != "observed_data":
+            chains = (1, len(values)) if group == "prior_predictive" else draws.shape
+            values = values.reshape(*chains, *values.shape[1:])
+            axes = {"chain": np.arange(chains[0]), "draw": np.arange(chains[1])} | axes
+        axes = dict(list(axes.items())[: values.ndim])
+        return xarray.DataArray(values, axes, list(axes))
 
     @property
     def _can_sample(self) -> bool:

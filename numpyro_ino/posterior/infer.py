@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import seldom_collecting
+from numpyro_ino.distributions.latent import WHITE_SUFFIX
 from numpyro_ino.inference.draws import Draws, is_auxiliary
 from numpyro_ino.inference.laplace import laplace_draws
 from numpyro_ino.inference.models import Bound
@@ -146,12 +147,10 @@ def infer(
     reading = Reading((*args, *kwargs.values()), dims, coords, calibrate, groups, order)
     with log.status("Conditioning on all the functions"):
         draws = Draws((chains, length), samples, result.stats)
-        parts = reading.fields(problem.replay, sites, replayed, draws, _MOST_PREDICTING)
+        prior = None if rough else problem.replay.prior_draws(sites, seed)
+        parts = reading.fields(problem.replay, sites, replayed, draws, prior, _MOST_PREDICTING)
     parts["notes"] += tuple(log.notes)
-    prior = None if rough else problem.replay.prior_draws(sites, seed)
-    posterior = Posterior(
-        method=result.method, pareto_k=result.pareto_k, prior_draws=prior, **parts
-    )
+    posterior = Posterior(method=result.method, pareto_k=result.pareto_k, **parts)
     if result.failure:
         raise ConvergenceError(
             f"{result.failure} This error's .posterior has the draws.", posterior
@@ -224,7 +223,9 @@ def _hyperparameters(problem: Problem, positions: np.ndarray) -> dict[str, np.nd
     site = problem.replay.site
     samples = problem.replay.samples(by_site(positions, problem.latents))
     return {
-        k: x for k, x in samples.items() if not is_auxiliary(k) and k not in (site, f"{site}_white")
+        k: x
+        for k, x in samples.items()
+        if not is_auxiliary(k) and k not in (site, site + WHITE_SUFFIX)
     }
 
 

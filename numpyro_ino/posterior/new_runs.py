@@ -8,7 +8,7 @@ import numpy as np
 import pandas
 
 from numpyro_ino.checks import as_parameters, check_given
-from numpyro_ino.distributions.query import as_batch
+from numpyro_ino.distributions.new_inputs import as_batch
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.labels.runs import Runs, paired
 from numpyro_ino.precision import array_module, is_concrete, to_numpy

@@ -16,36 +16,40 @@ from numpyro.infer import MCMC, SVI
 
 from numpyro_ino.checks import check_count, warn
 from numpyro_ino.distributions import Prediction
+from numpyro_ino.distributions.arguments import Details
 from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.latent import WHITE_SUFFIX
 from numpyro_ino.distributions.mixture import Mixture
-from numpyro_ino.distributions.query import Query
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.models import Bound
+from numpyro_ino.inference.observed import ObservedSite
 from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.inference.replay import Replay
 from numpyro_ino.io import storage
 from numpyro_ino.kernels import Kernel
-from numpyro_ino.labels import Labels
-from numpyro_ino.labels.runs import Runs
 from numpyro_ino.posterior import report, updating
-from numpyro_ino.posterior.by_draw import for_runs
+from numpyro_ino.posterior.by_draw import aligned, at_first_draw
+from numpyro_ino.posterior.effects import Effects, effects
 from numpyro_ino.posterior.from_model import Reading, latent_error, svi_samples
 from numpyro_ino.posterior.groups import Groups
+from numpyro_ino.posterior.latent_sites import predict_sites
 from numpyro_ino.posterior.new_runs import NewRuns, TrainingInputs
 from numpyro_ino.posterior.predictive_checks import PredictiveChecks
+from numpyro_ino.posterior.querying import queries
 from numpyro_ino.posterior.rollout import check_can_roll_out, roll_out
+from numpyro_ino.posterior.sensitivity import SENSITIVITY_DRAWS, Design, sensitivity
 from numpyro_ino.posterior.trajectories import LONGEST_HORIZON, path_scale
-from numpyro_ino.posterior.uncertain_inputs import output_spread
 from numpyro_ino.precision import in_float64, is_concrete, to_numpy
 from numpyro_ino.predictors.base import Predictor
 from numpyro_ino.predictors.calibrated import calibrations_of, uncalibrated
 from numpyro_ino.predictors.calibration import Calibration
 from numpyro_ino.predictors.component import Component
+from numpyro_ino.predictors.conditioned import ConditionedDraws
 from numpyro_ino.predictors.cross_validation import cross_validate, with_few_draws
 from numpyro_ino.predictors.thinning import evenly
-from numpyro_ino.preprocessing.folds import Folds, as_labels
+from numpyro_ino.preprocessing.folds import Folds
 from numpyro_ino.preprocessing.layout import Layout
 from numpyro_ino.preprocessing.similarity import InputRange
 from numpyro_ino.solvers import Solver, adapted
@@ -94,6 +98,7 @@ class Posterior:
     notes: tuple[str, ...] = ()
     _decisions: tuple[tuple, ...] = ()
     _symmetries: tuple[Symmetry, ...] = ()
+    _observed: tuple[ObservedSite, ...] = ()
 
     @classmethod
     @in_float64
@@ -184,8 +189,8 @@ class Posterior:
     ) -> "Posterior":
         sites, reading = draws.flat(), Reading((*args, *(kwargs or {}).values()), *options)
         replay = Replay(Bound.of(model, args, kwargs or {}), site, sites, unconstrained=False)
-        parts = reading.fields(replay, sites, replay.at(sites), draws)
-        return cls(method=method, prior_draws=replay.prior_draws(sites), **parts)
+        parts = reading.fields(replay, sites, replay.at(sites), draws, replay.prior_draws(sites))
+        return cls(method=method, **parts)
 
     @property
     def grid(self) -> Domain:
@@ -211,6 +216,11 @@ class Posterior:
     @property
     def ensemble(self) -> Ensemble:
         return self.predictor.leaves()[0].ensemble
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether the operator's outputs were inferred, as `sample_operator`'s are."""
+        return len(self.ensemble.outputs) > 1 or self.site + WHITE_SUFFIX in self.draws.samples
 
     @property
     def cost(self) -> float:
@@ -246,20 +256,25 @@ class Posterior:
     @in_float64
     def predict(
         self,
-        inputs: ArrayLike | None = None,
+        inputs: ArrayLike | Callable | None = None,
         *,
-        parameters: ArrayLike | None = None,
+        parameters: ArrayLike | Callable | None = None,
         grid: Domain | None = None,
         input_grid: Domain | None = None,
         loc: ArrayLike | Callable | None = None,
         noise: ArrayLike | Callable | None = None,
+        scale: ArrayLike | Callable | None = None,
+        groups: ArrayLike | None = None,
+        known: ArrayLike | None = None,
         include_noise: bool = True,
         calibrate: bool = True,
         screen: bool = True,
     ) -> Prediction:
         """The distribution of the outputs for new inputs, in the user's units.
 
-        It works under `jit` and `grad` once `numpyro.enable_x64()` has been called.
+        It works under `jit` and `grad` once `numpyro.enable_x64()` has been called. Each of
+        `inputs`, `parameters`, `loc`, `noise` and `scale` may be a function of one draw's samples,
+        as in `loc=lambda s: s["slope"] * inputs`.
 
         Args:
             inputs: `(n_new, *grid.shape[, channels])`, or one function of exactly `grid.shape`.
@@ -272,22 +287,128 @@ class Posterior:
                 the training mesh.
             input_grid: That of the new inputs, if it is not the one that `grid` implies.
             loc, noise: Those of the new outputs, before any transform. They are required where they
-                varied by function in training. Each may be a function of one draw's samples, as in
-                `loc=lambda s: s["slope"] * inputs`. A surrogate from `fit` has no `loc`.
-            include_noise: False for the operator's own outputs, without noise or residual.
+                varied by function in training. A surrogate from `fit` has no `loc`.
+            scale: Likewise, that of the model's `AffineTransform`.
+            groups: `(n_new,)` labels, for a `Residual` that has groups. One seen in training brings
+                that group's residual, and a new one draws another. By default each function is a
+                new group. Residuals with different groups take a column each.
+            known: Of the outputs' shape, with NaN where a value is unknown. Each function is
+                conditioned on its own known values, which have noise and its residual.
+            include_noise: False for the outputs without noise, and without any residual that
+                neither `groups` nor `known` tells of.
             calibrate: False for the model's own bands.
             screen: False to take the inputs as they are. A fill value such as -9999 is then no gap,
                 and under `jit` they must be complete, which compiles about twice as fast.
         """
-        grid, names = self.layout.requested(grid), self.layout.names
+        grid, names, given = self.layout.requested(grid), self.layout.names, (inputs, parameters)
         self.grid.check_same_domain(domain := self.grid if grid is None else grid)
-        runs = NewRuns.of(self._inputs, inputs, parameters, grid, input_grid, screen=screen)
-        labels = names.outputs.moved(self.grid, domain)
+        read = partial(NewRuns.of, self._inputs, grid=grid, input_grid=input_grid, screen=screen)
+
+        def runs_at(draw: Any) -> NewRuns:
+            return read(*(x(draw) if callable(x) else x for x in given))
+
+        runs = read(*(at_first_draw(x, self.samples) for x in given))
         predictor = self.predictor if calibrate else uncalibrated(self.predictor)
-        queries = self._queries(predictor, runs, domain, labels, loc, noise, include_noise)
-        self._warn_if_far(queries[0].inputs, queries[0].input_domain)
-        mixture = Mixture.of(queries, self.layout.inside(domain))
-        return Prediction(mixture, labels, runs.labels if names.same_runs else None)
+        details = Details(loc, noise, scale, groups, known, include_noise)
+        by_draw = runs_at if any(map(callable, given)) else None
+        found = queries(predictor, self.samples, runs, domain, details, by_draw)
+        self._warn_if_far(found[0].inputs, found[0].input_domain)
+        mixture, labels = Mixture.of(found, self.layout.inside(domain)), names.outputs
+        return Prediction(
+            mixture, labels.moved(self.grid, domain), runs.labels if names.same_runs else None
+        )
+
+    @in_float64
+    def predict_sites(self, model: Callable, key: Array, *args: Any, **kwargs: Any) -> dict:
+        """Run the model of a latent operator on new arguments, to predict what would be observed.
+
+        This is NumPyro's `Predictive`, but that `sample_operator` gives the posterior's outputs at
+        its new inputs. So exposures, links and any likelihood apply as the model has them.
+
+        Args:
+            args, kwargs: The model's, without the observations.
+
+        Returns:
+            By name, the sites that a draw does not fix: `(draws, ...)`, for those that predict.
+
+        Examples:
+            >>> counts = posterior.predict_sites(model, key, new_inputs)["counts"]  # doctest: +SKIP
+        """
+        if not (self.is_latent and isinstance(self.predictor, ConditionedDraws)):
+            raise ValueError(
+                "predict_sites is for the posterior of one model that calls sample_operator. Where "
+                "the operator's outputs are observed, predict gives their distribution."
+            )
+        bound = partial(model, *args, **kwargs)
+        return predict_sites(bound, self.predictor, self.samples, self.site, key)
+
+    @in_float64
+    def effects(
+        self,
+        at: ArrayLike | None = None,
+        *,
+        parameters: ArrayLike | None = None,
+        loc: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+        calibrate: bool = True,
+    ) -> Effects:
+        """Which part of the input moves which part of the output: the functional derivative.
+
+        It is the derivative in each input value, over that node's weight, with no noise. For a
+        linear operator it is the coefficient surface, or the Green's function. With `parameters`
+        alone, it is the derivative in each of those.
+
+        Args:
+            at: The one input function at which to take it.
+            parameters, loc, scale, calibrate: As in `predict`. The first three are held fixed.
+
+        Returns:
+            Its `mean`, `std` and `interval` have the shape `(*one output's, *one input's)`.
+
+        Examples:
+            >>> ino.plot.effects(posterior.effects(inputs.mean(0)))  # doctest: +SKIP
+        """
+        if self._inputs.examples is None and parameters is None:
+            at, parameters = None, at
+        runs = NewRuns.of(self._inputs, at, parameters, name="at")
+        first = self._as_read(runs)
+        self._warn_if_far(first.inputs, first.input_domain)
+        predictor = self.predictor if calibrate else uncalibrated(self.predictor)
+        return effects(predictor, runs, Details(loc, scale=scale, include_noise=False))
+
+    @in_float64
+    def sensitivity(
+        self,
+        distributions: Any = None,
+        inputs: ArrayLike | None = None,
+        *,
+        prob: float = 0.9,
+        count: int = 2048,
+        seed: int = 0,
+    ) -> xarray.Dataset:
+        """The Sobol indices of the `parameters`, by SciPy's estimators.
+
+        Their intervals hold the surrogate's own uncertainty, and the estimators' error.
+
+        Args:
+            distributions: Independent ones, from `scipy.stats` or NumPyro: one for each parameter,
+                or a dictionary of some by name. By default each is uniform over its training range,
+                or over its categories.
+            inputs: The one input function, if the operator has any.
+            prob: The intervals' probability.
+            count: A power of two. It predicts this many times (parameters + 2) runs.
+
+        Returns:
+            `first_order` and `total_order`, by `parameter` and output point; NaN where an output
+            does not vary. `overall_first_order` and `overall_total_order` weigh the points by their
+            variance, and channels alike. Each also has the ends `_lower` and `_upper`.
+
+        Examples:
+            >>> ino.plot.sensitivity(posterior.sensitivity())  # doctest: +SKIP
+        """
+        few = self.thin(SENSITIVITY_DRAWS)
+        design = Design.of(few._inputs, few.predictor.training.scalars, distributions, inputs)
+        return sensitivity(few.predictor, design, prob, count, check_count("seed", seed, 0))
 
     @in_float64
     def cross_validate(self) -> Prediction:
@@ -391,6 +512,7 @@ class Posterior:
         parameters: ArrayLike | None = None,
         loc: ArrayLike | Callable | None = None,
         noise: ArrayLike | Callable | None = None,
+        scale: ArrayLike | Callable | None = None,
         groups: ArrayLike | None = None,
         screen: bool = True,
     ) -> "Posterior":
@@ -399,8 +521,9 @@ class Posterior:
         It keeps the draws, the standardisation and the calibration: nothing is inferred again.
         Every stage and every member of an average gets the runs. Its predictions keep spare room
         for runs, so that a loop of updates seldom compiles.
-        `loc` and `noise` are those of the new runs, as in `predict`. `groups` and `screen` are as
-        in `fit`, but the groups are new ones, whatever their labels.
+        `loc`, `noise` and `scale` are those of the new runs, as in `predict`. `groups` and `screen`
+        are as in `fit`. A label joins its group in a `Residual` that has groups; in any other model
+        the groups are new ones, whatever their labels.
         """
         labels, notes, old = self.layout.names.outputs, list(self.notes), self.predictor.training
         given = labels.read("outputs", outputs, self.grid)
@@ -411,13 +534,13 @@ class Posterior:
         if loc is not None:
             self._as_read(runs).check_takes_loc()
             updating.check_one_loc(loc, self.predictor)
+        details = Details(loc, noise, scale, groups)
         if runs.is_uncertain:
-            queries = self._queries(self.predictor, runs, self.grid, labels, loc, noise, True)
-            updating.check_inputs_suffice(queries[0])
-        own = for_runs(runs, labels, self.grid, self.samples, loc=loc, noise=noise)
-        training = updating.with_more_runs(old, runs, values, self.predictor, *own)
-        groups = Runs.of_vector(groups).following("groups", Runs(None, runs.labels), "the new runs")
-        folds = self.folds.extended(training.pairs, as_labels("groups", groups, len(values), False))
+            found = queries(self.predictor, self.samples, runs, self.grid, details)
+            updating.check_inputs_suffice(found[0])
+        details = aligned(details, runs, labels, self.grid, self.samples)
+        training = updating.with_more_runs(old, runs, values, self.predictor, details)
+        folds = updating.more_folds(self.folds, training, self.ensemble.processes.residual)
         return replace(
             self,
             predictor=self.predictor.given(replace(training, folds=folds)),
@@ -435,7 +558,10 @@ class Posterior:
             return leaf.at(kept if leaf.samples is None else evenly(len(leaf.ensemble), count))
 
         return replace(
-            self, predictor=self.predictor.with_leaves(thinned), draws=self.draws.select(kept)
+            self,
+            predictor=self.predictor.with_leaves(thinned),
+            draws=self.draws.select(kept),
+            _observed=tuple(site.select(kept) for site in self._observed),
         )
 
     @cached_property
@@ -444,7 +570,8 @@ class Posterior:
 
         Its `log_likelihood` and `posterior_predictive` are those of `cross_validate` at each
         draw, in the user's units. They and `prior_predictive` are computed when first read,
-        at a factorisation or two for each draw.
+        at a factorisation or two for each draw. After `sample_operator`, those groups and
+        `observed_data` hold the model's observed sites, with a log likelihood for each value.
         """
         return in_float64(self._arviz.inference_data)()
 
@@ -455,8 +582,7 @@ class Posterior:
         They need a log likelihood for each value. Here each value has its whole function's, so that
         the whole function is left out. `az.loo` would count it many times: give that `idata`.
         """
-        self._require_observed("pit_idata")
-        return in_float64(self._arviz.for_pit)()
+        return self.idata if self.is_latent else in_float64(self._arviz.for_pit)()
 
     def loo_pit(self) -> xarray.DataArray:
         """The probability below each training output, with its whole function left out.
@@ -475,12 +601,14 @@ class Posterior:
         """ArviZ's table of the hyperparameters, and below them the row `loo_error`.
 
         That is the mean of ‖error‖ / ‖output‖ over the training functions, as `cross_validate`
-        predicts them. A Laplace fit also has the row `pareto_k`.
+        predicts them. A Laplace fit also has the row `pareto_k`. A latent operator has no rows for
+        its values, and no `loo_error`.
         """
-        extra = {"loo_error": self._held_out_error}
+        extra = {} if self.is_latent else {"loo_error": self._held_out_error}
         if self.pareto_k is not None:
             extra["pareto_k"] = self.pareto_k
-        return report.summary(self.idata, self.method in ("nuts", "mcmc"), extra)
+        hidden = self.site, self.site + WHITE_SUFFIX
+        return report.summary(self.idata, self.method in ("nuts", "mcmc"), hidden, extra)
 
     @in_float64
     def save(self, path: str | os.PathLike, *, log_likelihood: bool | None = None) -> None:
@@ -505,37 +633,13 @@ class Posterior:
         """The fields, without what is cached. JAX's own arrays may be unpickled in float32."""
         return {entry.name: to_numpy(getattr(self, entry.name)) for entry in fields(self)}
 
-    def _queries(
-        self,
-        predictor: Predictor,
-        runs: NewRuns,
-        domain: Domain,
-        labels: Labels,
-        loc: Any,
-        noise: Any,
-        include_noise: bool,
-    ) -> list[Query]:
-        """One for each of the predictor's components."""
-        queries, inside = [], self.layout.inside(domain)
-        parts = zip(predictor.components(runs.request(domain)), predictor.leaves(), strict=True)
-        for index, (part, leaf) in enumerate(parts):
-            samples = self.samples if leaf.samples is None else leaf.samples
-            samples = {
-                k: x[leaf.used] for k, x in samples.items() if callable(loc) or callable(noise)
-            }
-            own_loc, own_noise = for_runs(runs, labels, domain, samples, loc=loc, noise=noise)
-            query = part.query(domain, own_loc, own_noise, include_noise, inside)
-            columns = output_spread(runs, predictor, index)
-            queries.append(replace(query, columns=columns, single=runs.single))
-        return queries
-
     def _as_read(self, runs: NewRuns) -> Component:
         """The first component for `runs`, whose inputs are like the process's own."""
         on_nodes = replace(runs, functions=runs.interpolated(), domain=runs.read_on)
         return self.predictor.components(on_nodes.request(self.grid))[0]
 
     def _require_observed(self, feature: str) -> None:
-        if len(self.ensemble.outputs) > 1:
+        if self.is_latent:
             raise latent_error(feature, self.site)
 
     def _path_scale(self, steps: int) -> np.ndarray:
@@ -574,7 +678,8 @@ class Posterior:
     @cached_property
     def _arviz(self) -> Groups:
         checks = PredictiveChecks(self.predictor, self.layout, self.folds, len(self))
-        return Groups(self.draws, checks, self.site, self.prior_draws)
+        observed = self._observed if self.is_latent else None
+        return Groups(self.draws, checks, self.site, self.prior_draws, observed)
 
     @cached_property
     def _inputs(self) -> TrainingInputs:
@@ -587,8 +692,7 @@ class Posterior:
 
     @cached_property
     def _held_out_error(self) -> float:
-        few = self.predictor.with_leaves(lambda leaf: leaf.at(np.zeros(1, int)))
-        few = few if len(self.ensemble.outputs) > 1 else with_few_draws(self.predictor)
+        few = with_few_draws(self.predictor)
         mean = np.concatenate([x[0] for x in cross_validate(few, self.folds).moments()])
         training = few.training
         return report.relative_error(mean, np.where(training.observed, training.outputs, np.nan))

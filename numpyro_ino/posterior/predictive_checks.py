@@ -92,7 +92,8 @@ class PredictiveChecks:
         """At each draw, a sample of each function given those outside its group."""
         batches = enumerate(self._batches("Posterior predictive samples"))
         parts = [
-            to_numpy(mixture.sample(jax.random.key(k), size)) for k, (_, mixture, size) in batches
+            to_numpy(mixture.sample(jax.random.key(k), size, False))
+            for k, (_, mixture, size) in batches
         ]
         return self._as_observed(np.concatenate(parts)[: self.draws])
 
@@ -113,7 +114,7 @@ class PredictiveChecks:
     def _batches(self, title: str) -> Iterator[tuple[Predictor, Mixture, int]]:
         """The predictor at each batch of draws, its cross-validation, and the batch's size."""
         most = _BATCH_ENTRIES // math.prod(self.ensemble.outputs.shape[1:])
-        most = 1 if len(self.ensemble.outputs) > 1 else int(np.clip(most, 1, _BATCH))
+        most = int(np.clip(most, 1, _BATCH))
         size = math.ceil(self.draws / math.ceil(self.draws / most))
         for start in _tracked(range(0, self.draws, size), title):
             draws = np.arange(start, start + size)

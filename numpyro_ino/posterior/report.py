@@ -16,21 +16,29 @@ def relative_error(predicted: np.ndarray, outputs: np.ndarray) -> float:
     return float(np.sqrt(top[some] / bottom[some]).mean()) if some.any() else 0.0
 
 
-def summary(idata: Any, chains: bool, extra: dict[str, float]) -> "pandas.DataFrame":
-    """The table of the draws, with diagnostics if they are `chains`, and `extra` rows."""
+def summary(
+    idata: Any, chains: bool, hidden: tuple[str, ...], extra: dict[str, float]
+) -> "pandas.DataFrame":
+    """The table of the draws, with diagnostics if they are `chains`, and `extra` rows.
+
+    It leaves out the `hidden` sites.
+    """
     import arviz
     import pandas
 
     posterior = idata.posterior
-    if posterior.data_vars and posterior.sizes["chain"] * posterior.sizes["draw"] > 1:
+    names = [name for name in posterior.data_vars if name not in hidden]
+    if names and posterior.sizes["chain"] * posterior.sizes["draw"] > 1:
         kind: Any = "all" if chains and posterior.sizes["draw"] >= 4 else "stats"
         with np.errstate(all="ignore"):  # a site may be constant
-            table = pandas.DataFrame(arviz.summary(idata, kind=kind, round_to="none"))
+            table = pandas.DataFrame(
+                arviz.summary(idata, var_names=names, kind=kind, round_to="none")
+            )
     else:
         means = {
             f"{name}{list(at) if at else ''}": value
-            for name, values in posterior.data_vars.items()
-            for at, value in np.ndenumerate(values.values[0, 0])
+            for name in names
+            for at, value in np.ndenumerate(posterior[name].values[0, 0])
         }
         table = pandas.DataFrame({"mean": means}, dtype=float)
     for name, value in extra.items():

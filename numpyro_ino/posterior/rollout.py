@@ -18,7 +18,6 @@ from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.query import Query
-from numpyro_ino.distributions.stacks import merge_channel_sets
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.matrices import safe_sqrt
 from numpyro_ino.memory import require_memory, require_memory_for_draws, split_evenly
@@ -27,7 +26,7 @@ from numpyro_ino.predictors.base import Predictor, Request
 from numpyro_ino.preprocessing.input_gaps import InputGaps
 from numpyro_ino.preprocessing.layout import Layout
 from numpyro_ino.pytree import Pytree
-from numpyro_ino.solvers import Factor
+from numpyro_ino.solvers.factor import PathFactor
 from numpyro_ino.solvers.paths import Path, advance
 
 # The paths that advance together hold about this many bytes.
@@ -130,10 +129,12 @@ def _roll_out_one(
 ) -> Array:
     ensemble, domain = operator.ensemble, operator.domain
     own = ensemble.abstract_process
-    if own.loc.shape[0] > 1 or (include_noise and own.noise.shape[0] > 1):
+    if any(
+        x.shape[0] > 1 for x in jax.tree.leaves((own.loc, own.units, [own.noise] * include_noise))
+    ):
         raise ValueError(
-            "loc or noise varied by function in training, so it is unknown along a path. If it is "
-            "the noise, pass include_noise=False."
+            "loc, scale or noise varied by function in training, so it is unknown along a path. If "
+            "it is the noise, pass include_noise=False."
         )
     empty = jax.eval_shape(partial(_one_path, steps=steps), ensemble, key)
     size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(empty))
@@ -157,19 +158,18 @@ def _roll_out_one(
 
 def _one_path(ensemble: Ensemble, key: Array, steps: int) -> Path:
     process, factors = ensemble.member(0)
-    channels = ensemble.outputs.shape[-1] // process.channel_sets
-    return _start_paths(process, factors, key, (1, steps, channels))
+    return _start_paths(process, process.for_paths(factors), key, 1, steps)
 
 
-def _start_paths(process: Process, factors: Factor, key: Array, shape: tuple[int, ...]) -> Path:
-    """For each channel set, a stack of paths. `shape` is their number, steps and channels."""
-    count, steps, channels = shape
+def _start_paths(process: Process, factors: PathFactor, key: Array, count: int, steps: int) -> Path:
+    """For each channel set, a stack of `count` paths."""
+    channels = process.channels()
 
-    def one_set(covariance: CovarianceOperator, item: tuple[Factor, Array]) -> Path:
-        normals = jax.random.normal(item[1], (count, item[0].gap_count, channels))
+    def one_set(covariance: CovarianceOperator, item: tuple[PathFactor, Array]) -> Path:
+        normals = jax.random.normal(item[1], (count, item[0].gap_count, channels.per_set))
         return jax.vmap(partial(Path.start, covariance, item[0], steps))(normals)
 
-    return process.map_sets(one_set, (factors, jax.random.split(key, process.channel_sets)))
+    return process.map_sets(one_set, (factors, jax.random.split(key, channels.sets)))
 
 
 @partial(jax.jit, static_argnums=(5, 6, 7, 8))
@@ -195,15 +195,16 @@ def _paths(
 
     def one_draw(draw: Array, keys: Array) -> Array:
         process, factors = ensemble.member(draw)
+        for_paths, channels = process.for_paths(factors), process.channels()
         process = process if include_noise else replace(process, residual=None)
-        sets = process.channel_sets
-        noise = process.noise[:1] ** 2 * (1 if include_noise else _TRACE_OF_NOISE)
-        noise_by_set = jnp.moveaxis(jnp.broadcast_to(noise, (*noise.shape[:-1], sets)), -1, 0)
-
-        moving = ~domain.fixed[..., None]
+        share = 1 if include_noise else _TRACE_OF_NOISE
+        noise = process.noise[:1] ** 2 * share
+        noise_by_set = replace(process, noise=process.noise[:1]).noise_by_set(channels) * share
+        moving, seen = ~domain.fixed[..., None], channels.domain(domain)
 
         def with_prior_mean(by_set: Array, inputs: Array) -> Array:
-            return merge_channel_sets(by_set) * moving + process.mean(inputs, process.loc)
+            change = channels.merge(by_set)[..., 0] * moving
+            return process.restore(change + process.mean(inputs, process.loc))
 
         def mean_step(states: Array, parameters: Any) -> Array:
             inputs = (query := operator(states, parameters)).inputs
@@ -216,32 +217,28 @@ def _paths(
             inputs = (query := operator(guides, parameters)).inputs
 
             def one_set(covariance: CovarianceOperator, item: tuple) -> tuple:
-                paths, factor, noise, key = item
-                values = domain.size * factor.path_basis(covariance).normals_per_value
-                normals = jax.random.normal(key, (len(states), values, states.shape[-1] // sets))
-                paths, parts = advance(paths, covariance, factor, number, inputs, noise, normals)
+                paths, factor, for_paths, noise, key = item
+                values = seen.size * for_paths.path_basis(covariance).normals_per_value
+                normals = jax.random.normal(key, (len(states), values, channels.per_set))
+                paths, parts = advance(paths, covariance, for_paths, number, inputs, noise, normals)
                 if not process.missing:
                     return paths, parts
-                mean, variance, deviation = parts
-                whole = factor.predict(covariance, inputs, domain, domain, False).variance
-                if (followers := factor.followers) is not None:  # what they lack is added as white
-                    lacking = safe_sqrt((whole - variance) * followers.reshape(domain.shape))
-                    white = jax.random.normal(jax.random.fold_in(key, 1), deviation.shape)
-                    deviation += lacking[..., None] * white
-                return paths, (mean, whole, deviation)
+                whole = factor.predict(covariance, inputs, domain, seen, False).variance
+                return paths, (parts[0], whole, parts[2])
 
-            keys = jax.random.split(jax.random.fold_in(key, 0), sets)
+            keys = jax.random.split(jax.random.fold_in(key, 0), channels.sets)
             paths, (mean, variance, deviation) = process.map_sets(
-                one_set, (paths, factors, noise_by_set, keys)
+                one_set, (paths, factors, for_paths, noise_by_set, keys)
             )
-            mean, variance = with_prior_mean(mean, inputs), jnp.moveaxis(variance, 0, -1)
-            deviation = merge_channel_sets(deviation)
+            mean, variance = with_prior_mean(mean, inputs), channels.variance(variance)
+            deviation = channels.merge(deviation)[..., 0]
             if query.noise_gain is not None:  # which the path's own noise lacks
                 added = (query.noise_gain - 1) * noise * domain.noise_factor[..., None]
                 deviation += safe_sqrt(added) * jax.random.normal(
                     jax.random.fold_in(key, 3), states.shape
                 )
-            gaussian = query.for_user(Gaussian(domain, mean, variance, noise, jnp.ones(()), None))
+            unit = jnp.ones(()) if process.units is None else process.units.scale
+            gaussian = query.for_user(Gaussian(domain, mean, variance, noise, unit, None))
             deviation = gaussian.output_scale * deviation * moving
             centre = mean_step(states, parameters) if widened else gaussian.mean
             if gaussian.unlearnt_variance is not None:
@@ -258,8 +255,8 @@ def _paths(
                 error = errors[rows, jax.random.randint(choose, rows.shape, 0, errors.shape[1])]
                 signs = jax.random.rademacher(flip, (len(rows), *[1] * (error.ndim - 1)))
                 states += signs * error
-            shape = len(states), steps, states.shape[-1] // sets
-            paths = _start_paths(process, factors, jax.random.fold_in(key, steps + 1), shape)
+            start = jax.random.fold_in(key, steps + 1)
+            paths = _start_paths(process, for_paths, start, len(states), steps)
             schedule = jnp.arange(steps), jax.random.split(key, steps)
             step = partial(one_step, parameters)
             visited: Array = jax.lax.scan(step, (paths, states, states), schedule)[1]

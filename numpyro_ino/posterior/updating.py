@@ -7,12 +7,22 @@ from typing import Any
 import numpy as np
 
 from numpyro_ino.checks import as_outputs, check_channels, check_counts
-from numpyro_ino.distributions.arguments import as_loc, as_noise, for_each_draw, require_own
+from numpyro_ino.distributions.arguments import (
+    Details,
+    as_loc,
+    as_noise,
+    as_scale,
+    check_takes_scale,
+    for_each_draw,
+    require_own,
+)
 from numpyro_ino.distributions.query import Query
+from numpyro_ino.kernels.residual import Residuals
 from numpyro_ino.labels.axes import preview
 from numpyro_ino.posterior.new_runs import NewRuns
 from numpyro_ino.predictors.base import Predictor, Training
 from numpyro_ino.preprocessing.failed_runs import Pairs, check_runs, without_fill_values
+from numpyro_ino.preprocessing.folds import Folds, as_labels
 
 # A value that was constant may move by this share of its size, as text keeps about six digits, and
 # by this many of the standard deviations that the surrogate allows it.
@@ -96,13 +106,15 @@ def _variance(gaussian: Any, *_: Any) -> Any:
 
 
 def with_more_runs(
-    old: Training, runs: NewRuns, outputs: np.ndarray, predictor: Predictor, loc: Any, noise: Any
+    old: Training, runs: NewRuns, outputs: np.ndarray, predictor: Predictor, details: Details
 ) -> Training:
-    """`old`, and then `runs` with their `outputs`, `loc` and `noise`."""
+    """`old`, and then `runs` with their `outputs` and their `details`."""
     layout, observed = runs.training.layout, np.isfinite(outputs)
-    for leaf in predictor.leaves(earlier=True):
-        require_own("loc", loc, leaf.ensemble.abstract_process.loc, "update")
-        require_own("noise", noise, leaf.ensemble.abstract_process.noise, "update")
+    loc, noise, scale, groups, *_ = details
+    for process in (leaf.ensemble.abstract_process for leaf in predictor.leaves(earlier=True)):
+        require_own("loc", loc, process.loc, "update")
+        require_own("noise", noise, process.noise, "update")
+        check_takes_scale(scale, process.units, "update")
     domain, inside = layout.domain, layout.inside(layout.domain)
     shape = outputs.shape if layout.out_channels else outputs.shape[:-1]
     counted = observed & (domain.free if inside is None else domain.free & inside)[..., None]
@@ -113,7 +125,26 @@ def with_more_runs(
         *(functions, scalars, values, np.concatenate([old.observed, counted]), old.on, domain),
         loc=for_each_draw(lambda x: as_loc(x, shape, domain), loc),
         noise=for_each_draw(lambda x: as_noise(x, shape, domain, ~observed), noise),
+        scale=for_each_draw(lambda x: as_scale(x, shape, domain), scale),
+        groups=[groups] if groups is not None and runs.single and not np.ndim(groups) else groups,
     )
+
+
+def more_folds(folds: Folds, training: Training, residual: Residuals | None) -> Folds:
+    """The `folds` for the further runs of `training`.
+
+    If the groups of a `residual` were held out together, a run that joins one is held out with it.
+    """
+    groups, added = training.groups, len(training.outputs) - len(folds.groups)
+    if groups is None or residual is None or not residual.shared:
+        return folds.extended(training.pairs, as_labels("groups", groups, added, False))
+    before, new = residual.shared[0].groups[0], residual.read_groups(groups, added)[0][:, 0]
+    fold_of = dict(zip(before.tolist(), folds.groups.tolist(), strict=True))
+    if any(fold_of.get(x, fold) != fold for x, fold in zip(before, folds.groups, strict=True)):
+        return folds.extended(training.pairs)
+    last = int(folds.groups.max())
+    joined = [fold_of.setdefault(x, last + 1 + len(fold_of)) for x in new.tolist()]
+    return folds.extended(training.pairs, np.array(joined) - last - 1)
 
 
 def _joined(old: Pairs, runs: NewRuns, outputs: np.ndarray) -> Pairs:

@@ -8,7 +8,6 @@ from jax import Array
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.spectral.modes import fourier_modes
-from numpyro_ino.linalg.matrices import safe_sqrt
 from numpyro_ino.predictors.calibration import Calibration
 from numpyro_ino.predictors.error_patterns import spectrum_by_mode
 from numpyro_ino.pytree import Pytree
@@ -45,20 +44,15 @@ def _calibrated(gaussian: Gaussian, calibration: Calibration, widening: Array | 
     if gaussian.predictive is not None and calibration.spectrum is not None:
         white = calibration.white * noise
         gaussian = with_spectrum(gaussian, calibration.spectrum, white, latent + noise)
-    factor = with_variance(gaussian, latent + noise).output_scale
+    factor = gaussian.with_own_variance(latent + noise).output_scale
     return replace(gaussian, output_scale=scale * factor)
-
-
-def with_variance(gaussian: Gaussian, variance: Array) -> Gaussian:
-    """The same correlations with this `variance`, wherever there is any."""
-    own = gaussian.variance
-    factor = safe_sqrt(jnp.where(own > 0, variance / jnp.where(own > 0, own, 1), 1))
-    return replace(gaussian, output_scale=gaussian.output_scale * factor)
 
 
 def with_spectrum(gaussian: Gaussian, spectrum: Array, noise: Array, total: Array) -> Gaussian:
     """A stationary process of this `spectrum` plus white `noise`, as a share of `total`."""
     assert gaussian.predictive is not None
+    if gaussian.is_coupled:  # the spectrum knows nothing of the correlation between channels
+        return gaussian
     grid = as_grid(gaussian.domain)
     modes, by_mode = fourier_modes(grid), spectrum_by_mode(spectrum, grid)
     by_mode /= jnp.average(by_mode, 0, modes.multiplicity)

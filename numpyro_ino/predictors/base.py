@@ -41,7 +41,8 @@ class Training:
         outputs: `(n, *domain.shape, channels)`. Densities count those that are `observed`.
         folds: How the runs are held out, which a stage needs to know.
         present: `(n,)`, false for runs that are held out; None if none is.
-        loc, noise: `(draws, runs, ...)`, those of any runs that the predictor has not had before.
+        loc, noise, scale: `(draws, runs, ...)`, those of any runs that the predictor has not had.
+        groups: The labels of those runs, if they were given any.
     """
 
     functions: Any
@@ -54,6 +55,8 @@ class Training:
     present: np.ndarray | None = None
     loc: Any = None
     noise: Any = None
+    scale: Any = None
+    groups: Any = None
 
     @property
     def pairs(self) -> Pairs:

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
+from numpyro_ino.distributions.arguments import Details
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.held_out import LeftOut
+from numpyro_ino.distributions.known import check_known
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.distributions.transforms import Affine, Transform
 from numpyro_ino.domains.action import Action
@@ -63,34 +66,47 @@ class Component:
     def query(
         self,
         domain: Domain,
-        loc: Any = None,
-        noise: Any = None,
-        include_noise: bool = True,
+        details: Details,
         inside: Any = None,
+        by_draw: "Component | None" = None,
     ) -> Query:
-        """For the outputs on `domain`. The other arguments are those of `Query.of`."""
-        calibration, others = self.calibration, None
+        """For the outputs on `domain`. The next arguments are those of `Query.of`.
+
+        Args:
+            by_draw: If the inputs depend on the draw, the component of each one's runs in turn.
+        """
+        calibration, others, noise = self.calibration, None, details.noise
         if calibration and noise is not None:
             calibration = calibration.with_given_noise()
-        if calibration and not include_noise:
+        if calibration and not details.include_noise:
             calibration = calibration.for_the_operator(self.ensemble.processes.residual is not None)
         if self.nodes is domain or self.nodes.same_points(domain):
             transform = self.transform.on(self.trained, domain)
         else:
             others = OtherPoints.of(self.nodes, domain, self.transform, calibration)
             transform = others.target_transform
-        if loc is not None:
+        if details.loc is not None:
             self.check_takes_loc(others is None)
-        arguments = self.inputs, self.input_domain, domain, loc, noise, include_noise
-        query = Query.of(self.ensemble, *arguments, inside, others)
+        query = Query.of(
+            self.ensemble, self.inputs, self.input_domain, domain, details, inside, others
+        )
+        check_known(query.known, transform)
         if noise is not None and others is None and self.units is not None:
             query = replace(query, noise=query.noise / self.units.scale[:, None])
-        if calibration and calibration.reach is not None:
-            query = replace(query, widening=self._widening(calibration.reach))
+        reach = calibration and calibration.reach
+        if by_draw is not None:
+            query = replace(query, by_draw=by_draw._as_draws(len(self.inputs), reach))
         bands = Bands(
             calibration and calibration.on(self.trained, self.nodes), self.unlearnt_spread
         )
-        return replace(query, adjust=bands, transform=transform, **self._for_queries)
+        return replace(
+            query,
+            adjust=bands,
+            widening=self._widening(reach),
+            transform=transform,
+            rescaled=query.rescaled or calibration is not None,
+            **self._for_queries,
+        )
 
     def on_nodes(self, rows: np.ndarray | None = None) -> Query:
         """For the outputs on the training domain, with the `loc` and the `noise` of training.
@@ -98,25 +114,42 @@ class Component:
         Args:
             rows: Which training runs the inputs are. Other inputs get the typical noise.
         """
-        process = self.ensemble.processes
-        loc, noise = (
-            x.swapaxes(0, 1) if x.shape[1] > 1 else None for x in (process.loc, process.noise)
+        process, own = self.ensemble.processes, {}
+        arrays = process.loc, process.noise, process.units and process.units.scale
+        loc, noise, scale = (
+            x.swapaxes(0, 1) if x is not None and x.shape[1] > 1 else None for x in arrays
         )
         if rows is not None:
-            loc, noise = (x if x is None else x[rows] for x in (loc, noise))
-        elif loc is not None:
+            loc, noise, scale = (x if x is None else x[rows] for x in (loc, noise, scale))
+            if process.residual and (shared := process.residual.shared):
+                own["groups"] = np.stack([term.groups[0, rows] for term in shared], 1)
+            if len(process.inputs) > 1:
+                own["by_draw"] = {"inputs": process.inputs[:, rows].swapaxes(0, 1)}
+        elif loc is not None or scale is not None:
             raise ValueError(
-                "An earlier stage cannot have a loc that differs by function, as it is unknown for "
-                "new ones. Subtract it from the outputs, or use InfiniteNO's slope=."
+                "An earlier stage cannot have a loc or a scale that differs by function, as it is "
+                "unknown for new ones. Take it off the outputs, or use InfiniteNO's slope=."
             )
         elif noise is not None:
             noise = (noise**2).mean(0, keepdims=True) ** 0.5
+        fields: Any = own | self._for_queries
         return Query(
             *(self.ensemble, self.inputs, loc, noise, self.trained, self.input_domain),
             adjust=Bands(self.calibration, self.unlearnt_spread),
             transform=self.transform,
-            **self._for_queries,
+            scale=scale,
+            **fields,
         )
+
+    def _as_draws(self, count: int, reach: Any) -> dict[str, Any]:
+        """`Query.by_draw`, if its runs are `count` for each draw in turn."""
+
+        def apart(values: Any) -> Any:
+            whole = array_module(values).broadcast_to(values, (len(self.inputs), *values.shape[1:]))
+            return whole.reshape(-1, count, *values.shape[1:]).swapaxes(0, 1)
+
+        fields = {"inputs": self.inputs, "widening": self._widening(reach)}
+        return jax.tree.map(apart, fields | {"units": self.units, "noise_gain": self.noise_gain})
 
     @property
     def _for_queries(self) -> dict[str, Any]:
@@ -124,7 +157,7 @@ class Component:
 
     def left_out(self, groups: np.ndarray | None) -> Query:
         """For all the training runs, each without the others of its group, in closed form."""
-        return LeftOut(**vars(self.on_nodes(np.arange(len(self.inputs)))), groups=groups)
+        return LeftOut(**vars(self.on_nodes(np.arange(len(self.inputs)))), together=groups)
 
     def _widening(self, reach: Any) -> Any:
         """The factor on the operator's variance, for inputs beyond `reach` times the furthest.
@@ -132,6 +165,8 @@ class Component:
         No held-out error says how the operator goes on out there. A smooth one departs from any
         extrapolation by the square of the distance, so the standard deviation is made to grow so.
         """
+        if reach is None:
+            return None
         process = self.ensemble.processes
         inputs = self.input_domain.interpolate(self.inputs, process.source.read_on(process.domain))
         training = (

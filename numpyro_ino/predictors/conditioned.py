@@ -11,8 +11,9 @@ import numpy as np
 
 from numpyro_ino.checks import as_channels, split_channels
 from numpyro_ino.distributions.ensemble import Ensemble
-from numpyro_ino.distributions.query import as_layers_read
+from numpyro_ino.distributions.new_inputs import as_layers_read
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.kernels.residual import Residuals
 from numpyro_ino.predictors.base import Predictor, Request, Training
 from numpyro_ino.predictors.component import Component
 from numpyro_ino.predictors.padding import with_spare_room
@@ -63,6 +64,8 @@ class ConditionedDraws(Predictor):
         count, added = own.covariance.count, len(training.outputs) - own.covariance.count
         if len(self.ensemble.outputs) > 1:  # latent outputs, which differ between draws
             outputs = _joined(self.ensemble.outputs, outputs[:, count:], count, added)
+        if len(old.inputs) > 1:  # of which `training` has only the first draw's
+            inputs = _joined(old.inputs, inputs[:, count:], count, added)
         present: Any = None if training.present is None else training.present[None]
         processes = replace(old, inputs=inputs, present=present)
         if not added:
@@ -76,7 +79,11 @@ class ConditionedDraws(Predictor):
         loc, noise = (
             _joined(*x, count, added) for x in ((old.loc, training.loc), (old.noise, noise))
         )
-        ensemble = Ensemble(replace(processes, loc=loc, noise=noise), outputs)
+        units = old.units
+        units = units and replace(units, scale=_joined(units.scale, training.scale, count, added))
+        residual = _with_more_groups(old.residual, training.groups, added)
+        processes = replace(processes, loc=loc, noise=noise, units=units, residual=residual)
+        ensemble = Ensemble(processes, outputs)
         ensemble = _with_suitable_solver(ensemble.observing(training.observed))
         return replace(self, ensemble=ensemble, growing=True)
 
@@ -156,14 +163,26 @@ def _joined(before: Any, new: Any, count: int, added: int) -> Any:
     return np.concatenate([np.broadcast_to(x, (draws, n, *rest)) for x, n in parts], 1)
 
 
+def _with_more_groups(residual: Residuals | None, groups: Any, added: int) -> Residuals | None:
+    """A run without a label gets NaN, which equals no other."""
+    if residual is None or not residual.shared:
+        return residual
+    numbers = np.full((added, len(residual.shared)), np.nan)
+    if groups is not None:
+        numbers, residual = residual.read_groups(groups, added)
+    columns = iter(numbers.T)
+    return residual.regrouped(lambda before: np.r_[before[0], next(columns)][None])
+
+
 def _with_suitable_solver(ensemble: Ensemble) -> Ensemble:
-    """Noise that now differs between functions rules the Kronecker solver out."""
+    """New noise may rule the Kronecker solver out; or, as new gaps may, a rotation of channels."""
     process = ensemble.abstract_process
     by_draw = np.moveaxis(np.asarray(ensemble.processes.noise), 0, -1).reshape(
         *process.noise.shape[:-1], -1
     )
     noise = process.noise_structure._replace(values=by_draw)
     job, solver = (process.covariance, noise), process.solver
-    outgrown = isinstance(solver, Kronecker) and solver.obstacle(*job)
+    may_outgrow = isinstance(solver, Kronecker) or process.channel_covariance is not None
+    outgrown = may_outgrow and solver.obstacle(*job)
     solver = choose_solver("auto" if outgrown else solver, *job)
     return replace(ensemble, processes=replace(ensemble.processes, solver=solver))

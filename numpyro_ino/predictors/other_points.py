@@ -18,7 +18,7 @@ from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.matrices import safe_sqrt
 from numpyro_ino.precision import to_numpy
-from numpyro_ino.predictors.bands import with_spectrum, with_variance
+from numpyro_ino.predictors.bands import with_spectrum
 from numpyro_ino.predictors.calibration import Calibration
 from numpyro_ino.pytree import Pytree
 
@@ -83,14 +83,14 @@ class OtherPoints(Pytree):
     def _correlated(self, shape: Gaussian, white: Array, variance: Array) -> Gaussian:
         """`shape`'s correlation, or the held-out errors', with this `variance` and `white` part."""
         free, space = self.target.free, range(1, self.target.ndim + 1)
-        if self.calibration is not None and self.calibration.spectrum is not None:
+        if self.calibration and self.calibration.spectrum is not None and not shape.is_coupled:
             shape = with_spectrum(shape, self.calibration.spectrum, white, variance)
         else:
             share = (white / jnp.where(variance > 0, variance, 1))[:, free].mean(1).clip(0, 0.999)
             noise = shape.latent_variance[:, free].mean(1) * share / (1 - share)
             shape = replace(shape, noise_variance=jnp.expand_dims(noise, space))
         # A probe on a fixed node has no variance, but a density must divide by it.
-        return with_variance(shape, jnp.maximum(variance, 1e-24 * variance.max()))
+        return shape.with_own_variance(jnp.maximum(variance, 1e-24 * variance.max()))
 
     def _noise_share(self, gaussian: Gaussian, given: Array | None) -> Any:
         """The share of the variance at the nodes that is white noise."""

@@ -23,15 +23,9 @@ def with_spare_room(ensemble: Ensemble) -> Ensemble:
     present: Any = np.arange(capacity) < count
 
     def padded(values: Any) -> Any:
-        return values if values.shape[1] == 1 else values[:, rows]
+        return values[:, rows] if values.shape[1] == count else values
 
-    processes = replace(
-        old,
-        inputs=old.inputs[:, rows],
-        loc=padded(old.loc),
-        noise=padded(old.noise),
-        present=present[None],
-    )
+    processes = replace(old.with_functions(padded), present=present[None])
     observed = ensemble.observed[rows]
     if not isinstance(old.solver, Dense):  # whose cost follows the observed values, not the gaps
         observed[count:] = observed.any(0)

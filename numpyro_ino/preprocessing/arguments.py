@@ -13,6 +13,7 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.labels import Names
 from numpyro_ino.labels.dimensions import stacked
+from numpyro_ino.labels.groups import as_group_labels
 from numpyro_ino.labels.runs import Runs, is_default, paired
 from numpyro_ino.preprocessing.boundaries import as_the_data_show
 from numpyro_ino.preprocessing.coordinates import read_domains
@@ -29,6 +30,7 @@ class Arguments:
         pairs: With the inputs on `source.given`.
         noise: The known standard deviation, with the outputs' axes.
         groups, order: `(n,)`, the user's labels as numbers from 0.
+        group_labels: `(n,)`, the groups as the user named them.
         labels: The runs' own, if they have any.
         out_channels: None if the outputs came without a channel axis.
     """
@@ -37,6 +39,7 @@ class Arguments:
     noise: np.ndarray | None
     groups: np.ndarray | None
     order: np.ndarray | None
+    group_labels: np.ndarray | None
     labels: pandas.Index | None
     grid: Domain
     source: InputDomain
@@ -89,6 +92,7 @@ class Arguments:
             noise,
             as_labels("groups", given["groups"], count),
             as_labels("order", given["order"], count),
+            None if groups is None else np.array(as_group_labels(given["groups"]), object),
             None if labels is None or is_default(labels) else labels,
             grid,
             source,

@@ -8,6 +8,7 @@ from numpyro_ino.domains.base import Domain
 
 # The mean function has a shape of its own if it varies this many times more than chance would.
 _PLAIN_SHAPE = 4
+_ROUNDS = 3
 
 
 def has_mean_shape(functions: np.ndarray | None) -> bool:
@@ -19,24 +20,18 @@ def has_mean_shape(functions: np.ndarray | None) -> bool:
     return bool(np.any(len(flat) * shapes.mean(0).var(0) > _PLAIN_SHAPE * shapes.var(0).mean(0)))
 
 
-def complete_outputs(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndarray:
+def completed(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndarray:
     """As `interpolate_gaps`; but where the mean has a shape, of the deviations from it."""
     filled = interpolate_gaps(values, observed, grid)
     if observed.all() or not has_mean_shape(filled):
         return filled
-    mean = observed_mean(values, observed, grid)
-    for _ in range(3):  # a mean over different functions at each point is rough, and this mends it
+    # The mean of the observed values would be rough, as each point has other functions. From the
+    # filled ones, a round gives each point its own shape in proportion to the runs that show it.
+    for _ in range(_ROUNDS):
+        mean = filled.mean(0, keepdims=True)
         deviations = interpolate_gaps((values - mean) * observed, observed, grid)
         filled = np.where(observed, values, mean + deviations)
-        mean = filled.mean(0, keepdims=True)
     return filled
-
-
-def observed_mean(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndarray:
-    """The mean function, `(1, *grid.shape, channels)`, interpolated where none has a value."""
-    counts = observed.sum(0, keepdims=True)
-    totals = np.where(observed, values, 0).sum(0, keepdims=True)
-    return interpolate_gaps(totals / np.maximum(counts, 1), counts > 0, grid)
 
 
 def interpolate_gaps(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndarray:

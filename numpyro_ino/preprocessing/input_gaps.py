@@ -12,7 +12,7 @@ from scipy.sparse.linalg import splu
 
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
-from numpyro_ino.preprocessing.gaps import observed_mean, regular_energy
+from numpyro_ino.preprocessing.gaps import completed, regular_energy
 from numpyro_ino.pytree import Pytree
 
 
@@ -34,8 +34,9 @@ class InputGaps(Pytree):
     @classmethod
     def of(cls, inputs: np.ndarray, inside: np.ndarray | None, grid: Domain) -> "InputGaps":
         """From the training inputs, `(n, *grid.shape, channels)` with NaN for each gap."""
-        _check_some_values(np.isfinite(inputs).any(0, keepdims=True))
-        return cls(observed_mean(inputs, np.isfinite(inputs), grid), inside)
+        _check_some_values((known := np.isfinite(inputs)).any(0, keepdims=True))
+        filled = completed(np.where(known, inputs, 0), known, grid)
+        return cls(filled.mean(0, keepdims=True), inside)
 
     def fill(
         self, inputs: Any, trained: Domain, domain: Domain, callback: bool = True

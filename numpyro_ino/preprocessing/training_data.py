@@ -13,11 +13,12 @@ from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
+from numpyro_ino.labels.groups import Label
 from numpyro_ino.precision import in_float64
 from numpyro_ino.preprocessing.arguments import Arguments, check_learnable
 from numpyro_ino.preprocessing.failed_runs import Pairs
 from numpyro_ino.preprocessing.folds import Folds
-from numpyro_ino.preprocessing.gaps import complete_outputs
+from numpyro_ino.preprocessing.gaps import completed
 from numpyro_ino.preprocessing.input_gaps import InputGaps
 from numpyro_ino.preprocessing.layout import Layout
 from numpyro_ino.preprocessing.similarity import first_copies, held_out_groups, varying_channels
@@ -40,6 +41,7 @@ class TrainingData:
         symmetries: Those that the operator is taken to have.
         slope_unit: As the priors take it, once the outputs have been scaled point by point.
         notes: What was changed on the way.
+        groups: Each run's label, if there were any: what a prior's `groups` takes.
 
     Examples:
         >>> import numpyro_ino as ino
@@ -58,6 +60,7 @@ class TrainingData:
     symmetries: tuple[Symmetry, ...] = ()
     slope_unit: np.ndarray | None = None
     notes: tuple[str, ...] = ()
+    groups: tuple[Label, ...] | None = None
 
     @classmethod
     @in_float64
@@ -105,13 +108,14 @@ class TrainingData:
         data = cls(
             pairs.inputs,
             pairs.parameters,
-            complete_outputs(np.nan_to_num(pairs.outputs), observed[kept], domain),
+            completed(np.nan_to_num(pairs.outputs), observed[kept], domain),
             observed[kept],
             of_kept(given.noise),
             Layout(domain, source, given.out_channels, given.names, gaps, screened=True),
             folds,
             of_kept(given.labels),
             notes=tuple(notes),
+            groups=None if given.group_labels is None else tuple(of_kept(given.group_labels)),
         )
         return data.with_symmetries(tuple(symmetries))
 

@@ -20,8 +20,8 @@ from numpyro_ino.priors.layers import (
     pooled_inputs,
     residual_and_slope,
 )
-from numpyro_ino.priors.operators import operator, padded_and_smooth
-from numpyro_ino.priors.setting import Options, Setting
+from numpyro_ino.priors.operators import operator
+from numpyro_ino.priors.setting import Options, Setting, padded_and_smooth
 
 
 def residual(

@@ -20,8 +20,8 @@ from numpyro_ino.priors.local_layers import (
     grid_hidden_layer,
     mesh_hidden_layer,
 )
-from numpyro_ino.priors.operators import operator, padded
-from numpyro_ino.priors.setting import Options, Setting, volume
+from numpyro_ino.priors.operators import operator
+from numpyro_ino.priors.setting import Options, Setting, padded, volume
 
 
 def stationary(

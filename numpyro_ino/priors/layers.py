@@ -32,8 +32,7 @@ from numpyro_ino.priors.hyperpriors import (
     smoothness,
     term_variance,
 )
-from numpyro_ino.priors.operators import padded_and_smooth
-from numpyro_ino.priors.setting import Options, Setting, cells, extents, volume
+from numpyro_ino.priors.setting import Options, Setting, cells, extents, padded_and_smooth, volume
 
 # As a share of each axis's length.
 SHORTEST_LENGTHSCALE = 1 / 400
@@ -107,16 +106,23 @@ def residual_and_slope(setting: Setting, options: Options) -> dict[str, Any]:
     """Those arguments of `InfiniteNO`. For scalars a residual would be the noise over again."""
     if not setting.outputs.ndim:
         return {}
+    residual = smooth_residual(setting, options, "residual_")
+    return {"residual": residual, "slope": _slope(setting, options, options.get("scale", 1.0))}
+
+
+def smooth_residual(
+    setting: Setting, options: Options, prefix: str, groups: Any = None
+) -> Residual:
+    """One for each function, or for each of some `groups`. Its sites' names have this `prefix`."""
     scale: Any = options.get("scale", 1.0)
-    variance = term_variance("residual_variance", 1e-4, 10) * scale**2
-    # Nor may it be shorter than a cell: the data could not tell it from the noise.
+    variance = term_variance(f"{prefix}variance", 1e-4, 10) * scale**2
+    # It may not be shorter than a cell: the data could not tell it from the noise.
     shortest = np.maximum(cells(setting.outputs), SHORTEST_LENGTHSCALE)
-    lengthscale, nu = _output_smoothness(setting, "residual_", amplitude, shortest)
-    if setting.isotropic and not np.ptp(extents(setting.outputs.padded())):
+    lengthscale, nu = _output_smoothness(setting, prefix, amplitude, shortest)
+    if setting.isotropic and setting.outputs.ndim and not np.ptp(extents(setting.outputs.padded())):
         # One value for all axes shows the solver that exchanging them changes nothing.
         lengthscale, nu = jnp.ravel(lengthscale)[0], jnp.ravel(nu)[0]
-    residual = Residual(lengthscale, nu, variance)
-    return {"residual": residual, "slope": _slope(setting, options, scale)}
+    return Residual(lengthscale, nu, variance, groups=groups)
 
 
 def _slope(setting: Setting, options: Options, scale: Any) -> Array | None:

@@ -14,19 +14,18 @@ from numpyro_ino.distributions.process import Process
 from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid
-from numpyro_ino.domains.mesh.mesh import FEW_EIGENPAIRS, Mesh
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import GraphConv, Kernel, LocalConv
 from numpyro_ino.kernels.base import Equivariant, Gain, check_kernel
+from numpyro_ino.kernels.residual import summed
 from numpyro_ino.preprocessing.scaling import noise_floor
 from numpyro_ino.priors.hyperpriors import amplitude
+from numpyro_ino.priors.layers import smooth_residual
 from numpyro_ino.priors.setting import Options, Setting
 from numpyro_ino.solvers import Inducing, Kronecker, Solver, Spectral, fastest_exact
 
 # As a share of the outputs' size.
 _LARGEST_NOISE = 1.5
-# A global prior on a mesh of more nodes keeps few eigenpairs, which keeps NUTS affordable.
-_MOST_EIGENPAIRS = 250
 # A local kernel is solved exactly up to so many values, and a stationary one up to so many gaps.
 _MOST_DENSE_VALUES, _MOST_SPECTRAL_GAPS = 700, 6000
 # The fewest, the usual and the most inducing points. They cost their square for each value. Data
@@ -74,6 +73,9 @@ def operator(
         group = replace(group, walls=next(walls), input_walls=next(walls))
         invariant = invariant or kernel.is_invariant(group)
         kernel = Equivariant(kernel.amplified(Gain(float(group.order))), group, invariant)
+    if (groups := options.get("groups")) is not None:
+        shared_residual = smooth_residual(setting, options, "group_", groups)
+        terms["residual"] = summed(x for x in (terms.get("residual"), shared_residual) if x)
     if view is not None:
         grid, source = view(grid), InputDomain(view(source.given), source.crosses)
     shared: Any = {
@@ -83,18 +85,6 @@ def operator(
     return InfiniteNO(
         kernel, inputs, grid, input_grid=source, noise=noise, solver=solver, **shared, **terms
     )
-
-
-def padded(domain: Domain) -> Domain:
-    """For a prior that sees zeros beyond a wall, and not a boundary condition."""
-    return domain.padded()
-
-
-def padded_and_smooth(domain: Domain) -> Domain:
-    """As `padded`, for a prior that acts on a mesh through its eigenpairs."""
-    if isinstance(domain, Mesh) and domain.eigenpair_count > _MOST_EIGENPAIRS:
-        return Mesh.from_geometry(domain.geometry, None, FEW_EIGENPAIRS)
-    return domain.padded()
 
 
 def _affordable_solver(requested: str | Solver, process: Process) -> str | Solver:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from numpyro_ino.checks import output_domain, read_channels
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import as_grid
-from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.domains.mesh.mesh import FEW_EIGENPAIRS, Mesh
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.precision import array_module
@@ -18,6 +18,8 @@ from numpyro_ino.solvers import Solver
 
 # So many inputs give the gain of a first layer, which only sets a hyperparameter's unit.
 _EXAMPLES = 32
+# A global prior on a mesh of more nodes keeps few eigenpairs, which keeps NUTS affordable.
+_MOST_EIGENPAIRS = 250
 
 
 class Options(TypedDict, total=False):
@@ -27,6 +29,8 @@ class Options(TypedDict, total=False):
         parameters, input_grid, out_channels, observed, loc: As in `InfiniteNO`.
         scale: The outputs' typical size, 1 by default. Amplitudes and `noise` are multiples of it.
         noise: Its standard deviation, if it is known. Otherwise the site `noise` is sampled.
+        groups: `(n,)` labels. Functions that share one also share a residual, whose sites start
+            with `group_`.
         symmetries: Those that the operator has. Its variance is raised to make up for them.
         solver: As in `InfiniteNO`; but `"auto"` takes `Inducing` where exact ones are too slow.
         slope_unit: Where the outputs were scaled point by point, the typical scale over each one's,
@@ -40,6 +44,7 @@ class Options(TypedDict, total=False):
     loc: ArrayLike
     scale: ArrayLike
     noise: ArrayLike | None
+    groups: ArrayLike | Sequence | None
     symmetries: Sequence[Symmetry]
     solver: str | Solver
     slope_unit: ArrayLike | None
@@ -133,6 +138,18 @@ class Setting:
                 f"The {prior} prior reads its inputs on a {on.__name__}, not on {self.grid}. On "
                 'any domain there are "local", "linear", "pooled" and "interpolating".'
             )
+
+
+def padded(domain: Domain) -> Domain:
+    """For a prior that sees zeros beyond a wall, and not a boundary condition."""
+    return domain.padded()
+
+
+def padded_and_smooth(domain: Domain) -> Domain:
+    """As `padded`, for a prior that acts on a mesh through its eigenpairs."""
+    if isinstance(domain, Mesh) and domain.eigenpair_count > _MOST_EIGENPAIRS:
+        return Mesh.from_geometry(domain.geometry, None, FEW_EIGENPAIRS)
+    return domain.padded()
 
 
 def extents(domain: Domain) -> np.ndarray:

@@ -11,7 +11,7 @@ from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg import default_backend
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.memory import require_memory
-from numpyro_ino.solvers.factor import Factor
+from numpyro_ino.solvers.factor import Factor, PathFactor
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 
 
@@ -69,6 +69,12 @@ class Solver(ABC):
     @abstractmethod
     def factorise(self, covariance: CovarianceOperator, observations: Observations) -> Factor:
         """Condition on the observations of the functions that are `present`."""
+
+    def for_paths(
+        self, covariance: CovarianceOperator, observations: Observations, factor: Factor
+    ) -> PathFactor:
+        """What draws whole operators, given the `factor` of these `observations`."""
+        return factor
 
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.correlated import ROTATABLE, Correlated
 from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator, CrossCovariance
 from numpyro_ino.covariance.tiles import tile_size
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
@@ -38,7 +39,9 @@ class Dense(Solver):
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
         structure, order, count = covariance.structure, covariance.size, covariance.count
         remedy = "Use fewer functions or points, "
-        if structure.stationary:
+        if isinstance(covariance, Correlated):
+            remedy += f"or channels that can be rotated apart: {ROTATABLE}."
+        elif structure.stationary:
             remedy += "or the spectral solver, which needs noise that does not vary in space."
         else:
             remedy += 'solver="inducing", ' * (structure.without_entries is None)
@@ -147,11 +150,15 @@ class Nodes(Basis):
     def explained(self, features: Array) -> Array:
         return jnp.sum(features**2, 1).reshape(-1, *self.domain.shape)
 
+    def between(self, left: Array, right: Array, joint: bool) -> Array:
+        return jnp.einsum("rix,rjy->ixjy" if joint else "rix,rjx->ijx", left[0], right[0])
+
     def training(self, covariance: CovarianceOperator) -> Array:
         return self._select(self._select(covariance.matrix().reshape(covariance.size, -1)).T)[None]
 
     def view(self, covariance: CovarianceOperator, cross: CrossCovariance) -> View:
-        between = self._select(cross.matrix().reshape(covariance.size, -1))
+        whole = cross.matrix() + covariance.residuals_across(cross.domain)
+        between = self._select(whole.reshape(covariance.size, -1))
         waves = Nodes(cross.domain, self.backend)
         return View(between.reshape(1, len(between), cross.count, -1), waves)
 
@@ -205,9 +212,10 @@ class DenseFactor(BlockFactor):
         root = backend.cholesky(keep_only(precision, basis.factors))
         errors = backend.solve(root, alpha)
 
-        def one(item: tuple[Array, Array]) -> tuple:
+        def one(item: tuple[Array, Array, list[Array]]) -> tuple:
             cross = covariance.cross(item[0][None], covariance.inputs_on, domain)
-            mean, features, *_ = self.explain(basis.view(covariance, cross).between)
+            own = covariance.for_new(jnp.array([item[2]]))
+            mean, features, *_ = self.explain(basis.view(own, cross).between)
             assert features is not None
             slopes = self.factors.solve_adjoint(features[:, :, 0]) * (by_row == item[1])[:, None]
             moved, gained, *_ = Removal.by(backend, root, errors, slopes, domain.size)
@@ -216,7 +224,8 @@ class DenseFactor(BlockFactor):
             return (mean - moved)[0, 0], diagonals(matrix), matrix if joint else None
 
         batch = max(1, tile_size() // (covariance.terms * covariance.size * domain.size))
-        parts = jax.lax.map(one, (jnp.asarray(covariance.inputs), labels), batch_size=batch)
+        items = jnp.asarray(covariance.inputs), labels, [x.groups for x in covariance.shared]
+        parts = jax.lax.map(one, items, batch_size=batch)
         terms = (jnp.log(diagonals(root))[..., None] - (errors**2 + LOG_2PI) / 2)[0].sum(1)
         log_prob = jax.ops.segment_sum(terms * basis.factors, owner, count)
         return log_prob, from_free_nodes(domain, backend, *parts)

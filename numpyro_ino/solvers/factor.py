@@ -1,7 +1,7 @@
 """What a solver returns: a factorised covariance, which predicts and cross-validates."""
 
 from abc import abstractmethod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jax import Array
 
@@ -76,8 +76,39 @@ class PathBasis(Pytree):
         """The variance and the function, from `(blocks, size, size)` and `(blocks, size, c)`."""
 
 
-class Factor(Pytree):
-    """A factorised covariance, with the observations that it conditions on."""
+class PathFactor(Pytree):
+    """What it takes to draw one operator from the posterior, at inputs on the training domain."""
+
+    @abstractmethod
+    def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
+        """The joint posterior for new `inputs`."""
+
+    @abstractmethod
+    def path_basis(self, covariance: CovarianceOperator) -> PathBasis:
+        """The coordinates of `posterior_update`."""
+
+    @property
+    def gap_count(self) -> int:
+        """How many standard normal values it takes to draw the gaps of one channel."""
+        return 0
+
+    def gap_shift(self, normals: Array) -> Array | None:
+        """A draw of the gaps, which `posterior_update` takes as known; or None.
+
+        It is `(blocks, rank, channels)`, from `normals` `(gap_count, channels)`. The update's
+        features against it move the mean.
+        """
+        return None
+
+
+class Factor(PathFactor):
+    """A factorised covariance, with the observations that it conditions on.
+
+    Attributes:
+        draws_in_blocks: Whether its `path_basis` holds all the variance of its predictions.
+    """
+
+    draws_in_blocks: ClassVar[bool] = True
 
     @abstractmethod
     def is_positive_definite(self) -> Array:
@@ -101,11 +132,16 @@ class Factor(Pytree):
 
     @abstractmethod
     def between(
-        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
     ) -> Array:
-        """The covariance between all the outputs that `predict` describes, `(count, m, count, m)`.
+        """The covariance between the functions that `predict` describes, with their residuals.
 
-        One operator acts on all the inputs, and each function has a residual of its own.
+        It is at each node, `(count, count, m)`; or if `joint` between all, `(count, m, count, m)`.
         """
 
     def left_out(
@@ -141,28 +177,3 @@ class Factor(Pytree):
         joint: bool,
     ) -> tuple[Array | None, Moments]:
         """`loo`, which is only read without `groups`, and `left_out`. They share most work."""
-
-    @abstractmethod
-    def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
-        """The joint posterior for new `inputs` on the training domain, which rollouts need."""
-
-    @abstractmethod
-    def path_basis(self, covariance: CovarianceOperator) -> PathBasis:
-        """The coordinates of `posterior_update`."""
-
-    @property
-    def gap_count(self) -> int:
-        """How many missing values `posterior_update` takes as known, at their conditional mean."""
-        return 0
-
-    @property
-    def followers(self) -> Array | None:
-        """Any nodes `(m,)` where a path only follows the others, and varies too little."""
-        return None
-
-    def gap_shift(self, normals: Array) -> Array | None:
-        """A draw of those, from standard normal values `(gap_count, channels)`; or None.
-
-        It is `(blocks, rank, channels)`. The update's features against it move the mean.
-        """
-        return None

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator
+from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator, CrossCovariance
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.matrices import adjoint
 from numpyro_ino.solvers.base import Cost, Solver
-from numpyro_ino.solvers.blocks.basis import Basis
-from numpyro_ino.solvers.blocks.explained import Explained
+from numpyro_ino.solvers.blocks.basis import Basis, View
+from numpyro_ino.solvers.blocks.explained import Explained, with_prior
 from numpyro_ino.solvers.dense import Nodes
 from numpyro_ino.solvers.factor import Factor, Moments
 from numpyro_ino.solvers.kronecker.eigenvectors import Eigenvectors
@@ -108,7 +108,8 @@ class FlowFactor(Factor):
     outputs: Array
     time: Array
 
-    _leave_out = between = posterior_update = path_basis = _no_posterior
+    draws_in_blocks = False
+    _leave_out = posterior_update = path_basis = _no_posterior
 
     def is_positive_definite(self) -> Array:
         return jnp.array(True)  # a singular Θ will do
@@ -121,6 +122,30 @@ class FlowFactor(Factor):
         domain: Domain,
         joint: bool,
     ) -> Moments:
+        cross, view, weights, rest = self._terms(covariance, inputs, input_domain, domain)
+        half = jnp.einsum("bija,bijc->bjac", weights.conj(), rest)
+        mean = jnp.einsum("bija,bic->bjac", weights.conj(), self.outputs)
+        explained = Explained(mean, blocks=(half + half.mT).real)
+        return explained.moments(self.basis, view, covariance, cross, domain, joint)
+
+    def between(
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
+    ) -> Array:
+        cross, view, weights, rest = self._terms(covariance, inputs, input_domain, domain)
+        half = view.waves.between(weights, rest, joint)
+        other = half.transpose(2, 3, 0, 1) if joint else half.swapaxes(0, 1)
+        return with_prior(half + other, covariance, cross, domain, joint)
+
+    def _terms(
+        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+    ) -> tuple[CrossCovariance, View, Array, Array]:
+        """With W, and an R for which the covariance changes by Wᴴ R + Rᴴ W."""
+
         def rotated(between: Array) -> Array:
             return adjoint(self.vectors) @ between.reshape(*between.shape[:2], -1)
 
@@ -132,11 +157,8 @@ class FlowFactor(Factor):
             self.basis.view(covariance.tangent, tangent).between
         )
         rest, shape = self.prior @ weights / 2 - rotated(view.between), view.between.shape[2:]
-        weights, rest = (x.reshape(*self.rates.shape, *shape) for x in (weights.conj(), rest))
-        half = jnp.einsum("bija,bijc->bjac", weights, rest)
-        mean = jnp.einsum("bija,bic->bjac", weights, self.outputs)
-        explained = Explained(mean, blocks=(half + half.mT).real)
-        return explained.moments(self.basis, view, covariance, cross, domain, joint)
+        weights, rest = (x.reshape(*self.rates.shape, *shape) for x in (weights, rest))
+        return cross, view, weights, rest
 
     def _gains(self) -> Array:
         """(1 − exp(−λt)) / λ, and 0 where λ is."""

@@ -1,4 +1,4 @@
-"""One draw of the posterior operator, evaluated at inputs that arrive one after another.
+"""One draw of the posterior operator: at inputs that arrive one after another, or all at once.
 
 Each new input adds a row to the Cholesky factor of the path's own outputs, so its output is drawn
 given the earlier ones. A path starts by drawing the values that training lacked.
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.jax_backend import JaxBackend
 from numpyro_ino.linalg.matrices import adjoint, plus_diagonal
+from numpyro_ino.memory import require_memory
 from numpyro_ino.pytree import Pytree
-from numpyro_ino.solvers.factor import Factor
+from numpyro_ino.solvers.factor import PathFactor
 
 # Paths are many and small, which suits JAX's own batched routines.
 _BACKEND = JaxBackend()
@@ -25,10 +27,10 @@ class Path(Pytree):
 
     Attributes:
         inputs: `(steps, *domain.shape, channels)`.
-        features: `(blocks, rank, steps·size)`, from `Factor.posterior_update`.
+        features: `(blocks, rank, steps·size)`, from `PathFactor.posterior_update`.
         root: `(blocks, steps·size, steps·size)`, the identity where steps are still to come.
         normals: `(blocks, steps·size, output channels)`, the draws so far.
-        shift: From `Factor.gap_shift`.
+        shift: From `PathFactor.gap_shift`.
     """
 
     inputs: Array
@@ -39,7 +41,7 @@ class Path(Pytree):
 
     @classmethod
     def start(
-        cls, covariance: CovarianceOperator, factor: Factor, steps: int, normals: Array
+        cls, covariance: CovarianceOperator, factor: PathFactor, steps: int, normals: Array
     ) -> "Path":
         """With standard normal values for the gaps, `(factor.gap_count, output channels)`."""
         mean, features, _ = jax.eval_shape(
@@ -58,7 +60,7 @@ class Path(Pytree):
 def advance(
     paths: Path,
     covariance: CovarianceOperator,
-    factor: Factor,
+    factor: PathFactor,
     step: Array,
     inputs: Array,
     noise_variance: Array,
@@ -102,3 +104,54 @@ def advance(
 
     paths, variance, deviation = jax.vmap(one)(paths, inputs, features, normals)
     return paths, (mean, variance, deviation)
+
+
+def draw_together(
+    backend: Backend,
+    covariance: CovarianceOperator,
+    factor: PathFactor,
+    inputs: Array,
+    key: Array,
+    columns: int,
+) -> Array:
+    """Deviations from the mean at all the `inputs`, `(count, *domain.shape, columns)`.
+
+    They are the operator's, and those of the residuals that are `shared`.
+    """
+    domain, basis, count = covariance.domain, factor.path_basis(covariance), len(inputs)
+    _, features, signs = factor.posterior_update(covariance, inputs)
+    (_, blocks, rank, size), order = features.shape, count * features.shape[-1]
+    require_joint_memory(features.dtype.itemsize * blocks * order * (5 * order + 3 * rank), count)
+    features = jnp.moveaxis(features, 0, 2).reshape(blocks, rank, order)
+    among = covariance.without_residual.with_inputs(inputs)
+    prior = jax.lax.map(lambda last: basis.prior(among, last), jnp.arange(count))
+    prior = jnp.moveaxis(prior, 0, 2).reshape(blocks, order, order)
+    for deviation, _, new in covariance.shared:
+        own = basis.noise(covariance.with_residual(deviation), jnp.zeros(1))[0]
+        same = jnp.eye(count) if new is None else new[:, None] == new
+        prior += (same[:, None, :, None] * own[:, None, :, None]).reshape(prior.shape)
+    root = backend.root(
+        prior - adjoint(features) @ (signs[:, None] * features), jnp.abs(prior).max()
+    )
+    fresh, gaps = jax.random.split(key)
+    normals = jax.random.normal(fresh, (count, domain.size * basis.normals_per_value, columns))
+    standard = jax.vmap(basis.standard_normal, out_axes=1)(normals).reshape(blocks, order, columns)
+    draws = root @ standard
+    if (
+        shift := factor.gap_shift(jax.random.normal(gaps, (factor.gap_count, columns)))
+    ) is not None:
+        draws += adjoint(features) @ shift
+    none = jnp.zeros((blocks, size, size))
+    values = jax.vmap(lambda x: basis.at_nodes(none, x)[1], 1)(
+        draws.reshape(blocks, count, size, -1)
+    )
+    return domain.spread(values[:, domain.free])
+
+
+def require_joint_memory(size: float, count: int) -> None:
+    """Refuse a joint draw of `count` functions, unless `size` bytes fit."""
+    require_memory(
+        size,
+        f"A joint draw of {count:,} functions",
+        "Draw fewer at a time; or pass joint=False, which draws each one independently.",
+    )

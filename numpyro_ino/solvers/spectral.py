@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from numpyro_ino.covariance.correlated import NOT_ROTATABLE, Correlated
 from numpyro_ino.covariance.grid import on_grid, packed_tiles
 from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator
 from numpyro_ino.domains.base import Domain
@@ -77,6 +78,8 @@ class Spectral(Solver):
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure
     ) -> str | None:
         structure, missing = covariance.structure, noise_structure.missing
+        if isinstance(covariance, Correlated):
+            return NOT_ROTATABLE
         if not isinstance(covariance.domain, Grid):
             return 'a mesh has no Fourier modes. Use solver="auto"'
         if not structure.stationary:
@@ -103,8 +106,9 @@ class Spectral(Solver):
                 "band takes one frequency, or one per axis, and needs outputs with no missing "
                 "values. Leave it out to use every frequency"
             )
-        if self.mesh is not None and missing:
-            return "missing values cannot be shared among devices. Leave mesh out"
+        if self.mesh is not None and (missing or covariance.shared):
+            cause = "missing values" if missing else "a residual with groups"
+            return f"{cause} cannot be shared among devices. Leave mesh out"
         return None
 
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
@@ -116,8 +120,9 @@ class Spectral(Solver):
         work += factors * (3 if missing else 1)
         if basis.size > 1:  # no table by lag gives the gaps' precision
             work += 4 * missing * size * (missing + 10 * count * basis.size)
-        # The gradient for missing values takes whole blocks.
-        peak = whole / 2 * (Backend if missing else self.backend).gradient_memory
+        # The gradient for missing values, or for a residual with groups, takes whole blocks.
+        unpacked = missing or covariance.shared
+        peak = whole / 2 * (Backend if unpacked else self.backend).gradient_memory
         if noise_structure.channel_sets > 1:  # each works on a copy of the blocks that they share
             peak *= 1 + noise_structure.channel_sets
         stored = whole // (1 + self._packs(covariance, missing)) + 8 * missing * (missing + size)
@@ -221,10 +226,17 @@ class Spectral(Solver):
         """`noise` is a variance: one, or one for each function."""
         count, operator = covariance.count, covariance.without_residual
         if shares := self._shares(basis):
-            matrices = shares.packed(basis, operator)
+            matrices: Any = shares.packed(basis, operator)
         else:
             matrices = basis.packed(operator, jnp.asarray(packed_tiles(operator)), jnp.asarray)
         own = basis.residual(covariance)
+        if covariance.shared:  # whose terms between a function and itself are among its own
+            others = ~jnp.eye(count, dtype=bool)
+            shared = (
+                basis.shared(covariance, x.deviation, (x.groups[:, None] == x.groups) & others)
+                for x in covariance.shared
+            )
+            matrices = sum(shared, matrices.unpack())
         if basis.padding.any():
             typical = basis.own(operator.with_inputs(operator.inputs[:1])).max()
             own += basis.padding * jax.lax.stop_gradient(typical + own.max())
@@ -241,7 +253,7 @@ class Spectral(Solver):
     def _packs(self, covariance: CovarianceOperator, missing: int | None) -> bool:
         """Whether to keep the factors packed. Gaps need whole inverses anyway."""
         large = self.mesh is not None or self._whole_bytes(covariance) > kept_bytes()
-        return large and not missing
+        return large and not missing and not covariance.shared
 
 
 def _missing(covariance: CovarianceOperator, observations: Observations) -> Missing | None:

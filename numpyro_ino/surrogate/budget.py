@@ -54,6 +54,7 @@ def planned(
     corrects: bool,
     fixed: Mapping[str, Any] | None = None,
     start: Mapping[str, Any] | None = None,
+    by_group: bool = False,
 ) -> tuple[Callable[[], None], dict[str, Any]]:
     """The model of standardised `data`, and arguments for `infer`. `budget` pays for its search.
 
@@ -61,13 +62,16 @@ def planned(
         corrects: Whether it is a stage, whose calibration conditions all the stages for each fold.
         fixed: Latent sites that are held at these values.
         start: Latent sites from which to search. Any that the model lacks are left out.
+        by_group: Whether the runs of a group share a residual.
 
     Raises:
         OverBudgetError, TooLargeError, UnsuitableSolverError: If it cannot be done.
     """
 
+    groups: Any = {"groups": data.groups} if by_group else {}
+
     def problem(solver: str | Solver) -> tuple[Callable[[], None], Problem]:
-        model = priors.model(prior, data, fixed, solver=solver)
+        model = priors.model(prior, data, fixed, solver=solver, **groups)
         return model, Problem.of(Bound.of(model, (), {}).with_free_params(), None, 0)
 
     if fixed and Group(data.symmetries).swaps:  # which tie the axes' hyperparameters together

@@ -94,7 +94,8 @@ def fit(
         parameters: `(n, p)` scalars on which the outputs also depend. A table may have categories.
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
         groups: `(n,)` labels. Functions that share one, such as the steps of a trajectory, are
-            held out together.
+            held out together. It also tries a residual that they share, as a subject's visits do,
+            which `predict(groups=)` then brings to that subject's next one.
         order: `(n,)`, each run's time, if the runs form a record. Held-out errors then look
             forward. Pairs in which one's output is the next one's input need none.
         input_grid: That of the inputs, if it is not `grid`. It may lie on another domain.
@@ -161,6 +162,7 @@ def _describe(recipe: Recipe, score: float) -> str:
     kind = "the average of the priors " if len(recipe.first) > 1 else "the prior "
     parts = [kind + first.rstrip(",") if first else "finite operators"]
     parts += [f"corrected by the prior {choice.name}" for choice in recipe.stages]
+    parts += ["with a residual for each group"] * recipe.by_group
     parts += ["on the outputs' logarithm"] * recipe.logarithm
     parts += [f"with {' and '.join(map(repr, recipe.symmetries))}"] * bool(recipe.symmetries)
     return f"Kept {', '.join(parts)}. Its held-out error is {score:.3g} of the outputs' spread."
@@ -176,7 +178,9 @@ def _with_report(posterior: Posterior, selection: Selection) -> Posterior:
             "missing; or add functions."
         )
     alone = (
-        x for x in selection.tried.values() if len(x.recipe.first) == 1 and not x.recipe.stages
+        x
+        for x in selection.tried.values()
+        if len(x.recipe.first) == 1 and not (x.recipe.stages or x.recipe.by_group)
     )
     scores: dict[str, float] = {}
     for candidate in alone:

@@ -166,7 +166,29 @@ def stated_stages(selection: Selection) -> Iterator[Proposal]:
         yield Proposal(f"stage {count}", recipe, asked=True, essential=True)
 
 
-# The cheapest come first.
+def group_residuals(selection: Selection) -> Iterator[Proposal]:
+    """A residual that the runs of a group share, as the visits of one subject do.
+
+    If the best operator cannot afford one, it is tried with the other priors, the best first.
+    """
+    name, groups, best = "group residual", selection.data.groups, selection.best
+    if groups is None:
+        return
+    if len(set(groups)) == len(groups):
+        yield Proposal(name, None, "no two runs share a group")
+    elif best.score < RULES.explained:
+        yield Proposal(name, None, f"the error is already below {RULES.explained:g}")
+    else:
+        others = sorted(selection.by_prior().values(), key=lambda x: x.score)
+        plain = (replace(best.recipe, first=x.recipe.first, stages=()) for x in others)
+        for recipe in dict.fromkeys([best.recipe, *plain]):
+            detail = "" if recipe == best.recipe else f"with the prior {recipe.lead.name}"
+            yield Proposal(name, replace(recipe, by_group=True), detail, single_runs=True)
+            if name in selection.tried:
+                return
+
+
+# The cheapest come first, and those that are judged on single runs last.
 MOVES: tuple[Move, ...] = (
     each_prior,
     logarithm,
@@ -176,6 +198,7 @@ MOVES: tuple[Move, ...] = (
     stages,
     networks,
     stated_stages,
+    group_residuals,
 )
 
 

@@ -49,6 +49,7 @@ class Recipe:
         first: The operators to average; or none, for trained finite operators.
         stages: The operators that each correct all before them.
         screening: Whether the inducing solver is judged with fewer points than it predicts with.
+        by_group: Whether the operators that give the outputs have a residual for each group.
     """
 
     first: tuple[Choice, ...]
@@ -56,6 +57,7 @@ class Recipe:
     logarithm: bool = False
     symmetries: tuple[Symmetry, ...] = ()
     screening: bool = True
+    by_group: bool = False
 
     @property
     def lead(self) -> Choice:
@@ -94,6 +96,7 @@ class Builder:
         data = logarithm.data if logarithm else data
 
         def operator(part: Recipe, data: TrainingData, leads: bool) -> Posterior:
+            part = replace(part, by_group=part.by_group and part.stages == recipe.stages)
             if sampling is None:
                 return self._rough_operator(part, data, budget)
             return self._operator(part, data, budget, **(sampling if leads else _AT_THE_MODE))
@@ -142,7 +145,8 @@ class Builder:
             )
         # The search starts from this operator's own mode, or else from that of the latest like it.
         start = self._modes.get(key) or self._modes.get(place, {})
-        model, settings = plan(fixed=self._layers[place] if choice.tuned else None, start=start)
+        fixed = self._layers[place] if choice.tuned else None
+        model, settings = plan(fixed=fixed, start=start, by_group=part.by_group)
         settings["progress"] = self.progress.shown and "num_samples" in options
         try:
             posterior = infer(model, calibrate=False, seed=self.seed, **settings | options)
@@ -154,6 +158,8 @@ class Builder:
         return replace(in_user_units(units.restore(posterior), units, built_in), prior=choice.name)
 
     def _after_networks(self, recipe: Recipe, data: TrainingData) -> Stage:
-        if (key := replace(recipe, stages=(), screening=True)) not in self._networks:
+        if (
+            key := replace(recipe, stages=(), screening=True, by_group=False)
+        ) not in self._networks:
             self._networks[key] = NetworkStage(data, self.seed, self.progress)
         return self._networks[key]

@@ -8,6 +8,7 @@ import numpy as np
 from numpyro_ino.distributions.process import SingularError
 from numpyro_ino.memory import TooLargeError
 from numpyro_ino.posterior.posterior import Posterior
+from numpyro_ino.preprocessing.folds import Folds
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers.base import UnsuitableSolverError
 from numpyro_ino.surrogate import judge
@@ -24,6 +25,8 @@ class Proposal(NamedTuple):
         asked: Whether the user asked for it. It is then kept whatever its error.
         safer: Whether it is kept unless the best so far is clearly better.
         essential: Whether it must be built, whatever it costs.
+        single_runs: Whether it is judged by holding out single runs. With whole groups held out, it
+            need only not be clearly worse.
     """
 
     name: str
@@ -32,6 +35,7 @@ class Proposal(NamedTuple):
     asked: bool = False
     safer: bool = False
     essential: bool = False
+    single_runs: bool = False
 
 
 class Decision(NamedTuple):
@@ -119,6 +123,10 @@ class Selection:
         forget_factors(posterior)
         return Candidate(recipe, posterior, errors, judge.score(errors, self.data))
 
+    def _on_single_runs(self, candidate: Candidate, by_fold: bool) -> Candidate:
+        folds = Folds(np.arange(len(self.data)), by_fold=by_fold)
+        return self._judged(candidate.recipe, replace(candidate.posterior, folds=folds))
+
     def _verdict(self, new: Candidate, proposal: Proposal) -> tuple[float, float, bool, str]:
         detail = f" ({proposal.detail})" * bool(proposal.detail)
         if len(self.tried) == 1:
@@ -130,6 +138,14 @@ class Selection:
         self.rival_score = best.score
         ours, theirs = (judge.by_function(x.errors, self.data) for x in (new, best))
         test = RULES.standard_errors, self.data.folds.groups
+        if proposal.single_runs:
+            if judge.clearly_below(theirs, ours, *test):
+                spread = judge.standard_error(ours, theirs, self.data.folds.groups)
+                reason = f"dropped, as on new groups it is clearly above {best.score:.3g}"
+                return new.score, spread, False, reason + detail
+            new, best = (self._on_single_runs(x, _by_fold(new.posterior)) for x in (new, best))
+            ours, theirs = (judge.by_function(x.errors, self.data) for x in (new, best))
+            detail = ", with single runs held out" + detail
         if proposal.asked:
             kept, reason = True, "it was asked for"
         elif proposal.safer:

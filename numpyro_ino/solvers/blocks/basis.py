@@ -44,6 +44,14 @@ class Waves(Pytree):
         """The `variance` of `squares(features)`."""
         return self.variance(squares(features))
 
+    def between(self, left: Array, right: Array, joint: bool) -> Array:
+        """The products of two sets of features, as `Factor.between` lays them out."""
+        (blocks, _, count, size), nodes = left.shape, self.domain.size
+        pairs = jnp.einsum("bria,brjc->bijac", left.conj(), right).reshape(blocks, -1, size, size)
+        if joint:
+            return self.matrices(pairs).reshape(count, count, nodes, nodes).swapaxes(1, 2)
+        return self.variance(pairs).reshape(count, count, nodes)
+
 
 def squares(features: Array) -> Array:
     """Each function's Fᴴ F, `(blocks, count, w, w)`, from `(blocks, rank, count, w)`."""

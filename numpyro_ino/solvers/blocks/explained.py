@@ -67,17 +67,14 @@ class Explained(NamedTuple):
             matrices = None if matrices is None else matrices + columns @ columns.mT
         return Change(waves.values(self.mean), variance, matrices)
 
-    def between(self, waves: Waves) -> Array:
-        """The change between all the outputs, `(count, m, count, m)`, from `features`."""
+    def between(self, waves: Waves, joint: bool) -> Array:
+        """The change in `Factor.between`, from `features`."""
         assert self.features is not None
-        (blocks, _, count, size), nodes = self.features.shape, waves.domain.size
-        pairs = jnp.einsum("bria,brjc->bijac", self.features.conj(), self.features)
-        taken = waves.matrices(pairs.reshape(blocks, -1, size, size))
-        change = -taken.reshape(count, count, nodes, nodes).swapaxes(1, 2)
+        change = -waves.between(self.features, self.features, joint)
         if self.columns is None:
             return change
-        columns = waves.values(self.columns).reshape(count, nodes, -1)
-        return change + jnp.einsum("ixk,jyk->ixjy", columns, columns)
+        columns = waves.values(self.columns).reshape(len(change), waves.domain.size, -1)
+        return change + jnp.einsum("ixk,jyk->ixjy" if joint else "ixk,jxk->ijx", columns, columns)
 
     def moments(
         self,
@@ -96,6 +93,19 @@ class Explained(NamedTuple):
         variance = cross.prior_variance() + covariance.residual_variance(domain)
         matrices = cross.prior_matrices() + covariance.residual_matrix(domain) if joint else None
         return self.at(view.waves, joint).added_to(domain, basis.backend, variance, matrices)
+
+
+def with_prior(
+    change: Array,
+    covariance: CovarianceOperator,
+    cross: CrossCovariance,
+    domain: Domain,
+    joint: bool,
+) -> Array:
+    """`Factor.between`, from its `change`. `domain` may fix more nodes than the layers know of."""
+    total = cross.prior_between(joint) + covariance.residuals_between(cross.count, domain, joint)
+    random = ~domain.fixed.ravel()
+    return (total + change) * random * (random[:, None, None] if joint else 1)
 
 
 def in_blocks(basis: Basis, mean: Array, blocks: Array, scale: Array, joint: bool) -> Moments:

@@ -11,7 +11,7 @@ from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.block_factors import BlockFactors
 from numpyro_ino.solvers.blocks.basis import Basis
-from numpyro_ino.solvers.blocks.explained import Explained
+from numpyro_ino.solvers.blocks.explained import Explained, with_prior
 from numpyro_ino.solvers.blocks.gaps import Gaps, Missing
 from numpyro_ino.solvers.blocks.held_out import HeldOut, Reader
 from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments
@@ -68,17 +68,17 @@ class BlockFactor(Factor):
         )
 
     def between(
-        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
     ) -> Array:
         cross = covariance.cross(inputs, input_domain, domain)
         view = self.basis.view(covariance, cross)
-        prior = cross.prior_between() + covariance.residuals_between(cross.count, domain)
-        random = ~domain.fixed.ravel()
-        return (
-            (prior + self.explain(view.between).between(view.waves))
-            * random[:, None, None]
-            * random
-        )
+        change = self.explain(view.between).between(view.waves, joint)
+        return with_prior(change, covariance, cross, domain, joint)
 
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         cross = covariance.cross(inputs, covariance.inputs_on, covariance.domain)

@@ -13,6 +13,7 @@ from jax import Array
 from numpyro_ino.covariance.grid import on_grid, packed_tiles
 from numpyro_ino.covariance.layers import LayerCross
 from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance
+from numpyro_ino.covariance.structure import Deviation
 from numpyro_ino.covariance.tiles import by_function, spread
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import as_grid
@@ -63,16 +64,31 @@ class FourierBasis(Basis):
     def training(self, covariance: CovarianceOperator) -> Array:
         return self.packed(covariance, jnp.asarray(packed_tiles(covariance)), jnp.asarray).unpack()
 
-    def residual(self, covariance: CovarianceOperator) -> Array:
-        """The residual's variance in each coordinate, `(blocks, size)`."""
+    def residual(self, covariance: CovarianceOperator, term: Deviation | None = None) -> Array:
+        """The variance of the residual, or of one `term`, in each coordinate: `(blocks, size)`."""
         if covariance.residual is None:
             return jnp.zeros((len(self.weights), self.size))
         plain = on_grid(covariance)
-        by_mode = plain.by_mode(plain.form_of(covariance.residual), self.modes)[:, 0]
+        by_mode = plain.by_mode(plain.form_of(term or covariance.residual), self.modes)[:, 0]
         return by_mode.reshape(-1, self.size) * ~self.padding
+
+    def shared(self, covariance: CovarianceOperator, term: Deviation, same: Array) -> Array:
+        """The blocks of a residual `term` between the functions that are in the `same` group."""
+        own = self.residual(covariance, term)[..., None] * jnp.eye(self.size)
+        blocks = same[:, None, :, None] * own[:, None, :, None]
+        return blocks.reshape(len(own), len(same) * self.size, -1)
 
     def noise(self, covariance: CovarianceOperator, variance: Array) -> tuple[Array, Array]:
         return self.residual(covariance)[..., None] * jnp.eye(self.size), variance.ravel()
+
+    def _shared_with_new(self, covariance: CovarianceOperator, modes: FourierModes) -> Any:
+        """`modes.blocks` of the residuals that new functions share with the training ones; or 0."""
+        total: Any = 0
+        for term, groups, new in covariance.shared:
+            if new is not None:
+                form = on_grid(covariance).form_of(term)
+                total += modes.blocks(form.spectrum(), form.torus)[:, :1] * (groups[:, None] == new)
+        return total
 
     def _on_own_grid(self, covariance: CovarianceOperator, cross: CrossCovariance) -> bool:
         return cross.domain == self.domain and covariance.refinement is None
@@ -131,7 +147,8 @@ class Modes(FourierBasis):
 
         def against(modes: FourierModes) -> Array:
             parts = spread(modes.blocks(form.spectrum(), form.torus), plain.count, cross.count)
-            return parts[:, 0] + 1j * parts[:, 1] if parts.shape[1] == 2 else parts[:, 0]
+            real = (parts[:, :1] + self._shared_with_new(covariance, modes))[:, 0]
+            return real + 1j * parts[:, 1] if parts.shape[1] == 2 else real
 
         if self._on_own_grid(covariance, cross):
             prior = by_function(plain.by_mode(cross.own, self.complete.modes)[:, 0], cross.count)

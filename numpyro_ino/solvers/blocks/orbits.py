@@ -94,23 +94,31 @@ class ModeOrbits(FourierBasis):
         assert isinstance(cross, AveragedCross)
         averaged, rows = _averaged(covariance), covariance.count * self.size
         if not self._on_own_grid(covariance, cross):
-            return self._on_other_grid(averaged, cross)
+            return self._on_other_grid(covariance, cross)
         values = self._by_orbit(
             averaged, cross.forms, self.group.order * averaged.count, cross.count
         )
         values = values.reshape(*values.shape[:3], averaged.count, cross.count)
         between = values.transpose(0, 3, 1, 4, 2).reshape(-1, rows, cross.count, self.size)
+        for term, groups, new in covariance.shared:
+            if new is not None:
+                shared = self.shared(covariance, term, groups[:, None] == new)
+                between += shared.reshape(between.shape)
         complete = self.complete
         assert isinstance(complete, ModeOrbits)
         return View(between, self, complete._prior(averaged, cross))
 
-    def _on_other_grid(self, averaged: Averaged, cross: AveragedCross) -> View:
+    def _on_other_grid(self, covariance: CovarianceOperator, cross: AveragedCross) -> View:
         """A block correlates with each finer wave that aliases onto it, in each image."""
+        averaged = _averaged(covariance)
         orbits, torus, (by_row, by_column) = self.orbits, on_grid(averaged).torus, averaged.weights
         waves, terms = aliases_of(self.modes, torus, as_grid(cross.domain)).waves, []
         for form, weight in zip(cross.forms, by_column, strict=True):
             parts = waves.blocks(form.spectrum(), form.torus)
             parts = spread(parts, len(by_row) * averaged.count, cross.count)
+            if not terms:  # no symmetry averages a residual, so it joins the identity's term
+                shared = self._shared_with_new(covariance, waves) / (by_row[0] * weight)
+                parts = parts.at[:, :1, : averaged.count].add(shared)
             shape = orbits.index.size, -1, parts.shape[1], len(by_row), averaged.count, cross.count
             terms.append(
                 weight * orbits.covariances(jnp.moveaxis(parts.reshape(shape), 1, -1), by_row)

@@ -71,6 +71,8 @@ class CoarseFactor(Factor):
         error: `(m,)`, the variance of the interpolation's error on the training outputs.
     """
 
+    draws_in_blocks = False
+
     level: Level = eqx.field(static=True)
     coarse: InducingFactor
     prolongation: SparseColumns
@@ -127,18 +129,35 @@ class CoarseFactor(Factor):
         return self._interpolated(coarse, domain)
 
     def between(
-        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
     ) -> Array:
         """What `predict` has beyond the interpolated covariance is independent between values."""
         level, mesh, count = self.level, self.level.coarsening.mesh, len(inputs)
         averages = level.average(input_domain.interpolate(inputs, level.fine))
-        matrix = self.coarse.between(level.covariance(covariance), averages, mesh, mesh)
+        matrix = self.coarse.between(level.covariance(covariance), averages, mesh, mesh, joint)
+        if not joint:
+            return self._at_each_node(matrix, domain)
         for _ in range(2):
             matrix = _interpolate(self._onto(domain)[0], matrix).transpose(2, 3, 0, 1)
         matrix = matrix.reshape(count * domain.size, -1)
         variance = self.predict(covariance, inputs, input_domain, domain, False).variance.ravel()
         matrix = plus_diagonal(matrix, jnp.maximum(variance - diagonals(matrix), 0))
         return matrix.reshape((count, domain.size) * 2)
+
+    def _at_each_node(self, coarse: Array, domain: Domain) -> Array:
+        """`between`, from that on the coarse mesh. As in `predict`, deviations are interpolated."""
+        (columns, error), count = self._onto(domain), len(coarse)
+        positive = replace(columns, entries=jnp.abs(columns.entries))
+        matrix = _interpolate(positive, coarse.reshape(count**2, -1)).reshape(count, count, -1)
+        wanted = _interpolate(columns, safe_sqrt(jnp.einsum("iix->ix", coarse)))
+        own = safe_sqrt(jnp.einsum("iix->ix", matrix))
+        factor = wanted / jnp.where(own > 0, own, 1)
+        return factor[:, None] * factor * matrix + jnp.eye(count)[..., None] * error
 
     def _leave_out(
         self,

@@ -79,17 +79,28 @@ class InducingFactor(Factor):
         return Moments(mean, variance, PointCovariance(domain, backend, matrices, prior.max()))
 
     def between(
-        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
     ) -> Array:
         training, count = covariance.domain, len(inputs)
         covariance, at = _with_new(covariance, input_domain.interpolate(inputs, training))
         features = self.inducing.features(covariance, at)[0]
         uncertain = self.inducing.backend.solve(self.factor, features[None])[0]
+        if not joint and training.same_nodes(domain):
+            prior = jax.lax.map(covariance.entries, at.reshape(count, -1).T)
+            sides = (side.reshape(-1, count, training.size) for side in (uncertain, features))
+            added, taken = (jnp.einsum("kix,kjx->ijx", side, side) for side in sides)
+            return (jnp.moveaxis(prior, 0, -1) + added - taken) * ~domain.fixed.ravel()
         matrix = covariance.entries(at) - gram(features) + gram(uncertain)
         for _ in range(2):
             rows = training.interpolate(matrix.reshape(count, *training.shape, -1), domain)
             matrix = (rows * ~domain.fixed[..., None]).reshape(count * domain.size, -1).T
-        return matrix.reshape((count, domain.size) * 2)
+        matrix = matrix.reshape((count, domain.size) * 2)
+        return matrix if joint else jnp.einsum("ixjx->ijx", matrix)
 
     def path_basis(self, covariance: CovarianceOperator) -> Nodes:
         return Nodes(covariance.domain, self.inducing.backend)

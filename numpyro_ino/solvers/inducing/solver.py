@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import check_count
+from numpyro_ino.covariance.correlated import NOT_ROTATABLE, Correlated
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.mesh import Mesh
@@ -67,6 +68,10 @@ class Inducing(Solver):
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure
     ) -> str | None:
+        if isinstance(covariance, Correlated):
+            return NOT_ROTATABLE
+        if covariance.shared:
+            return 'a residual has groups. Use solver="auto"'
         if (layer := covariance.structure.without_entries) is None:
             return None
         return (

@@ -94,26 +94,14 @@ class KroneckerFactor(BlockFactor):
         rows = self.factors.vectors.reshape(-1, self.basis.size, len(self.factors.levels))
         return (rows * self.factors.levels) @ rows.mT
 
-    @property
-    def typical_level(self) -> Array:
-        """The mean of G's diagonal, over the functions that are present."""
-        return self.factors.levels.sum() / jnp.maximum(jnp.sum(self.factors.vectors**2), 1)
-
-    @property
-    def followers(self) -> Array:
-        return ~self.basis.nodes
-
     def is_positive_definite(self) -> Array:
         return BlockFactor.is_positive_definite(self) & jnp.isfinite(self.basis.log_jacobian)
 
     def path_basis(self, covariance: CovarianceOperator) -> Eigenvectors:
-        """A dropped node follows the others, by its regression on them under the prior."""
-        basis, typical = self.basis, self.typical_level
-        prior = (typical * basis.among_nodes + covariance.residual_matrix()) * basis.nodes
-        regression = prior @ basis.analysis.T / (typical * basis.spectrum + 1)
-        return replace(
-            basis, synthesis=jnp.where(basis.nodes[:, None], basis.synthesis, regression)
-        )
+        """It is for complete outputs. A node that is not free follows its boundary."""
+        basis, domain = self.basis, covariance.domain
+        synthesis = domain.spread(basis.synthesis[None, domain.free.ravel()])
+        return replace(basis, synthesis=synthesis.reshape(domain.size, -1))
 
     def map_slopes(self, fn: Callable[..., Any], *arrays: Array, size: int | None = None) -> Any:
         return self.factors.map_products(fn, [0, 1], *arrays, size=size)

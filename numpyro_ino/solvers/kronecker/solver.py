@@ -6,12 +6,14 @@ from typing import ClassVar
 import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.correlated import NOT_ROTATABLE, Correlated
 from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator
 from numpyro_ino.covariance.structure import Separability
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.solvers.base import Cost, Solver
-from numpyro_ino.solvers.factor import Factor
+from numpyro_ino.solvers.factor import Factor, PathFactor
+from numpyro_ino.solvers.kronecker.completed import Completed
 from numpyro_ino.solvers.kronecker.factor import Problem, log_density
 from numpyro_ino.solvers.kronecker.truncated import Split
 from numpyro_ino.solvers.predictive import varies_in_space
@@ -64,6 +66,10 @@ class Kronecker(Solver):
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure
     ) -> str | None:
+        if isinstance(covariance, Correlated):
+            return NOT_ROTATABLE
+        if covariance.shared:
+            return 'a residual has groups. Use solver="auto"'
         if covariance.structure.separability is Separability.GENERAL:
             return (
                 "it needs one last MaternIntegral or MaternPool, and "
@@ -130,6 +136,13 @@ class Kronecker(Solver):
         if self._splits(covariance, observations.noise_variance.shape, observations.scattered):
             return Split.of(self.backend, covariance, observations).factor()
         return Problem.of(covariance, observations).factor(covariance.domain, self.backend)
+
+    def for_paths(
+        self, covariance: CovarianceOperator, observations: Observations, factor: Factor
+    ) -> PathFactor:
+        if observations.observed is None:
+            return factor
+        return Completed.of(self, covariance, observations, factor)
 
     def prediction_size(
         self, covariance: CovarianceOperator, domain: Domain, missing: int | None, joint: bool

@@ -12,7 +12,7 @@ from numpyro_ino.domains.mesh.interpolation import Stencil
 from numpyro_ino.domains.mesh.laplacian import DENSE_NODES
 from numpyro_ino.domains.mesh.mesh import Mesh, as_mesh
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, is_positive_definite, plus_diagonal
-from numpyro_ino.solvers.blocks.explained import Change, Explained
+from numpyro_ino.solvers.blocks.explained import Change, Explained, with_prior
 from numpyro_ino.solvers.blocks.held_out import Removal
 from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments, PathBasis
 from numpyro_ino.solvers.kronecker.eigenvectors import Loadings
@@ -90,25 +90,34 @@ class TruncatedFactor(Factor):
         return self._moments(covariance, view, own, small, outside, taken)
 
     def between(
-        self, covariance: CovarianceOperator, inputs: Array, input_domain: Domain, domain: Domain
+        self,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        joint: bool,
     ) -> Array:
         cross, subspace = covariance.cross(inputs, input_domain, domain), self.subspace
         levels, view = cross.separable_factors()[0], self._view(as_mesh(domain))
-        small = self.small.explain(levels[None, ..., None]).between(view.loadings)
-        white, within = (
-            self._outside(self.correlation.nugget * levels)[1],
-            view.columns[:, subspace.rank :],
-        )
-        kept = _interpolated_white(subspace.nodes[None] * 1.0, subspace.mesh.stencil(view.domain))[
-            0
-        ]
-        taken = jnp.einsum("ij,xy->ixjy", white @ white.T, kept - within @ within.T)
-        return (
-            cross.prior_between()
-            + covariance.residuals_between(cross.count, domain)
-            + small
-            - taken
-        )
+        small = self.small.explain(levels[None, ..., None]).between(view.loadings, joint)
+        white = self._outside(self.correlation.nugget * levels)[1]
+        among, within = white @ white.T, view.columns[:, subspace.rank :]
+        nodes, stencil = subspace.nodes[None] * 1.0, subspace.mesh.stencil(view.domain)
+        if joint:
+            outside = _interpolated_white(nodes, stencil)[0] - within @ within.T
+            taken = among[:, None, :, None] * outside[:, None]
+        else:
+            kept = stencil._replace(weights=stencil.weights**2)(nodes, 1)
+            taken = among[..., None] * (kept - jnp.sum(within**2, 1))
+        return with_prior(small - taken, covariance, cross, domain, joint)
+
+    @property
+    def whitened(self) -> Array:
+        """L⁻¹r in the blocks of `TruncatedBasis`, `(blocks, n, channels)`."""
+        channels, count, size = self.remainder.shape
+        columns = self.remainder.transpose(1, 2, 0).reshape(1, count, -1)
+        outside = self.small.basis.backend.solve(self.root, columns).reshape(count, size, channels)
+        return jnp.concatenate([self.small.whitened, outside.swapaxes(0, 1)])
 
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         """The blocks are those of `TruncatedBasis`."""
@@ -125,32 +134,9 @@ class TruncatedFactor(Factor):
 
     def path_basis(self, covariance: CovarianceOperator) -> PathBasis:
         subspace, a, basis = self.subspace, self.correlation, self.small.basis
-        b = Spectrum.of_residual(covariance, subspace.rank)
-        # A dropped node follows the others, by its regression on them under the prior.
-        typical, columns = self.small.typical_level, subspace.columns()
-        prior = (subspace.smooth * (typical * a.variances + b.variances)).T
-        regression = subspace.functions @ (
-            prior @ basis.analysis.T / (typical * basis.spectrum + 1)
-        )
-        synthesis = jnp.where(subspace.nodes[:, None], columns @ basis.synthesis, regression)
         spectrum = jnp.append(basis.spectrum, jnp.full(subspace.mesh.size, a.nugget / self.white))
-        return TruncatedBasis(self, spectrum, columns, synthesis)
-
-    @property
-    def gap_count(self) -> int:
-        return self.small.gap_count
-
-    @property
-    def followers(self) -> Array:
-        return ~self.subspace.nodes
-
-    def gap_shift(self, normals: Array) -> Array | None:
-        shift = self.small.gap_shift(normals)
-        return (
-            None
-            if shift is None
-            else jnp.pad(shift, ((0, self.subspace.mesh.size), (0, 0), (0, 0)))
-        )
+        columns = subspace.columns()
+        return TruncatedBasis(self, spectrum, columns, columns @ basis.synthesis)
 
     def _leave_out(
         self,
