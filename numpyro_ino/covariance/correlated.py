@@ -30,7 +30,7 @@ ROTATABLE = (
 NOT_ROTATABLE = f'for it to rotate correlated channels apart, {ROTATABLE}. Use solver="auto"'
 
 
-def _only_whole(*_: object) -> NoReturn:
+def _only_whole(*_: object, **__: object) -> NoReturn:
     raise TypeError("Correlated channels have only whole matrices.")
 
 

@@ -41,7 +41,7 @@ class WithResidual(Wrapper):
     @property
     def shared(self) -> tuple[Shared, ...]:
         return tuple(
-            Shared(term, jnp.asarray(term.groups), None if self.new is None else self.new[:, k])
+            Shared(term, term.groups, None if self.new is None else self.new[:, k])
             for k, term in enumerate(self.deviation.shared)
         )
 
@@ -145,7 +145,8 @@ class WithResidual(Wrapper):
         (i, x), (j, y) = (jnp.divmod(flat, self.domain.size) for flat in (rows, columns))
         total = (i[:, None] == j) * self.residual_matrix()[x][:, y]
         for deviation, groups, _ in self.shared:
-            others = (groups[i][:, None] == groups[j]) & (i[:, None] != j)
+            labels = jnp.asarray(groups)
+            others = (labels[i][:, None] == labels[j]) & (i[:, None] != j)
             total += others * self._matrix(deviation, self.domain)[x][:, y]
         return total
 

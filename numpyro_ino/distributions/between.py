@@ -90,7 +90,7 @@ def sum_over_pairs(
     within = np.kron(np.eye(2), np.ones((tile, tile))) > 0
 
     def step(total: Any, rows: Array) -> tuple[Any, None]:
-        shares = np.where(within, 1 / (tiles - 1), 1) * jnp.outer(rows < count, rows < count)
+        shares = jnp.where(within, 1 / (tiles - 1), 1) * jnp.outer(rows < count, rows < count)
         rows = jnp.minimum(rows, count - 1)
         return add(total, draw.select(rows), rows, shares), None
 

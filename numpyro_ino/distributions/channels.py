@@ -5,6 +5,7 @@ A stack has a first axis of sets. Values have the axes `(n, *domain.shape, chann
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -184,11 +185,11 @@ def density_of_rotated(
     `job` holds the diagonal of that. In the rest the derivative is ½ αₛᵀ K αₜ, where α is the
     precision times the residuals, and `explained(job, residuals, α)` gives K α.
     """
-    leaves, structure = jax.tree.flatten(job)
+    leaves, rebuild = jax.tree.leaves(job), partial(jax.tree.unflatten, jax.tree.structure(job))
 
     @eqx.filter_custom_jvp
     def value(leaves: list, residuals: Array, between_sets: Array) -> Array:
-        return density(structure.unflatten(leaves), residuals)
+        return density(rebuild(leaves), residuals)
 
     @value.def_jvp
     def value_and_change(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
@@ -196,7 +197,7 @@ def density_of_rotated(
         steps = {k: step for k, step in enumerate(tangents[0]) if step is not None}
 
         def at(moved: dict, residuals: Array) -> Array:
-            return density(structure.unflatten(moved.get(*x) for x in enumerate(leaves)), residuals)
+            return density(rebuild([moved.get(*x) for x in enumerate(leaves)]), residuals)
 
         result, (slopes, slope) = jax.value_and_grad(at, (0, 1))(
             {k: leaves[k] for k in steps}, residuals
@@ -205,7 +206,7 @@ def density_of_rotated(
         if tangents[1] is not None:
             change += jnp.sum(slope * tangents[1])
         if tangents[2] is not None:
-            fitted = explained(structure.unflatten(leaves), residuals, -slope)
+            fitted = explained(rebuild(leaves), residuals, -slope)
             products = -slope.reshape(len(slope), -1) @ fitted.reshape(len(slope), -1).T
             change += jnp.sum(products * (1 - np.eye(len(slope))) * tangents[2]) / 2
         return result, change

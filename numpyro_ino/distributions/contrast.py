@@ -37,7 +37,7 @@ class Contrast(Query):
         if isinstance(query, Contrast):
             query, weights = query.base, weights @ query.weights
         inputs = np.zeros((len(weights), *query.input_domain.shape, 0), query.inputs.dtype)
-        shapes = query.ensemble, inputs, None, None, query.domain, query.input_domain
+        shapes: Any = query.ensemble, inputs, None, None, query.domain, query.input_domain
         return cls(*shapes, weight=query.weight, base=query, weights=weights)
 
     @property

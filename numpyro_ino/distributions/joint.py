@@ -49,9 +49,9 @@ def _exact(draw: Draw, key: Array, count: int) -> Array:
         return gaussian.mean[..., None] + smooth + white
     conditional = draw.given_known(gaussian)
     keeps_white = np.repeat(query.domain.fixed.ravel() | query.noisy, query.shape[-1])[:, None]
-    parts = (x.reshape(functions, -1, count) for x in (smooth, white))
-    deviations = conditional.deviations(*parts, keeps_white).reshape(smooth.shape)
-    return conditional.gaussian.mean[..., None] + deviations
+    smooth, white = (x.reshape(functions, -1, count) for x in (smooth, white))
+    deviations = conditional.deviations(smooth, white, keeps_white)
+    return conditional.gaussian.mean[..., None] + deviations.reshape(*query.shape, count)
 
 
 def _of_process(draw: Draw, key: Array, count: int) -> Array:

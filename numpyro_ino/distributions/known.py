@@ -1,6 +1,7 @@
 """Conditioning each predicted function on those of its own values that are known."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,8 +60,8 @@ class Conditional:
         mean = jnp.where(varies, mean, prior.mean + errors)
         noise = noise if noisy else noise * fixed
         result = Gaussian.of_matrices(domain, backend, mean, smooth - half.mT @ half, noise, unit)
-        scale, walls = result.output_scale * varies, varies * result.unlearnt_variance
-        result = replace(result, output_scale=scale, unlearnt_variance=walls)
+        walls = result.white_variance * fixed * varies
+        result = replace(result, output_scale=result.output_scale * varies, unlearnt_variance=walls)
         return cls(result, gains, varies.reshape(count, -1))
 
     def between(self, prior: Array) -> Array:
@@ -68,7 +69,7 @@ class Conditional:
         kept = self.varies[..., None] * (jnp.eye(self.gains.shape[-1]) - self.gains)
         return jnp.einsum("iax,ixjy,jby->iajb", kept, prior, kept)
 
-    def deviations(self, smooth: Array, white: Array, keeps_white: Array) -> Array:
+    def deviations(self, smooth: Array, white: Array, keeps_white: Any) -> Array:
         """Draws of those errors, from the prior's two parts, `(count, size, columns)` each."""
         return self.varies[..., None] * (
             smooth + keeps_white * white - self.gains @ (smooth + white)

@@ -152,7 +152,7 @@ class Prediction(FunctionDistribution):
         return jax.device_put(self._for_user(samples.reshape(self.shape(tuple(sample_shape)))))
 
     @_in_own_precision
-    def contrast(self, weights: ArrayLike) -> "Prediction":
+    def contrast(self, weights: Any) -> "Prediction":
         """The prediction of k weighted sums of the outputs, such as a difference or an average.
 
         Each function's noise counts as it does here. The result is exact without calibration or a

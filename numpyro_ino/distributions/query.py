@@ -49,12 +49,12 @@ _LEAST_TILE = 32
 # A tile is padded with up to this many functions, as long as they take less than this work.
 _MOST_PADDING, _PADDING_WORK = 64, 2e9
 
-# The fields of a query that may differ by function.
+# The fields of a query: those with an axis of draws, those with a value for each function, and all
+# that may differ by function.
 _BY_DRAW = "loc", "noise", "scale"
-_BY_FUNCTION = (*_BY_DRAW, "inputs", "groups", "known", "by_draw")
-_BY_FUNCTION += "noise_gain", "units", "widening", "columns"
 
 _FOR_EACH_FUNCTION = "inputs", "groups", "known", "by_draw", "widening", "columns"
+_BY_FUNCTION = (*_BY_DRAW, *_FOR_EACH_FUNCTION, "noise_gain", "units")
 
 # Called as task(gaussian, transform, the draw's number, arrays by function, shared arrays).
 Task = Callable[[Gaussian, Transform, Array, Any, Any], Any]
@@ -274,7 +274,7 @@ class Query(Pytree):
         Each `Draw` has all the functions.
         """
         draws = np.arange(self.draws) if draws is None else draws
-        work = len(draws) * self.shape[0] * self.entries(False) * ENTRY_WORK
+        work: float = len(draws) * self.shape[0] * self.entries(False) * ENTRY_WORK
         work += self.ensemble.work * (self.ensemble.factors is None)
         arguments = replace(self, weight=1.0), draws, shared
         return self._if_regular(*_EACH.for_work(work)(fn, tuple(static.items()), *arguments))
@@ -342,7 +342,7 @@ class Draw(NamedTuple):
         wanted = result.own_variance - given * query.domain.noise_factor[..., None]
         shape = shape.with_own_variance(jnp.maximum(wanted, 0))
         noise = shape.noise_variance + given * reciprocal(shape.output_scale) ** 2
-        further = {"unlearnt_variance": result.unlearnt_variance, "columns": result.columns}
+        further: Any = {"unlearnt_variance": result.unlearnt_variance, "columns": result.columns}
         return replace(shape, mean=result.mean, noise_variance=noise, **further)
 
     def before_interpolation(self, joint: bool) -> Gaussian:

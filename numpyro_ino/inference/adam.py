@@ -10,8 +10,6 @@ from jax import Array
 from numpyro_ino.compiling import jit
 from numpyro_ino.inference.potential import Potential
 
-# Above this, a curvature costs more gradients than a whole descent.
-MANY_PARAMETERS = 100
 # In widths of the prior. It decays to zero, which averages out the noise of minibatches.
 _LEARNING_RATE = 0.1
 # The gradient falls by orders of magnitude on the way, so the memory of its size must be short.

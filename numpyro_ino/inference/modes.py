@@ -9,8 +9,8 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import minimize
 
-from numpyro_ino.inference.adam import MANY_PARAMETERS, descend_with_adam
-from numpyro_ino.inference.potential import Potential
+from numpyro_ino.inference.adam import descend_with_adam
+from numpyro_ino.inference.potential import MANY_PARAMETERS, Potential
 from numpyro_ino.linalg.lapack.threads import single_threaded_blas
 
 # Energies are in nats, so these hold for any model: a descent ends once it has gained this little
@@ -94,7 +94,8 @@ def best_mode(potential: Potential, ends: list[Point]) -> tuple[Mode, Mode | Non
 def centre_of_mass(potential: Potential, ends: list[Point]) -> tuple[Mode, Mode | None]:
     """Where a sampler should start, given the `ends` of some descents; and any rival mode."""
     mode, rival = best_mode(potential, ends)
-    heavier = heavier_point(potential, mode, ends)
+    # Each point on the way takes a curvature, so with many parameters only one way is searched.
+    heavier = heavier_point(potential, mode, ends[:1] if potential.size > MANY_PARAMETERS else ends)
     # A rival is the heavier point itself, unless there is one heavier still.
     if heavier is None or (rival is not None and rival.distance(heavier.position) < 4):
         return (mode, rival) if heavier is None or rival is None else (rival, mode)

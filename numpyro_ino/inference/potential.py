@@ -21,8 +21,10 @@ from numpyro_ino.compiling import Program
 from numpyro_ino.precision import to_numpy
 
 _PRIOR_DRAWS = 63
-# About so many gradients find a mode and its curvature.
-SEARCH_GRADIENTS = 100
+# Above this, a curvature costs more gradients than a whole descent.
+MANY_PARAMETERS = 100
+# About so many gradients find a mode and its curvature; or so many for each of many latent values.
+SEARCH_GRADIENTS, _GRADIENTS_PER_VALUE = 100, 10
 # NumPyro has one stack of handlers for all threads, so they take turns to run a model.
 MODEL_LOCK = threading.RLock()
 
@@ -126,7 +128,8 @@ class Potential:
 
         Its results come back as NumPy arrays.
         """
-        program = self.programs[fn].for_work(gradients * self.work)
+        many = _GRADIENTS_PER_VALUE * self.size * (self.size > MANY_PARAMETERS)
+        program = self.programs[fn].for_work(max(gradients, many) * self.work)
         return to_numpy(program(*args, self.model, latents=self.latents))
 
     def __call__(self, position: np.ndarray) -> tuple[float, np.ndarray]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference import shortcuts
-from numpyro_ino.inference.adam import MANY_PARAMETERS, descend_with_adam
+from numpyro_ino.inference.adam import descend_with_adam
 from numpyro_ino.inference.models import Bound
 from numpyro_ino.inference.modes import (
     Mode,
@@ -27,7 +27,7 @@ from numpyro_ino.inference.modes import (
 )
 from numpyro_ino.inference.nuts import MOST_PARAMETERS
 from numpyro_ino.inference.params import FREE_SUFFIX
-from numpyro_ino.inference.potential import Latents, Potential
+from numpyro_ino.inference.potential import MANY_PARAMETERS, Latents, Potential
 from numpyro_ino.inference.progress import Progress
 from numpyro_ino.inference.replay import Replay, by_site
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK, Plan, Scored

@@ -67,7 +67,7 @@ class Residuals(Pytree):
         """With `change(groups)` for the `groups` of each term that has any."""
         return summed(x if x.groups is None else x.labelled(change(x.groups)) for x in self.terms)
 
-    def read_groups(self, groups: Any, count: int) -> tuple[np.ndarray, "Residuals"]:
+    def read_groups(self, groups: Any, count: int) -> tuple[Any, "Residuals"]:
         """The argument `groups` of `count` further functions.
 
         Returns:
@@ -81,7 +81,7 @@ class Residuals(Pytree):
                 f"of them for each of the {len(shared)} residuals that have groups."
             )
         columns = iter(pandas.DataFrame(groups).items()) if table else repeat((None, groups))
-        numbers, terms = [], []
+        numbers, terms = list[Any](), []
         for term in self.terms:
             if term.groups is not None:
                 own, labels = term.numbers(next(columns)[1], count)

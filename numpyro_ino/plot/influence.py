@@ -112,7 +112,7 @@ def sensitivity(indices: xarray.Dataset, *, channel: int = 0, ax: Any = None) ->
     for k, name in enumerate(names):
         own = fields("total_order", line.isel(parameter=k))
         (curve,) = axes[1].plot(line[along], own["mean"], label=name)
-        style = {"color": curve.get_color(), "alpha": 0.3, "lw": 0}
+        style: Any = {"color": curve.get_color(), "alpha": 0.3, "lw": 0}
         axes[1].fill_between(line[along], own["lower"], own["upper"], **style)
     axes[1].set(xlabel=along, ylabel="total index", ylim=(-0.02, 1.02))
     axes[1].legend(ncols=1 + len(names) // 6)

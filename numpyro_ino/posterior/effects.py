@@ -23,7 +23,7 @@ from numpyro_ino.distributions import normal_mixtures
 from numpyro_ino.distributions.arguments import Details
 from numpyro_ino.distributions.between import output_moments
 from numpyro_ino.distributions.mixture import Mixture
-from numpyro_ino.distributions.query import Draw, Query
+from numpyro_ino.distributions.query import Draw
 from numpyro_ino.distributions.transforms import Warp
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.labels import Labels
@@ -33,6 +33,7 @@ from numpyro_ino.posterior.by_draw import aligned
 from numpyro_ino.posterior.new_runs import NewRuns
 from numpyro_ino.precision import in_float64, to_numpy
 from numpyro_ino.predictors.base import Predictor, Request
+from numpyro_ino.predictors.calibrated import Calibrated, calibrations_of, uncalibrated
 
 # Each draw holds a mean and a variance for every pair of values, so an operator has at most these.
 _MOST_DRAWS = 64
@@ -139,12 +140,8 @@ def effects(predictor: Predictor, runs: NewRuns, details: Details) -> Effects:
     ready = ready.with_leaves(lambda leaf: leaf.ready(_MOST_DRAWS))
     parts = ready.components(runs.request(domain))
     details = aligned(details, runs, labels, domain, {})
-    by_function = parts[0].ensemble.processes.loc.shape[1] > 1
-    if (
-        details.loc is None
-        and by_function
-        and not any(isinstance(x.transform, Warp) for x in parts)
-    ):
+    transformed = any(isinstance(x.transform, Warp) for x in parts)
+    if details.loc is None and parts[0].ensemble.processes.loc.shape[1] > 1 and not transformed:
         details = details._replace(loc=np.zeros(()))  # which then changes no derivative
     mixture = Mixture.of(part.query(domain, details) for part in parts)
 
@@ -158,10 +155,18 @@ def effects(predictor: Predictor, runs: NewRuns, details: Details) -> Effects:
     )
     batch = int(np.clip(tile_size() // (8 * entries), 1, len(owners)))
     run = _DERIVATIVES.for_work(8 * ENTRY_WORK * entries * len(owners) * len(mixture.weights))
-    results = to_numpy(
-        run(ready, point, details._replace(include_noise=None), owners, runs.domain, domain, batch)
-    )
-    means, variances = (np.moveaxis(x, 0, -1) for x in results)
+    # Only under a transform does calibration move the mean. Its widening has no derivative here.
+    plain = moving = uncalibrated(ready)
+    if transformed and plain is not ready:
+        marginal: Any = dict.fromkeys(("reach", "spectrum", "noise_share"))
+        moving = Calibrated(
+            plain, tuple(x and replace(x, **marginal) for x in calibrations_of(ready))
+        )
+    arguments = details.loc, details.scale, owners, runs.domain, domain, batch
+    means, variances = (np.moveaxis(x, 0, -1) for x in to_numpy(run(moving, point, *arguments)))
+    if plain is not ready:
+        factors = np.concatenate([query.map_draws(_calibration) for query in mixture.queries])
+        variances = variances * factors[..., None]
     if not (np.isfinite(means).all() and np.isfinite(variances).all()):
         raise ValueError(
             "The operator has no finite derivative at this input. Take the effects at another, or "
@@ -184,7 +189,7 @@ def _input_side(runs: NewRuns) -> tuple[Side, np.ndarray, np.ndarray]:
     has_axis = channels > 1 or (not labels.table and len(labels.dims) > domain.ndim)
     axes = labels.in_grid_order().axes(domain, channels if has_axis else None)
     # The two ends of a periodic axis are one point.
-    numbers = np.arange(domain.size).reshape(1, *domain.shape, 1)
+    numbers: Any = np.arange(domain.size).reshape(1, *domain.shape, 1)
     nodes = np.where(
         domain.fixed[..., None], numbers, domain.spread(numbers[:, domain.free])
     ).ravel()
@@ -198,7 +203,8 @@ def _input_side(runs: NewRuns) -> tuple[Side, np.ndarray, np.ndarray]:
 def _derivatives(
     predictor: Predictor,
     point: tuple,
-    details: Details,
+    loc: Any,
+    scale: Any,
     owners: Array,
     on: Domain,
     domain: Domain,
@@ -206,26 +212,28 @@ def _derivatives(
 ) -> tuple[Array, Array]:
     """The means and the variances, `(input values, draws, output values)`."""
 
-    def over_draws(fn: Any, direction: Array, steps: Array) -> Array:
+    details = Details(loc, scale=scale, include_noise=False)
+
+    def over_draws(own: Predictor, fn: Any, direction: Array, steps: Array) -> Array:
         """`fn` at each draw, for the inputs that lie these `steps` along `direction`."""
-        moved = [x if x is None else jnp.repeat(x, len(steps), 0) for x in point]
+        moved: Any = [x if x is None else jnp.repeat(x, len(steps), 0) for x in point]
         k = int(point[0] is None)
         moved[k] += jnp.outer(steps, direction).reshape(moved[k].shape)
-        parts = predictor.components(Request(moved[0], moved[1], on, domain))
-        found: list[Query] = [x.query(domain, details._replace(include_noise=False)) for x in parts]
-        return jnp.concatenate([query.map_draws(fn) for query in found])
+        parts = own.components(Request(moved[0], moved[1], on, domain))
+        return jnp.concatenate([part.query(domain, details).map_draws(fn) for part in parts])
 
     def along(owner: Array) -> tuple[Array, Array]:
-        at, (first, second) = partial(over_draws, direction=(owners == owner) * 1.0), jnp.eye(2)
+        direction, (first, second) = (owners == owner) * 1.0, jnp.eye(2)
+        mean = partial(over_draws, predictor, _mean, direction)
+        between = partial(over_draws, uncalibrated(predictor), _between, direction)
 
         def slope(steps: Array) -> Array:
-            return jax.jvp(lambda x: at(_between, steps=x), (steps,), (first,))[1]
+            return jax.jvp(between, (steps,), (first,))[1]
 
-        mean = jax.jvp(lambda x: at(_mean, steps=x), (jnp.zeros(1),), (jnp.ones(1),))[1]
-        return mean, jax.jvp(slope, (jnp.zeros(2),), (second,))[1]
+        variance = jax.jvp(slope, (jnp.zeros(2),), (second,))[1]
+        return jax.jvp(mean, (jnp.zeros(1),), (jnp.ones(1),))[1], variance
 
-    means, variances = jax.lax.map(along, owners, batch_size=batch if batch > 1 else None)
-    return means, variances * over_draws(_calibration, 0.0 * owners, jnp.zeros(1))
+    return jax.lax.map(along, owners, batch_size=batch if batch > 1 else None)
 
 
 def _mean(draw: Draw, *_: Any) -> Array:
@@ -234,17 +242,14 @@ def _mean(draw: Draw, *_: Any) -> Array:
 
 
 def _between(draw: Draw, *_: Any) -> Array:
-    return output_moments(_uncalibrated(draw), False)[1][0, 1]
+    return output_moments(draw, False)[1][0, 1]
 
 
 def _calibration(draw: Draw, *_: Any) -> Array:
     """The factor by which it changes the operator's variance, and so that of its derivative."""
-    after, before = (x.gaussian(False).own_variance.ravel() for x in (draw, _uncalibrated(draw)))
+    plain = draw._replace(query=replace(draw.query, adjust=None, widening=None))
+    after, before = (x.gaussian(False).own_variance.ravel() for x in (draw, plain))
     return jnp.where(before > 0, after * reciprocal(before), 1)
 
 
-def _uncalibrated(draw: Draw) -> Draw:
-    return draw._replace(query=replace(draw.query, adjust=None, widening=None))
-
-
-_DERIVATIVES = Program(_derivatives, static_argnums=(4, 5, 6))
+_DERIVATIVES = Program(_derivatives, static_argnums=(5, 6, 7))

@@ -59,10 +59,8 @@ class Groups:
 
     def inference_data(self) -> Any:
         """Every group that applies, as the container that the installed ArviZ reads."""
-        groups, prior = (
-            datasets(self._draws),
-            self._prior and self._prior.draws(self._draws).shown(),
-        )
+        groups = datasets(self._draws)
+        prior = None if self._prior is None else self._prior.draws(self._draws).shown()
         if prior is not None:
             groups["prior"] = datasets(prior)["posterior"]
         if self._sites is not None:

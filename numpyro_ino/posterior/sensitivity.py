@@ -2,7 +2,8 @@
 
 The indices of the predicted mean come from a large design, in blocks whose spread shows the
 estimators' error. The surrogate's own uncertainty is how the indices of a small design change, when
-joint samples take the place of the mean.
+joint samples take the place of the mean. That change counts with either sign, as the surrogate may
+lack variation that the truth has, or have some that the truth lacks.
 """
 
 import math
@@ -127,7 +128,8 @@ def sensitivity(
     keys, each = jax.random.split(jax.random.key(seed), batches), math.ceil(_SAMPLES / batches)
     samples = (x for key in keys for x in np.asarray(small.sample(key, each, True)))
     changed = np.array([indices(*_variances(x, parameters)) for x in samples])[:_SAMPLES]
-    replicates += changed - indices(*of_mean(small))
+    signs = np.resize([1, -1], _SAMPLES).reshape(-1, 1, 1, 1)
+    replicates += signs * (changed - indices(*of_mean(small)))
     return _dataset(np.clip(replicates, 0, 1), design, prob)
 
 

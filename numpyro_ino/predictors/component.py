@@ -114,8 +114,8 @@ class Component:
         Args:
             rows: Which training runs the inputs are. Other inputs get the typical noise.
         """
-        process, own = self.ensemble.processes, {}
-        arrays = process.loc, process.noise, process.units and process.units.scale
+        process, own = self.ensemble.processes, dict[str, Any]()
+        arrays: Any = process.loc, process.noise, process.units and process.units.scale
         loc, noise, scale = (
             x.swapaxes(0, 1) if x is not None and x.shape[1] > 1 else None for x in arrays
         )

@@ -112,7 +112,7 @@ class ModeOrbits(FourierBasis):
         """A block correlates with each finer wave that aliases onto it, in each image."""
         averaged = _averaged(covariance)
         orbits, torus, (by_row, by_column) = self.orbits, on_grid(averaged).torus, averaged.weights
-        waves, terms = aliases_of(self.modes, torus, as_grid(cross.domain)).waves, []
+        waves, terms = aliases_of(self.modes, torus, as_grid(cross.domain)).waves, list[Array]()
         for form, weight in zip(cross.forms, by_column, strict=True):
             parts = waves.blocks(form.spectrum(), form.torus)
             parts = spread(parts, len(by_row) * averaged.count, cross.count)
