@@ -58,12 +58,15 @@ nav:
       - tutorials/11_meshes.md
       - tutorials/12_gradient_descent.md
       - tutorials/13_fit_by_hand.md
+      - tutorials/14_repeated_visits.md
+      - tutorials/15_calibrating_a_simulator.md
   - Guide:
       - choosing.md
       - surrogates.md
       - symmetry.md
       - measured.md
       - models.md
+      - analyses.md
       - parts.md
       - checks.md
       - kernels.md

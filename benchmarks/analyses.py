@@ -14,6 +14,7 @@ import numpyro
 import numpyro.distributions as dist
 from common import command_line, load, relative_error, report
 from numpyro import handlers
+from scipy import stats
 
 import numpyro_ino as ino
 
@@ -95,6 +96,27 @@ def studies(arguments):
     names = ["contrast", "surface", "uncalibrated_contrast", "uncalibrated_surface"]
     errors = np.std(shares, 0) / len(shares) ** 0.5
     return dict(zip(names, np.mean(shares, 0), strict=True)) | {"standard_errors": errors.round(3)}
+
+
+def ishigami(arguments):
+    """Quick fits on ten random designs of each size. The indices are first-order, and then total."""
+    first, second, both = (1 + 0.1 * np.pi**4 / 5) ** 2 / 2, 49 / 8, 0.08 * np.pi**8 / 225
+    exact = np.array([first, second, 0, first + both, second, both]) / (first + second + both)
+    numbers = {}
+    for runs in (100, 300):
+        rows = []
+        for seed in range(2 if arguments.quick else 10):
+            p = np.random.default_rng(seed).uniform(-np.pi, np.pi, (runs, 3))
+            y = np.sin(p[:, 0]) * (1 + 0.1 * p[:, 2] ** 4) + 7 * np.sin(p[:, 1]) ** 2
+            posterior = ino.fit(None, y, None, parameters=p, effort="quick", progress=False)
+            found = posterior.sensitivity([stats.uniform(-np.pi, 2 * np.pi)] * 3, seed=seed)
+            ends = ("", "_lower", "_upper")
+            rows.append([np.r_[found[f"first_order{x}"], found[f"total_order{x}"]] for x in ends])
+        estimate, lower, upper = np.swapaxes(rows, 0, 1)
+        numbers[f"error_{runs}"] = np.abs(estimate - exact).mean()
+        numbers[f"width_{runs}"] = np.mean(upper - lower)
+        numbers[f"coverage_{runs}"] = share_inside((lower, upper), exact)
+    return numbers
 
 
 def own_points(_):
@@ -241,7 +263,7 @@ def flyer_plate(arguments):
     }
 
 
-CASES = {case.__name__: case for case in (studies, own_points, gait, counts, flyer_plate)}
+CASES = {case.__name__: case for case in (studies, ishigami, own_points, gait, counts, flyer_plate)}
 
 if __name__ == "__main__":
     arguments = command_line(__doc__, list(CASES))

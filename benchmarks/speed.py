@@ -27,15 +27,18 @@ PAPER = {"n": 100, "shape": [103]}
 SIZES = {"paper": PAPER, "n400": {"n": 400, "shape": [128]}, "2d": {"n": 100, "shape": [32, 32]}}
 CASES = ["spectral", "depth", "portable", "growth", "dense", "kronecker", "sparse", "peers"]
 # Each gradient of the table, for `--beside`: the function that times it, and its arguments.
-TABLE = {name: ("ours", job) for name, job in SIZES.items()} | {
-    "paper, ReLU": ("ours", PAPER | {"activation": "ReLU"}),
-    "paper, 3 layers": ("ours", PAPER | {"layers": 3}),
-    "paper, portable": ("ours", PAPER | {"lapack": False}),
-    "2d, portable": ("ours", SIZES["2d"] | {"lapack": False}),
-    "paper, gaps": ("ours", PAPER | {"missing": 0.03}),
-    "kronecker": ("kronecker", {"n": 100, "shape": [1000]}),
+ROWS = SIZES | {f"paper, {k} layers": PAPER | {"layers": k} for k in (2, 3)}
+ROWS |= {f"{name}, portable": SIZES[name] | {"lapack": False} for name in ("paper", "2d")}
+TABLE = {
+    f"{name}, {activation}": ("ours", job | {"activation": activation, "rounds": 3})
+    for activation in ("Erf", "ReLU")
+    for name, job in ROWS.items()
+} | {
+    "paper, gaps": ("ours", PAPER | {"missing": 0.03, "rounds": 3}),
+    "kronecker": ("kronecker", {"n": 100, "shape": [1000], "rounds": 3}),
     "dense": ("ours", PAPER | {"solver": "dense", "rounds": 1}),
 }
+MILLION = {"n": 1000, "shape": [1024]}
 
 
 def kernel_of(theta, activation="Erf", layers=1, solver="spectral"):
@@ -189,6 +192,29 @@ def sparse(n, shape, rounds=5, **options):
     return numbers | {"answer": [value, *gradient]}
 
 
+def memory(n, shape):
+    """The gigabytes that XLA sets aside for each job, which is compiled but not run."""
+    grid, f, u = problem(n, shape)
+
+    def prior(theta, f):
+        return ino.InfiniteNO(kernel_of(theta), f, grid, noise=jnp.exp(theta[4]))
+
+    def gigabytes(job, *arguments):
+        sizes = jax.jit(job).lower(*arguments).compile().memory_analysis()
+        return (sizes.temp_size_in_bytes + sizes.output_size_in_bytes) / 1e9
+
+    def condition(f, u):
+        return prior(THETA, f).condition(u)
+
+    conditioned = jax.eval_shape(condition, f, u)
+    return {
+        "gradient_gb": gigabytes(jax.grad(lambda x, f, u: prior(x, f).log_prob(u)), THETA, f, u),
+        "condition_gb": gigabytes(condition, f, u),
+        "loo_gb": gigabytes(lambda x: x.loo(), conditioned),
+        "predict_gb": gigabytes(lambda x, new: x.predict(new).std, conditioned, f[:8]),
+    }
+
+
 def full_covariance(theta, f, grid, activation):
     covariance = kernel_of(theta, activation).covariance(f, f, grid).reshape(f.size, -1)
     return covariance + jnp.exp(2 * theta[4]) * jnp.eye(f.size)
@@ -261,6 +287,7 @@ def main():
             "gpytorch": gpytorch_peer,
             "kronecker": kronecker,
             "sparse": sparse,
+            "memory": memory,
         }
         return print(to_json(runners[name](**job)))
 
@@ -280,6 +307,11 @@ def main():
         return numbers | {"answer": answer}
 
     if arguments.beside:
+        here, other = (
+            in_child(arguments, ["memory", MILLION], x) for x in (None, arguments.beside)
+        )
+        numbers = here | {f"other_{key}": value for key, value in other.items()}
+        report(arguments, "speed", f"a million outputs, beside {arguments.beside}", numbers)
         for case, job in TABLE.items():
             count = 1 if case == "dense" else 2
             turns = [

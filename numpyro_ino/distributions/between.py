@@ -30,12 +30,16 @@ def shared_covariance(draw: Draw, joint: bool) -> tuple[Gaussian, Array]:
     """Each function's own prediction, and the covariance of their operator and residuals."""
     query = draw.query
     if joint or query.known is not None:
-        gaussian = draw.in_own_shape()
+        gaussian = draw.of_model() if query.rescaled else draw.before_known(True)
         total = _of_process(draw, query.domain, True) * _pairs(_scale(gaussian), True)
         if query.known is not None:
             conditional = draw.given_known(gaussian)
             gaussian, total = conditional.gaussian, conditional.between(total)
-        return gaussian, total if joint else jnp.einsum("ixjx->ijx", total)
+        total = total if joint else jnp.einsum("ixjx->ijx", total)
+        if not query.rescaled:
+            return gaussian, total
+        result = draw.gaussian(joint)
+        return result, total * _pairs(_factor(result, gaussian.own_variance), joint)
     gaussian, at_nodes = draw.gaussian(False), draw.before_interpolation(False)
     total = _of_process(draw, at_nodes.domain, False) * _pairs(_scale(at_nodes), False)
     if query.interpolation is None:
@@ -43,9 +47,7 @@ def shared_covariance(draw: Draw, joint: bool) -> tuple[Gaussian, Array]:
     count, source = len(total), at_nodes.domain
     stacked = total.reshape(count**2, *at_nodes.mean.shape[1:]), at_nodes.own_variance
     total, variance = (source.interpolate_linearly(x, query.domain) for x in stacked)
-    # This includes the nodes that are fixed, where the process has no variance to rescale.
-    factor = safe_sqrt(gaussian.own_variance * reciprocal(variance)).reshape(count, -1)
-    return gaussian, total.reshape(count, count, -1) * _pairs(factor, False)
+    return gaussian, total.reshape(count, count, -1) * _pairs(_factor(gaussian, variance), False)
 
 
 def output_moments(draw: Draw, joint: bool) -> tuple[Array, Array]:
@@ -110,6 +112,11 @@ def _of_process(draw: Draw, domain: Domain, joint: bool) -> Array:
         return channels.matrices(stacked)
     total = channels.variance(stacked.reshape(len(stacked), count, count, *seen.shape))
     return jnp.broadcast_to(total, (*total.shape[:-1], channels.count)).reshape(count, count, -1)
+
+
+def _factor(gaussian: Gaussian, variance: Array) -> Array:
+    """That which takes a standard deviation of this `variance` to `gaussian`'s, `(count, size)`."""
+    return safe_sqrt(gaussian.own_variance * reciprocal(variance)).reshape(len(variance), -1)
 
 
 def _scale(gaussian: Gaussian) -> Array:

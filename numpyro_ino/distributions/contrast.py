@@ -80,7 +80,7 @@ def _answer(draw: Draw, number: Array, arguments: tuple, task: Task, joint: bool
 def _gaussian(draw: Draw, weights: Array, joint: bool) -> Gaussian:
     query, shape = draw.query, (len(weights), *draw.query.shape[1:])
     size, backend = math.prod(shape[1:]), draw.process.solver.backend
-    whole = joint and not (query.rescaled and query.known is None)
+    whole = joint and not query.rescaled
 
     def add(totals: tuple, some: Draw, rows: Array, shares: Array) -> tuple:
         (mean, covariance), own = output_moments(some, whole), weights[:, rows]

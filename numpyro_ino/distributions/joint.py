@@ -31,15 +31,14 @@ _SAME = 1e-9
 
 def sample_jointly(draw: Draw, key: Array, columns: Array) -> Array:
     """As many as there are `columns`, before the transform: `(*query.shape, columns)`."""
-    mixes = draw.query.rescaled and draw.query.known is None
-    return (_mixed if mixes else _exact)(draw, key, len(columns))
+    return (_mixed if draw.query.rescaled else _exact)(draw, key, len(columns))
 
 
 def _exact(draw: Draw, key: Array, count: int) -> Array:
     query, keys = draw.query, jax.random.split(key, 3)
     functions, known = query.shape[0], query.known is not None
     require_joint_memory(24 * functions * query.entries(known), functions)
-    gaussian = draw.in_own_shape() if known else draw.gaussian(False)
+    gaussian = draw.before_known(known)
     scale, random = gaussian.output_scale[..., None], ~query.domain.fixed[..., None, None]
     white, smooth = gaussian.sample_further(jax.random.split(keys[0], functions), count)
     smooth += scale * random * _of_process(draw, keys[1], count)

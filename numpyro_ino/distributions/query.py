@@ -34,7 +34,6 @@ from numpyro_ino.distributions.stacks import map_in_turn
 from numpyro_ino.distributions.transforms import Affine, Transform
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.kernels.residual import summed
-from numpyro_ino.linalg.matrices import reciprocal
 from numpyro_ino.memory import at_once, require_memory, split_evenly
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.pytree import Pytree
@@ -324,26 +323,19 @@ class Draw(NamedTuple):
     def gaussian(self, joint: bool) -> Gaussian:
         """Its prediction of each function; if `joint`, with the covariance between points."""
         if self.query.known is not None:
-            return self.given_known(self.in_own_shape()).gaussian
-        return self._before_known(joint)
+            return self.given_known(self.before_known(True)).gaussian
+        return self.before_known(joint)
 
     def given_known(self, prior: Gaussian) -> Conditional:
-        """The result of `in_own_shape`, given the known values."""
+        """A joint prediction, given the known values."""
         assert self.query.known is not None
         return Conditional.of(prior, self.query.known, self.query.transform, self.query.noisy)
 
-    def in_own_shape(self) -> Gaussian:
-        """Before any known values, with the model's own correlation between points."""
-        query, result = self.query, self._before_known(False)
-        if query.interpolation is None:
-            return replace(result, predictive=self._on(query.domain, True, query.noise).predictive)
-        shape = self._on(query.domain, True, self._noise_at_nodes)
-        given = 0 if query.noise is None else query.noise**2
-        wanted = result.own_variance - given * query.domain.noise_factor[..., None]
-        shape = shape.with_own_variance(jnp.maximum(wanted, 0))
-        noise = shape.noise_variance + given * reciprocal(shape.output_scale) ** 2
-        further: Any = {"unlearnt_variance": result.unlearnt_variance, "columns": result.columns}
-        return replace(shape, mean=result.mean, noise_variance=noise, **further)
+    def of_model(self) -> Gaussian:
+        """The process's own joint prediction, before any calibration, units or known values."""
+        query = self.query
+        noise = query.noise if query.interpolation is None else self._noise_at_nodes
+        return self._on(query.domain, True, noise)
 
     def before_interpolation(self, joint: bool) -> Gaussian:
         """On the nodes at which the process is evaluated."""
@@ -352,7 +344,8 @@ class Draw(NamedTuple):
             return query.for_user(self._on(query.domain, joint, query.noise))
         return query.for_user(self._on(move.source, False, self._noise_at_nodes))
 
-    def _before_known(self, joint: bool) -> Gaussian:
+    def before_known(self, joint: bool) -> Gaussian:
+        """`gaussian`, as if no value were known."""
         query, at_nodes = self.query, self.before_interpolation(joint)
         if query.interpolation is None:
             return at_nodes

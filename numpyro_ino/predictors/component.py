@@ -78,7 +78,7 @@ class Component:
         calibration, others, noise = self.calibration, None, details.noise
         if calibration and noise is not None:
             calibration = calibration.with_given_noise()
-        if calibration and not details.include_noise:
+        if calibration and not details.include_noise and details.known is None:
             calibration = calibration.for_the_operator(self.ensemble.processes.residual is not None)
         if self.nodes is domain or self.nodes.same_points(domain):
             transform = self.transform.on(self.trained, domain)

@@ -123,7 +123,7 @@ def draw_together(
     (_, blocks, rank, size), order = features.shape, count * features.shape[-1]
     require_joint_memory(features.dtype.itemsize * blocks * order * (5 * order + 3 * rank), count)
     features = jnp.moveaxis(features, 0, 2).reshape(blocks, rank, order)
-    among = covariance.without_residual.with_inputs(inputs)
+    among = covariance.without_residual.with_inputs(jnp.asarray(inputs))
     prior = jax.lax.map(lambda last: basis.prior(among, last), jnp.arange(count))
     prior = jnp.moveaxis(prior, 0, 2).reshape(blocks, order, order)
     for deviation, _, new in covariance.shared:

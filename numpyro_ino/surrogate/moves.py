@@ -8,14 +8,15 @@ import numpy as np
 from numpyro_ino import priors
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.preprocessing.logarithm import why_no_logarithm
 from numpyro_ino.preprocessing.training_data import TrainingData
-from numpyro_ino.solvers import Inducing
+from numpyro_ino.solvers import Inducing, Spectral
 from numpyro_ino.surrogate import judge, symmetries
 from numpyro_ino.surrogate.options import AUTO
 from numpyro_ino.surrogate.recipes import Choice, Recipe
 from numpyro_ino.surrogate.rules import RULES
-from numpyro_ino.surrogate.selection import Proposal, Selection, forget_factors
+from numpyro_ino.surrogate.selection import Candidate, Proposal, Selection, forget_factors
 from numpyro_ino.surrogate.tuning import can_tune
 
 Move = Callable[[Selection], Iterator[Proposal]]
@@ -169,7 +170,8 @@ def stated_stages(selection: Selection) -> Iterator[Proposal]:
 def group_residuals(selection: Selection) -> Iterator[Proposal]:
     """A residual that the runs of a group share, as the visits of one subject do.
 
-    If the best operator cannot afford one, it is tried with the other priors, the best first.
+    It may rule out the best operator's solver. Unless it is then kept, it is tried with the other
+    priors, the best first, until one keeps a quick solver.
     """
     name, groups, best = "group residual", selection.data.groups, selection.best
     if groups is None:
@@ -181,10 +183,10 @@ def group_residuals(selection: Selection) -> Iterator[Proposal]:
     else:
         others = sorted(selection.by_prior().values(), key=lambda x: x.score)
         plain = (replace(best.recipe, first=x.recipe.first, stages=()) for x in others)
-        for recipe in dict.fromkeys([best.recipe, *plain]):
-            detail = "" if recipe == best.recipe else f"with the prior {recipe.lead.name}"
-            yield Proposal(name, replace(recipe, by_group=True), detail, single_runs=True)
-            if name in selection.tried:
+        for index, recipe in enumerate(dict.fromkeys([best.recipe, *plain])):
+            name = "group residual" + f", with {recipe.lead.name}" * bool(index)
+            yield Proposal(name, replace(recipe, by_group=True), single_runs=True)
+            if selection.kept or (name in selection.tried and _is_quick(selection.tried[name])):
                 return
 
 
@@ -225,6 +227,12 @@ def _is_screened(name: str, selection: Selection) -> bool:
     """Whether a candidate was judged with fewer inducing points than it could have."""
     solver, values = selection.tried[name].posterior.solver, selection.data.counted[..., 0].sum()
     return isinstance(solver, Inducing) and RULES.screening_points == solver.count < values
+
+
+def _is_quick(candidate: Candidate) -> bool:
+    return (
+        isinstance(candidate.posterior.solver, Spectral) or candidate.posterior.cost < SAMPLING_WORK
+    )
 
 
 def _why_no_stage(selection: Selection) -> str | None:
