@@ -99,7 +99,7 @@ def studies(arguments):
 
 
 def ishigami(arguments):
-    """Quick fits on ten random designs of each size. The indices are first-order, and then total."""
+    """Quick fits on ten random designs of each size. The first-order indices precede the total."""
     first, second, both = (1 + 0.1 * np.pi**4 / 5) ** 2 / 2, 49 / 8, 0.08 * np.pi**8 / 225
     exact = np.array([first, second, 0, first + both, second, both]) / (first + second + both)
     numbers = {}
@@ -192,7 +192,7 @@ def counts_model(f, family, counts=None):
 
 
 def counts(arguments):
-    """26 × 13 counts from each likelihood, and both models of each. The first time is a cold one."""
+    """26 × 13 counts from each likelihood, and both models of each. The first fit is cold."""
     rng, families, numbers = np.random.default_rng(0), ("negative_binomial", "poisson"), {}
     angles = np.pi * np.outer(np.arange(4), np.linspace(0, 1, 13))
     f = (rng.normal(size=(26, 4)) / [1, 1, 2, 3] @ np.cos(angles))[: 4 if arguments.quick else None]

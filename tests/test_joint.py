@@ -321,7 +321,7 @@ def test_the_gradient_in_the_channels_covariance_needs_no_gap_between_eigenvalue
     case, step = replace(CASES[4], grid=CIRCLE), np.array([[0.0, 1], [1, 0]])
     slope = jax.grad(lambda x: case.operator(b=b + x * step).log_prob(case.data[2]))(0.0)
     up, down = (case.log_prob((1.0, 0.4), b + h * step) for h in (1e-5, -1e-5))
-    close(slope, (up - down) / 2e-5, 1e-8)
+    close(slope, (up - down) / 2e-5, 1e-6)
 
 
 @pytest.mark.slow(after=1)

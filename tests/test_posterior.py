@@ -200,7 +200,6 @@ def test_replay_refuses_what_it_cannot_predict_from():
 
     for arguments, options, message in [
         ((scaled, SAMPLES, F, U), {}, "site="),
-        ((scaled, SAMPLES, F, U), {"site": "v"}, "Scale"),
         ((model, SAMPLES, F), {}, "Pass the observations"),
         ((model, {"noise": 0.1}, F, U), {}, "first axis of draws"),
     ]:

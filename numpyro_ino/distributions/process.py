@@ -48,6 +48,7 @@ class Process(Pytree):
         units: Maps the process's values to the outputs, where that is inferred or differs by
             function. `loc` and `noise` come before it.
         new_groups: Those of the functions to predict, as `CovarianceOperator.for_new` takes them.
+        coupled: Whether its channels are one set because of a residual that has been taken off.
     """
 
     kernel: Kernel
@@ -70,6 +71,7 @@ class Process(Pytree):
     channel_covariance: Any = None
     units: Affine | None = None
     new_groups: Array | None = None
+    coupled: bool = eqx.field(static=True, default=False)
 
     @property
     def has_functions(self) -> bool:
@@ -136,6 +138,10 @@ class Process(Pytree):
         fields = {name: getattr(self, name) for name in ("inputs", "loc", "noise", "units")}
         residual = self.residual and self.residual.regrouped(pick)
         return replace(self, residual=residual, **jax.tree.map(pick, fields))
+
+    def with_residual(self, residual: Residuals | None) -> "Process":
+        """For predicting with less of its residual, from the factors that it had with all of it."""
+        return replace(self, residual=residual, coupled=self._together)
 
     @jax.jit
     def log_prob(self, outputs: Array) -> Array:
@@ -233,7 +239,7 @@ class Process(Pytree):
         if self.channel_covariance is None:
             return False
         *others, levels = self.noise.shape
-        unlike = levels > 1 and (max(others) > 1 or self.residual is not None)
+        unlike = levels > 1 and (max(others) > 1 or self.residual is not None or self.coupled)
         return unlike or (self.observed is not None and self.observed.shape[-1] > 1)
 
     @property

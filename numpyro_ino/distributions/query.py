@@ -285,7 +285,7 @@ class Query(Pytree):
         return replace(self, by_draw=None, **own)
 
     def _if_regular(self, results: Any, regular: Array) -> Any:
-        if is_concrete(regular) and not np.all(regular):
+        if is_concrete(regular) and not np.asarray(regular).all():
             raise singular_error(self.ensemble.processes)
         return to_numpy(results)
 
@@ -312,7 +312,7 @@ class Draw(NamedTuple):
         query, residual = self.query, self.process.residual
         if residual is not None and not query.noisy and query.known is None:
             residual = None if query.groups is None else summed(residual.shared)
-        return replace(self.process, residual=residual, new_groups=query.groups)
+        return replace(self.process.with_residual(residual), new_groups=query.groups)
 
     def select(self, rows: Array) -> "Draw":
         """For some of the functions."""

@@ -234,7 +234,7 @@ SCHEMA: dict[str, Row] = {
             "slope": None,
             "parameters": 0,
         },
-        unsaved=("present", "new_groups"),
+        unsaved=("present", "new_groups", "coupled"),
     ),
     "InputDomain": Row(InputDomain, {"given": "given", "crosses": "crosses"}),
     "PriorDraws": Row(PriorDraws, {"names": "names", "values": "values", "fields": "fields"}),

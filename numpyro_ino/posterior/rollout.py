@@ -196,7 +196,7 @@ def _paths(
     def one_draw(draw: Array, keys: Array) -> Array:
         process, factors = ensemble.member(draw)
         for_paths, channels = process.for_paths(factors), process.channels()
-        process = process if include_noise else replace(process, residual=None)
+        process = process if include_noise else process.with_residual(None)
         share = 1 if include_noise else _TRACE_OF_NOISE
         noise = process.noise[:1] ** 2 * share
         noise_by_set = replace(process, noise=process.noise[:1]).noise_by_set(channels) * share
