@@ -472,3 +472,27 @@ def test_a_traced_channel_covariance_that_is_not_positive_definite_has_no_densit
 
     assert np.isfinite(jax.jit(log_prob)(0.5))
     assert jax.jit(log_prob)(1.0001) == -np.inf
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_value_that_pins_its_latent_one_is_scored_with_that_integrated_out(mixes, rng):
+    """With a normal likelihood, the cavity gives the exact density of a value left out."""
+    rough, counted = ino.Linear() >> ino.ReLU() >> ino.Linear(), rng.random(F.shape) > 0.1
+    options = {"residual": ino.Residual(0.1, 0.5, 1.0), "loc": 2.0}
+    operator = ino.InfiniteNO(rough, F, GRID, noise=0.0, **options)
+    root = np.asarray(operator.process.sample(np.eye(F.size).reshape(*F.shape, 1, -1))) - 2
+    covariance = root.reshape(F.size, -1) @ root.reshape(F.size, -1).T
+    u = np.asarray(operator.sample(KEY))
+
+    def model():
+        latent = ino.sample_operator("latent", rough, F, GRID, **options)
+        latent += mixes * jnp.roll(latent, 1, 1) / 10
+        numpyro.sample("u", dist.Normal(latent, 0.2).mask(counted), obs=u)
+
+    posterior = ino.infer(model, method="laplace", starts=1, num_samples=400, progress=False)
+    assert any("integrates" in note for note in posterior.notes) != mixes
+    if not mixes:
+        kept = counted.ravel()
+        precision = np.linalg.inv(covariance[kept][:, kept] + 0.04 * np.eye(kept.sum()))
+        errors, std = precision @ (u - 2)[counted] / np.diag(precision), np.diag(precision) ** -0.5
+        close(posterior.idata.log_likelihood["u"][0, 7], stats.norm.logpdf(errors, 0, std), 1e-5)

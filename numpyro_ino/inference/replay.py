@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import handlers
@@ -16,6 +17,7 @@ from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.latent import WHITE_SUFFIX
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Transform, Warp
+from numpyro_ino.inference.cavities import against_cavities, reweighting_fails
 from numpyro_ino.inference.models import Bound
 from numpyro_ino.inference.observed import ObservedSite, Scores, scores
 from numpyro_ino.inference.potential import MODEL_LOCK, BoundModel, Latents
@@ -166,6 +168,26 @@ class Replay:
         after = stacked(draws, count)
         return tuple(ObservedSite.of(name, x, before.get(name)) for name, x in after.items())
 
+    def integrated(
+        self, observed: tuple[ObservedSite, ...], draws: Sites, outputs: np.ndarray
+    ) -> ObservedSite | None:
+        """The one `observed` site, scored `against_cavities`; None if that is needless or wrong.
+
+        Args:
+            draws: Those of the posterior, with their latent `outputs`.
+        """
+        if len(observed) != 1 or not reweighting_fails((site := observed[0]).log_likelihood):
+            return None
+        task, centre = replace(self._task, scores=True), outputs.mean(0)
+        counted = next(self._runs(draws, 1, task)).scores[site.name].counted[0]
+        if counted.size != centre.size:
+            return None
+        program = self._bound.programs[_integrate].for_work(4 * len(outputs) * centre.size**3)
+        terms = to_numpy(program(draws, centre, self._bound.model, task))[:, counted.ravel()]
+        if not np.isfinite(terms).all():
+            return None
+        return replace(site, log_likelihood=terms.reshape(site.log_likelihood.shape))
+
     @cached_property
     def _has_own_units(self) -> bool:
         """Whether the first affine map of the transform is inferred, or differs by function."""
@@ -243,6 +265,20 @@ def _run(
 
 def _run_batch(draws: Sites, seeds: Array, model: BoundModel, task: _Task) -> _Run:
     return jax.vmap(lambda draw, seed: _run(draw, seed, model, task))(draws, seeds)
+
+
+def _integrate(draws: Sites, centre: Array, model: BoundModel, task: _Task) -> Array:
+    def one(draw: Sites) -> Array:
+        run = _run(draw, 0, model, task)
+
+        def terms(values: Array) -> Array:
+            outputs = {run.site: values.reshape(run.samples[run.site].shape)}
+            (site,) = _run(draw, 0, handlers.substitute(model, outputs), task).scores.values()
+            return jnp.where(site.counted, site.log_likelihood, 0).ravel()
+
+        return against_cavities(terms, run.operator.process, centre)
+
+    return jax.lax.map(one, draws)
 
 
 def _without_first_axis(array: Any) -> Any:

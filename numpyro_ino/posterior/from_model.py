@@ -80,6 +80,13 @@ class Reading:
 
         shape = ensemble.outputs.shape[1 : None if process.out_channels else -1]
         observed = replay.observed(sites, len(draws), prior)
+        notes: list[str] = []
+        if draws.stats and (integrated := replay.integrated(observed, sites, ensemble.outputs)):
+            observed = (integrated,)
+            notes.append(
+                f"Most values of {integrated.name!r} pin their own latent value, which would mislead "
+                "az.loo. So the log likelihood integrates that value out, by Laplace's method."
+            )
         shapes = {replay.site: shape} | {x.name: x.values.shape for x in observed}
         plates = {
             name: axes
@@ -89,7 +96,6 @@ class Reading:
         }
         draws = draws.named(plates | dict(self.dims or {}), self.coords or {}, shapes)
         names = self._names(process, _output_labels(draws, replay.site, shape, process))
-        notes: list[str] = []
         folds = self._folds(predictor, notes.append)
         if own := _sites_by_run(draws, process):
             notes.append(
