@@ -84,8 +84,8 @@ class Reading:
         if draws.stats and (integrated := replay.integrated(observed, sites, ensemble.outputs)):
             observed = (integrated,)
             notes.append(
-                f"Most values of {integrated.name!r} pin their own latent value, which would mislead "
-                "az.loo. So the log likelihood integrates that value out, by Laplace's method."
+                f"Most values of {integrated.name!r} pin their own latent value, which would "
+                "mislead az.loo. So the log likelihood integrates that out, by Laplace's method."
             )
         shapes = {replay.site: shape} | {x.name: x.values.shape for x in observed}
         plates = {
