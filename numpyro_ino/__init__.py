@@ -15,6 +15,7 @@ from numpyro_ino.kernels import (
     Activation,
     Bias,
     Coordinates,
+    Cos,
     Erf,
     FourierConv,
     GraphConv,
@@ -26,6 +27,7 @@ from numpyro_ino.kernels import (
     MaternConv,
     MaternIntegral,
     MaternPool,
+    Metric,
     ReLU,
     Residual,
     Scale,
@@ -38,7 +40,7 @@ from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, a
 from numpyro_ino.posterior.effects import Effects
 from numpyro_ino.posterior.infer import ConvergenceError, infer
 from numpyro_ino.preprocessing.training_data import TrainingData
-from numpyro_ino.solvers import Dense, Inducing, Kronecker, Spectral
+from numpyro_ino.solvers import Components, Dense, Inducing, Kronecker, Spectral
 from numpyro_ino.surrogate.fit import fit
 
 __all__ = [
@@ -46,9 +48,11 @@ __all__ = [
     "GELU",
     "Activation",
     "Bias",
+    "Components",
     "Conditioned",
     "ConvergenceError",
     "Coordinates",
+    "Cos",
     "Dense",
     "Effects",
     "Erf",
@@ -70,6 +74,7 @@ __all__ = [
     "MaternIntegral",
     "MaternPool",
     "Mesh",
+    "Metric",
     "Posterior",
     "Prediction",
     "ReLU",

@@ -92,7 +92,7 @@ class Case(NamedTuple):
             "dense": True,
             "inducing": self.kernel == "local",
         }
-        return [name for name in SOLVERS if able[name]]
+        return [name for name, kind in SOLVERS.items() if not kind.learns_outputs and able[name]]
 
     def layers(self, theta):
         """`placed` knows where it is, so that no symmetry leaves its prior unchanged."""

@@ -138,6 +138,20 @@ def test_each_activation(activation):
     assert_twins_match(kernel, Grid(3), width=8, outputs=8, batch=256)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "width"),
+    [
+        (Linear(1.3) * (FourierConv(1, 0.05) + Bias(0.4)) >> Linear(0.8), 8),
+        (Linear(1.3) >> ino.Cos(1.5) >> Linear(0.8), 128),
+        (ino.Metric(rough_inputs(Grid(3), 2)[..., 0] ** 3, Grid(3), [1.0, 3.0], whitening=0.5), 1),
+    ],
+    ids=["product", "Cos", "Metric"],
+)
+@pytest.mark.slow(after=1)
+def test_a_gate_and_the_layers_of_a_metric(kernel, width):
+    assert_twins_match(kernel, Grid(3), width=width, outputs=32, batch=64, each=width > 1)
+
+
 def test_deep_composition():
     first = FourierConv(2, 0.05) + Linear(0.8) + Bias(0.3)
     second = LocalConv(1.0, 1.0, 0.3, 4.0) + (Linear(1.5) >> ReLU() >> Linear())

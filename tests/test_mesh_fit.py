@@ -31,7 +31,7 @@ def posterior():
     """With a gap on each side, and a boundary that is fixed but not declared so."""
     f, u = F[:20].copy(), U[:20].copy()
     f[0, 7] = u[1, 12] = np.nan
-    return ino.fit(f, u, MESH, prior=["interpolating", "linear"], transform="auto", **QUIET)
+    return ino.fit(f, u, MESH, prior=["metric", "linear"], transform="auto", **QUIET)
 
 
 def test_it_finds_the_boundary_and_the_logarithm_and_beats_the_mean(posterior):
@@ -95,7 +95,7 @@ def test_two_stages_on_a_graph_roll_out_and_are_saved(tmp_path):
 def test_scalars_to_a_cloud_and_an_inverse_problem():
     cloud, speeds = ino.Mesh(MESH.points), np.linspace(1, 2, 12)
     u = np.sin(np.outer(speeds, 1 + MESH.points.sum(1)))
-    fitted = ino.fit(None, u, cloud, parameters=speeds, prior="interpolating", **QUIET)
+    fitted = ino.fit(None, u, cloud, parameters=speeds, prior="metric", **QUIET)
     measured = np.sin(1.43 * (1 + MESH.points.sum(1)))[:3]
 
     def density(speed):

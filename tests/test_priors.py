@@ -45,7 +45,7 @@ def test_the_factor_stays_fixed_and_is_no_layer_with_weights():
 
 
 @pytest.mark.slow(after=2)
-@pytest.mark.parametrize("name", [*ON_GRIDS, "interpolating", "integral"])
+@pytest.mark.parametrize("name", [*ON_GRIDS, "metric", "integral"])
 def test_no_prior_has_units(name):
     def density(length, size, scale):
         grid, prior = ino.Grid(8, length, boundary="open"), getattr(ino.priors, name)

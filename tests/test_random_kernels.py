@@ -25,7 +25,7 @@ LINEAR = [
     lambda x: ino.MaternIntegral(x, 0.5, 0.2),
     lambda x: ino.MaternPool(x, 1.5, 0.2) >> ino.MaternIntegral(x, 2.5, 0.1),
 ]
-ACTIVATIONS = [ino.Erf(), ino.Sin(), ino.GELU(), ino.LeakyReLU(0.3)]
+ACTIVATIONS = [ino.Erf(), ino.Sin(), ino.GELU(), ino.LeakyReLU(0.3), ino.Cos(1.5)]
 AXES = [
     ("periodic", "left"),
     ("periodic", "both"),
@@ -44,8 +44,8 @@ def pick(rng, options):
 
 
 def random_kernel(rng, depth, first=True):
-    """A tree of sums and chains that ends in a random linear layer."""
-    kind = rng.integers(3) if depth else 0
+    """A tree of sums, products and chains that ends in a random linear layer."""
+    kind = rng.integers(4) if depth else 0
     if kind == 1:
         hidden = random_kernel(rng, depth - 1, first) >> pick(rng, ACTIVATIONS)
         return hidden >> random_kernel(rng, 0, first=False)
@@ -53,6 +53,9 @@ def random_kernel(rng, depth, first=True):
         constant = [ino.Bias(0.2), ino.Coordinates() >> pick(rng, LINEAR)(0.7)]
         branches = [random_kernel(rng, depth - 1, first) for _ in range(2)]
         return reduce(add, [branches[0], pick(rng, [branches[1], *constant])])
+    if kind == 3:
+        gate = random_kernel(rng, depth - 1, first) * random_kernel(rng, 0, first)
+        return gate >> random_kernel(rng, 0, first=False)
     layer = pick(rng, LINEAR)(rng.uniform(0.5, 1.5))
     return ino.Scale([1.0, 0.4]) >> layer if first and rng.random() < 0.3 else layer
 
@@ -86,7 +89,7 @@ def problems(seed):
             "residual": pick(rng, [None, ino.Residual(0.5, 1.5, 0.1)]),
         }
         operators, refusals = {}, []
-        for name in SOLVERS:
+        for name in (x for x, kind in SOLVERS.items() if not kind.learns_outputs):
             try:
                 operators[name] = ino.InfiniteNO(kernel, f, grid, solver=name, **options)
             except ValueError as error:

@@ -204,6 +204,21 @@ def test_wide_twins_of_each_layer(first, last, grid):
     assert_wide_twins_match(first >> Erf() >> last, grid, 256, 64)
 
 
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        Linear(2.0) * (ino.MaternConv(0.5, 1.5) + Bias()),
+        Linear() >> ino.Cos(),
+    ],
+    ids=["product", "Cos"],
+)
+@pytest.mark.slow(after=1)
+def test_wide_twins_of_a_gate_and_of_cosines(hidden):
+    kernel, f = hidden >> Linear(), np.random.default_rng(1).normal(size=(2, 2, 2))
+    gram = jacobian_gram(kernel, f, ino.Grid(2), 256, 256)
+    close(gram, np.reshape(kernel.tangent().covariance(f, f, ino.Grid(2)), gram.shape), 0.03)
+
+
 def test_wide_twins_with_a_symmetry():
     assert_wide_twins_match((Linear() + Bias() >> Erf() >> FourierConv(1)).equivariant(FLIP), LINE)
 

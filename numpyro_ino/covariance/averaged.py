@@ -89,7 +89,8 @@ class Averaged(Wrapper):
         return np.stack(list({x.tobytes(): x for x in self.sources}.values()))
 
     def for_channel_set(self, index: Array) -> Self:
-        return self if len(self.group.output_signs) == 1 else replace(self, channel=index)
+        channel = None if len(self.group.output_signs) == 1 else index
+        return replace(self, inner=self.inner.for_channel_set(index), channel=channel)
 
     def why_not_separable(self) -> str | None:
         if len(self.images) == 1:

@@ -1,6 +1,7 @@
 """Correlated output channels as one covariance, whose nodes are each channel at each point.
 
-Only the dense solver takes it. If it can, `distributions/channels.py` rotates the channels apart.
+The dense solver takes it, and `Components` learns it. If it can,
+`distributions/channels.py` rotates the channels apart.
 """
 
 from collections.abc import Callable, Iterator

@@ -81,6 +81,10 @@ class LayerOperator(CovarianceOperator):
     def changed(self, **given: Any) -> Self:
         return replace(self, given=replace(self.given, **given))
 
+    def for_channel_set(self, index: Array) -> Self:
+        kernel = self.given.kernel
+        return self.changed(kernel=kernel.for_channel(index)) if kernel.own_channels else self
+
     @property
     def structure(self) -> Structure:
         space = self._from_inputs(self._refined_space)
@@ -238,6 +242,10 @@ class LayerCross(CrossCovariance):
     def separable_factors(self) -> tuple[Array, Form]:
         levels = spread(level_of(self.form), self._training.count, self.count)
         return levels, correlation_of(self.form)
+
+    def own_levels(self) -> Array:
+        """The diagonal of `prior_levels`."""
+        return spread(level_of(self.own), 1, self.count)[0]
 
     def prior_levels(self) -> Array:
         return spread(level_of(self._evaluate(self._among)), self.count, self.count)

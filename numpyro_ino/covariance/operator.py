@@ -197,7 +197,7 @@ class CovarianceOperator(Pytree):
         return self
 
     def for_channel_set(self, index: Array) -> Self:
-        """That of one channel set. Only a symmetry's signs can make them differ."""
+        """That of one channel set. A symmetry's signs, or a `Metric`, can make them differ."""
         return self
 
     def why_not_separable(self) -> str | None:

@@ -8,7 +8,7 @@ from operator import add
 import jax
 from jax import Array
 
-from numpyro_ino.covariance.forms import Form, Full, Lags
+from numpyro_ino.covariance.forms import Form, Full, Lags, NodeSeparable, Separable, level_of
 from numpyro_ino.covariance.structure import CovarianceMap
 
 
@@ -63,6 +63,29 @@ def sum_of_branches(branches: list[Kernels]) -> Kernels:
     if all(x.are_equal for x in branches):
         return Kernels(covariance, covariance)
     return Kernels(covariance, reduce(add, (x.tangent for x in branches if x.tangent)))
+
+
+def product_of_branches(branches: list[Kernels]) -> Kernels:
+    """By Leibniz's rule, as the branches are independent."""
+
+    def both(a: Kernels, b: Kernels) -> Kernels:
+        assert a.tangent is not None
+        assert b.tangent is not None
+        tangent = product(a.tangent, b.covariance).plus_alike(product(a.covariance, b.tangent))
+        return Kernels(product(a.covariance, b.covariance), tangent)
+
+    return reduce(both, branches)
+
+
+def product(first: Form, second: Form) -> Form:
+    """The pointwise product. A constant times a separable covariance stays separable."""
+    for a, b in ((first, second), (second, first)):
+        if type(a) is Lags and a.is_constant and isinstance(b, Separable | NodeSeparable):
+            return b.scaled(level_of(a))
+    first, second = evaluated(first), evaluated(second)
+    if type(first) is not type(second):
+        first, second = first.full(), second.full()
+    return replace(first, values=first.values * second.values)
 
 
 def evaluated(form: Form) -> Lags | Full:

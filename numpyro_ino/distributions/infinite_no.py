@@ -118,6 +118,11 @@ class InfiniteNO(FunctionDistribution):
             event += (out_channels := int(out_channels),)
         if kernel.averaged_over:
             kernel.averaged_over.check_channels("outputs", out_channels or 1)
+        if (own := kernel.own_channels) and (own != out_channels or channel_covariance is not None):
+            raise ValueError(
+                f"{kernel} has weights for {own} independent output channels. Pass "
+                f"out_channels={own} and no channel_covariance, or give it one row of weights."
+            )
         for name, values in (("loc", loc), ("noise", noise), ("observed", observed)):
             dimensions = dimensions.joined(name, values, output_roles(grid, out_channels))
         self._dimensions = dimensions

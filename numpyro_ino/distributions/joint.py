@@ -22,8 +22,8 @@ from numpyro_ino.kernels.residual import summed
 from numpyro_ino.linalg.matrices import diagonals, reciprocal, safe_sqrt, symmetric_root
 from numpyro_ino.memory import split_evenly
 from numpyro_ino.solvers import Factor
-from numpyro_ino.solvers.factor import PathFactor
-from numpyro_ino.solvers.paths import draw_together, require_joint_memory
+from numpyro_ino.solvers.factor import PathFactor, require_joint_memory
+from numpyro_ino.solvers.paths import draw_together
 
 # Points whose correlations differ by less than this share a root, as all do if they are stationary.
 _SAME = 1e-9
@@ -54,20 +54,16 @@ def _exact(draw: Draw, key: Array, count: int) -> Array:
 
 
 def _of_process(draw: Draw, key: Array, count: int) -> Array:
-    """The deviations of the operator and the residuals: in blocks if it can, or else densely."""
+    """The deviations of the operator and the residuals: in blocks if it can, or all at once."""
     query, process = draw.query, draw.predicting
     channels, backend, functions = process.channels(), process.solver.backend, query.shape[0]
     domain, columns = channels.domain(query.domain), channels.per_set * count
     key, further = jax.random.split(key)
     keys = jax.random.split(key, channels.sets)
 
-    def densely(covariance: CovarianceOperator, item: tuple[Factor, Array]) -> Array:
-        order = functions * domain.size
-        require_joint_memory(40 * channels.sets * order**2, functions)
-        matrix = item[0].between(covariance, query.inputs, query.input_domain, domain, True)
-        root = backend.root(matrix.reshape(1, order, order))[0]
-        draws = root @ jax.random.normal(item[1], (order, columns))
-        return domain.spread(draws.reshape(functions, *domain.shape, -1)[:, domain.free])
+    def at_once(covariance: CovarianceOperator, item: tuple[Factor, Array]) -> Array:
+        new = query.inputs, query.input_domain, domain
+        return item[0].draw_between(backend, covariance, *new, item[1], columns)
 
     def in_blocks(covariance: CovarianceOperator, item: tuple[PathFactor, Array]) -> Array:
         return draw_together(backend, covariance, item[0], query.inputs, item[1], columns)
@@ -75,7 +71,7 @@ def _of_process(draw: Draw, key: Array, count: int) -> Array:
     as_trained = query.domain.same_nodes(process.domain) and process.refinement is None
     as_trained = as_trained and query.input_domain.same_nodes(process.covariance.inputs_on)
     if not (as_trained and draw.factors.draws_in_blocks):
-        return channels.merge(process.map_sets(densely, (draw.factors, keys)))
+        return channels.merge(process.map_sets(at_once, (draw.factors, keys)))
     factors = draw.process.for_paths(draw.factors)
     draws = channels.merge(process.map_sets(in_blocks, (factors, keys)))
     own = summed(

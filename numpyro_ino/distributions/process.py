@@ -89,7 +89,10 @@ class Process(Pytree):
         own = self.kernel.operator(
             self.inputs, self.domain, self.refinement, self.residual, self.source.other_region
         ).for_new(self.new_groups)
-        return Correlated(own, self.channel_covariance) if self._together else own
+        if not self._together:
+            return own
+        between = self.channel_covariance
+        return Correlated(own, np.eye(self.out_channels or 1) if between is None else between)
 
     def mean(self, inputs: Array, loc: Array | float) -> Array:
         """The prior mean for these `inputs` and this `loc`, on the training domain."""
@@ -101,8 +104,8 @@ class Process(Pytree):
     def noise_structure(self) -> NoiseStructure:
         own = NoiseStructure.of(self.noise, self.observed, **self._counts)
         signs = len(group.output_signs) if (group := self.kernel.averaged_over) else 1
-        sets = max(own.channel_sets, signs)
-        if self.channel_covariance is not None:
+        sets = max(own.channel_sets, signs, self.kernel.own_channels or 1)
+        if self.channel_covariance is not None or self.solver.learns_outputs:
             sets = 1 if self._together else self.out_channels or 1
         return own._replace(channel_sets=sets)
 
@@ -113,10 +116,10 @@ class Process(Pytree):
     def channels(self, count: int | None = None) -> Independent:
         """How outputs of `count` channels, by default its own, make up the channel sets."""
         count = count or self.out_channels or 1
-        if self.channel_covariance is None:
-            return Independent(count, self.channel_sets)
         if self._together:
             return Together(count)
+        if self.channel_covariance is None:
+            return Independent(count, self.channel_sets)
         return Rotated.of(self.channel_covariance, self.noise, self.kernel.averaged_over)
 
     @property
@@ -236,6 +239,8 @@ class Process(Pytree):
     @property
     def _together(self) -> bool:
         """Whether it has correlated channels that no rotation separates."""
+        if self.solver.learns_outputs:
+            return self.noise.shape[-1] == 1 and not self.kernel.own_channels
         if self.channel_covariance is None:
             return False
         *others, levels = self.noise.shape
@@ -245,7 +250,7 @@ class Process(Pytree):
     @property
     def _counts(self) -> dict[str, Any]:
         counts = {"missing": self.missing, "scattered": self.scattered, "kept": self.kept}
-        channels = self.channel_covariance.shape[-1] if self._together else 1
+        channels = (self.out_channels or 1) if self._together else 1
         return {name: count and count * channels for name, count in counts.items()}
 
     def _observations(self, outputs: Array, channels: Independent | None = None) -> Observations:

@@ -21,6 +21,7 @@ from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.stacks import map_channel_sets
 from numpyro_ino.domains.grid import as_grid
+from numpyro_ino.inference import compressed
 from numpyro_ino.inference.potential import BoundModel
 from numpyro_ino.inference.sites import observed_operator
 from numpyro_ino.kernels.base import Equivariant, Gain
@@ -29,7 +30,16 @@ from numpyro_ino.preprocessing.gaps import completed
 from numpyro_ino.preprocessing.scaling import noise_floor
 from numpyro_ino.preprocessing.similarity import varying_channels
 from numpyro_ino.pytree import Pytree
-from numpyro_ino.solvers import Dense, Inducing, Kronecker, Solver, Spectral, adapted, fastest_exact
+from numpyro_ino.solvers import (
+    Components,
+    Dense,
+    Inducing,
+    Kronecker,
+    Solver,
+    Spectral,
+    adapted,
+    fastest_exact,
+)
 
 # The work of one density while searching and sampling, which take thousands: about a minute in all.
 SAMPLING_WORK = 7e8
@@ -106,6 +116,9 @@ class Plan:
         if process.kernel.averaged_over and isinstance(solver, Dense | Inducing):
             exact = fastest_exact(covariance, noise)
             solver = solver if isinstance(exact, Dense) else exact
+        if isinstance(solver, Components):
+            functions = min(total, max(compressed.affordable(budget, plain), _FEWEST_FUNCTIONS))
+            return cls(solver, functions, total, False, compressed.work(functions, plain))
         if isinstance(solver, Inducing):
             return cls._of_values(budget, solver, plain)
 
@@ -156,7 +169,7 @@ class Plan:
 
     def likelihood(
         self, process: Process, outputs: np.ndarray, observed: np.ndarray, rng: np.random.Generator
-    ) -> Likelihood:
+    ) -> Likelihood | compressed.Compressed:
         """Of a random choice of the functions, and of no constant channel.
 
         Those that share a residual of the concrete `process` are chosen together.
@@ -166,6 +179,9 @@ class Plan:
             groups = pandas.factorize(np.ravel(shared[0].groups)[order])[0]
             order = order[np.argsort(groups, kind="stable")]
         rows = np.sort(order[: self.functions])
+        if isinstance(self.solver, Components):
+            return compressed.Compressed.of(Ensemble(process, outputs[None]), rows)
+        varying |= bool(process.kernel.own_channels)
         counted = observed[rows][..., varying]
         if self.imputed:  # the Kronecker solver drops the nodes that no function has
             counted |= observed[..., varying].any(0) if isinstance(self.solver, Kronecker) else True

@@ -26,7 +26,8 @@ from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.observed import ObservedSite
 from numpyro_ino.inference.prior import PriorDraws
-from numpyro_ino.kernels.base import Chain, Equivariant, Gain, Sum, Tangent
+from numpyro_ino.kernels.base import Chain, Equivariant, Gain, Product, Sum, Tangent
+from numpyro_ino.kernels.metric import PrincipalComponents
 from numpyro_ino.kernels.residual import ResidualSum
 from numpyro_ino.labels import Labels, Names
 from numpyro_ino.predictors.average import Average
@@ -98,6 +99,7 @@ SCHEMA: dict[str, Row] = {
     # Layers
     "Chain": Row(Chain, {"parts": "parts"}),
     "Sum": Row(Sum, {"parts": "parts"}),
+    "Product": Row(Product, {"parts": "parts"}),
     "Equivariant": Row(
         Equivariant, {"kernel": "kernel", "group": "group", "invariant": "invariant"}
     ),
@@ -131,6 +133,29 @@ SCHEMA: dict[str, Row] = {
     "MaternPool": Row(
         kernels.MaternPool, {"lengthscale": "lengthscale", "nu": "nu", "variance": "variance"}
     ),
+    "Metric": Row(
+        kernels.Metric,
+        {
+            "components": "components",
+            "examples": "examples",
+            "variance": "variance",
+            "whitening": "whitening",
+            "floor": "floor",
+            "weights": "weights",
+            "exponents": "exponents",
+            "out_channels": "out_channels",
+        },
+    ),
+    "PrincipalComponents": Row(
+        PrincipalComponents,
+        {
+            "grid": "grid",
+            "centre": "centre",
+            "scale": "scale",
+            "directions": "directions",
+            "shares": "shares",
+        },
+    ),
     "Residual": Row(
         kernels.Residual,
         {
@@ -157,6 +182,7 @@ SCHEMA: dict[str, Row] = {
         Symmetry, {"flip": "flip", "swap": "swap", "inputs": "inputs", "outputs": "outputs"}
     ),
     # Activations
+    "Cos": Row(kernels.Cos, {"nu": "nu"}),
     "ELU": Row(kernels.ELU),
     "Erf": Row(kernels.Erf),
     "GELU": Row(kernels.GELU),
@@ -166,6 +192,7 @@ SCHEMA: dict[str, Row] = {
     "Sin": Row(kernels.Sin),
     "Tanh": Row(kernels.Tanh),
     # Solvers
+    "Components": Row(solvers.Components, {"lapack": "lapack"}),
     "Dense": Row(solvers.Dense, {"lapack": "lapack"}),
     "Inducing": Row(
         solvers.Inducing,

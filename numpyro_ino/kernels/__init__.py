@@ -4,6 +4,7 @@ from numpyro_ino.kernels.activations import (
     ELU,
     GELU,
     Activation,
+    Cos,
     Erf,
     LeakyReLU,
     ReLU,
@@ -15,6 +16,7 @@ from numpyro_ino.kernels.base import Kernel
 from numpyro_ino.kernels.convolutions import FourierConv, LocalConv, MaternConv
 from numpyro_ino.kernels.graph import GraphConv
 from numpyro_ino.kernels.integrals import KernelIntegral, MaternIntegral, MaternPool
+from numpyro_ino.kernels.metric import Metric
 from numpyro_ino.kernels.pointwise import Bias, Coordinates, Linear, Scale
 from numpyro_ino.kernels.residual import Residual
 
@@ -24,6 +26,7 @@ __all__ = [
     "Activation",
     "Bias",
     "Coordinates",
+    "Cos",
     "Erf",
     "FourierConv",
     "GraphConv",
@@ -35,6 +38,7 @@ __all__ = [
     "MaternConv",
     "MaternIntegral",
     "MaternPool",
+    "Metric",
     "ReLU",
     "Residual",
     "Scale",

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import gammaincinv
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.covariance.forms import Form, Lags
@@ -21,6 +22,7 @@ from numpyro_ino.kernels import duals, twins
 from numpyro_ino.kernels.parameters import Scalar, function, parameter
 from numpyro_ino.kernels.pointwise import Pointwise
 from numpyro_ino.kernels.twins import Slot, Twin
+from numpyro_ino.precision import is_concrete
 
 LARGEST_SERIES_ERROR = 3e-4
 _FEWEST_TERMS = 128
@@ -168,6 +170,46 @@ class Sin(Nonlinearity):
 
     def dual(self, left: Array, right: Array, covariance: Array) -> Array:
         return duals.sin(left, right, covariance)
+
+
+class Cos(Nonlinearity):
+    """√2 cos(s x + b), where each channel has its own phase b and its own speed s.
+
+    Its covariance is a Matérn function of the distance between the two values that come in, with a
+    lengthscale of 1. So the variance of the layer before it acts as an inverse squared lengthscale.
+
+    Args:
+        nu: 1.5 or 2.5; or infinite, for the squared exponential.
+
+    Examples:
+        >>> from numpyro_ino import FourierConv, Linear
+        >>> FourierConv(4) >> Cos(1.5) >> Linear()
+        FourierConv(4) >> Cos(1.5) >> Linear()
+    """
+
+    nu: float = eqx.field(static=True)
+
+    def __init__(self, nu: float = np.inf) -> None:
+        if not (is_concrete(nu) and np.ndim(nu) == 0 and nu in (1.5, 2.5, np.inf)):
+            raise ValueError(
+                f"Cos takes nu = 1.5, 2.5 or inf, not {nu}. To infer the smoothness, add two "
+                "branches, and infer their variances."
+            )
+        self.nu = float(nu)
+
+    def __call__(self, x: Array) -> Array:
+        """The speeds are quantiles of Student's scale, and the phases follow the golden ratio."""
+        ranks = np.arange(x.shape[-1]) + 0.5
+        speeds = (
+            1 if self.nu == np.inf else (self.nu / gammaincinv(self.nu, ranks / len(ranks))) ** 0.5
+        )
+        speeds, phases = (
+            np.asarray(y, x.dtype) for y in (speeds, np.pi * (5**0.5 - 1) * ranks % (2 * np.pi))
+        )
+        return 2**0.5 * jnp.cos(speeds * x + phases)
+
+    def dual(self, left: Array, right: Array, covariance: Array) -> Array:
+        return duals.matern(left + right - 2 * covariance, self.nu)
 
 
 class Tanh(Nonlinearity):

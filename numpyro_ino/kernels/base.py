@@ -25,6 +25,8 @@ from numpyro_ino.covariance.structure import CovarianceMap, Deviation, Separabil
 from numpyro_ino.covariance.tangent import (
     Kernels,
     TangentMap,
+    product,
+    product_of_branches,
     sum_of_branches,
     through_fixed_layer,
     through_random_layer,
@@ -43,7 +45,10 @@ from numpyro_ino.pytree import Pytree, pytree_method
 
 
 class Kernel(Pytree):
-    """A prior over operators. Join layers with `a >> b` (a, then b) and `a + b` (in parallel).
+    """A prior over operators. Join layers with `a >> b` (a, then b), `a + b` and `a * b`.
+
+    The last two are the sum and the pointwise product of independent branches. A product is a gate:
+    like an activation, it needs a random linear layer after it.
 
     A kernel is a pytree whose leaves are its hyperparameters. A layer is one class: its base says
     what kind it is, `bind` gives its map of covariances, and `twin` its form at finite width.
@@ -145,6 +150,22 @@ class Kernel(Pytree):
         """Whether its prior is known to be unchanged by every element of `group`."""
         by_axis = any(np.ndim(getattr(self, x.name)) for x in fields(self))
         return self.isotropic and not (group.swaps and by_axis)
+
+    @property
+    def own_channels(self) -> int | None:
+        """How many output channels it has hyperparameters for; None if they are all alike."""
+        counts = (layer.own_channels for layer in self.layers() if layer is not self)
+        return next(filter(None, counts), None)
+
+    def for_channel(self, index: Array) -> "Kernel":
+        """The kernel of one of those channels."""
+
+        def is_layer(node: Any) -> bool:
+            return isinstance(node, Kernel) and node is not self
+
+        return jax.tree.map(
+            lambda x: x.for_channel(index) if is_layer(x) else x, self, is_leaf=is_layer
+        )
 
     @property
     def averaged_over(self) -> Group | None:
@@ -282,6 +303,9 @@ class Kernel(Pytree):
     def __add__(self, other: "Kernel") -> "Kernel":
         return Sum(_members(self, Sum, "+") + _members(other, Sum, "+"))
 
+    def __mul__(self, other: "Kernel") -> "Kernel":
+        return Product(_members(self, Product, "*") + _members(other, Product, "*"))
+
     def __rshift__(self, other: "Kernel") -> "Kernel":
         first, second = _members(self, Chain, ">>"), _members(other, Chain, ">>")
         if not second[0].reads_input:
@@ -409,16 +433,12 @@ class Chain(Composite):
         return " >> ".join(map(repr, self.parts))
 
 
-class Sum(Composite):
-    """Independent branches on one input: what `+` builds."""
+class Branches(Composite):
+    """Independent branches on one input, each of which is a Gaussian process."""
 
     @property
     def reads_input(self) -> bool:
         return any(part.reads_input for part in self.parts)
-
-    @property
-    def ends_in_pool(self) -> bool:
-        return any(part.ends_in_pool for part in self.parts)
 
     def structure(self, incoming: Structure, space: Space) -> Structure:
         branches = [
@@ -432,13 +452,9 @@ class Sum(Composite):
             without_entries=next(filter(None, (x.without_entries for x in branches)), None),
         )
 
-    def separability(self, incoming: Separability) -> Separability:
-        constant = all(x.separability(incoming) is Separability.CONSTANT for x in self.parts)
-        return Separability.CONSTANT if constant else Separability.GENERAL
-
     def bind(self, diagonal: Form) -> CovarianceMap:
         maps = [(part, part.bind(self._given_to(part, diagonal))) for part in self.parts]
-        return lambda form: reduce(add, (step(self._given_to(part, form)) for part, step in maps))
+        return lambda form: reduce(self._join, (step(self._given_to(x, form)) for x, step in maps))
 
     def bind_tangent(self, diagonal: Form) -> TangentMap:
         def given_to(part: Kernel, kernels: Kernels) -> Kernels:
@@ -446,7 +462,25 @@ class Sum(Composite):
             return kernels if form is kernels.covariance else Kernels(form)
 
         maps = [(part, part.bind_tangent(self._given_to(part, diagonal))) for part in self.parts]
-        return lambda kernels: sum_of_branches([step(given_to(x, kernels)) for x, step in maps])
+        return lambda kernels: self._join_tangents([step(given_to(x, kernels)) for x, step in maps])
+
+    def placed_layers(self, space: Space) -> Iterator[tuple[Kernel, Space]]:
+        for part in self.parts:
+            yield from part.placed_layers(self._start_of(part, space))
+
+    @staticmethod
+    @abstractmethod
+    def _join(first: Form, second: Form) -> Form:
+        """The covariance of two branches together."""
+
+    @staticmethod
+    @abstractmethod
+    def _join_tangents(branches: list[Kernels]) -> Kernels:
+        """Likewise for all, with the tangent kernel."""
+
+    def _twins(self, slot: Slot, key: Array) -> tuple[Twin, ...]:
+        keys = jax.random.split(key, len(self.parts))
+        return tuple(part.twin(slot, keys[k]) for k, part in enumerate(self.parts))
 
     def _given_to(self, part: Kernel, form: Form) -> Form:
         space = self._start_of(part, form.space)
@@ -454,24 +488,56 @@ class Sum(Composite):
             return form
         return Lags(space, form.pairs, jnp.zeros((1,) * (space.ndim + 2)))
 
-    def placed_layers(self, space: Space) -> Iterator[tuple[Kernel, Space]]:
-        for part in self.parts:
-            yield from part.placed_layers(self._start_of(part, space))
-
     def _start_of(self, part: Kernel, space: Space) -> Space:
-        """Where the sum crosses to another domain, a branch that reads no input starts there."""
+        """Where the branches cross to another domain, one that reads no input starts there."""
         if not (space.target and self.integrates) or part.integrates:
             return space
         if part.reads_input:
             raise _never_crosses(part)
         return space.target
 
+
+class Sum(Branches):
+    """What `+` builds."""
+
+    _join, _join_tangents = staticmethod(add), staticmethod(sum_of_branches)
+
+    @property
+    def ends_in_pool(self) -> bool:
+        return any(part.ends_in_pool for part in self.parts)
+
+    def separability(self, incoming: Separability) -> Separability:
+        constant = all(x.separability(incoming) is Separability.CONSTANT for x in self.parts)
+        return Separability.CONSTANT if constant else Separability.GENERAL
+
     def twin(self, slot: Slot, key: Array) -> Twin:
-        keys = jax.random.split(key, len(self.parts))
-        return twins.Parallel(tuple(part.twin(slot, keys[k]) for k, part in enumerate(self.parts)))
+        return twins.Parallel(self._twins(slot, key))
 
     def __repr__(self) -> str:
         return " + ".join(f"({p!r})" if isinstance(p, Chain) else repr(p) for p in self.parts)
+
+
+class Product(Branches):
+    """What `*` builds."""
+
+    _join, _join_tangents = staticmethod(product), staticmethod(product_of_branches)
+
+    def structure(self, incoming: Structure, space: Space) -> Structure:
+        own = Branches.structure(self, incoming, space)
+        return replace(own, gaussian=False, factored=False, channels=None)
+
+    def separability(self, incoming: Separability) -> Separability:
+        kinds = (part.separability(incoming) for part in self.parts)
+        first, *others = [x for x in kinds if x is not Separability.CONSTANT] or [
+            Separability.CONSTANT
+        ]
+        return Separability.GENERAL if others else first
+
+    def twin(self, slot: Slot, key: Array) -> Twin:
+        return twins.Gate(self._twins(slot, key))
+
+    def __repr__(self) -> str:
+        return " * ".join(f"({p!r})" if isinstance(p, Composite) else repr(p) for p in self.parts)
 
 
 class Whole(Kernel):
@@ -532,7 +598,8 @@ class Equivariant(Whole):
         return replace(self, kernel=self.kernel.amplified(gain))
 
     def _operator(self, given: Given) -> CovarianceOperator:
-        integrals = (layer for layer in self.layers() if layer.integrates)
+        # A pool is constant in space, whatever it makes of the inputs' axes.
+        integrals = (x for x in self.layers() if x.integrates and not x.ends_in_pool)
         isotropic = self.invariant or all(layer.is_invariant(self.group) for layer in integrals)
         inner = layer_operator(replace(given, kernel=self.kernel))
         return Averaged(inner, self.group, self.invariant, isotropic)
@@ -609,8 +676,8 @@ def _gaussian_structure(kernel: Kernel, incoming: Structure, space: Space) -> St
     structure = kernel.describe(incoming, space)
     if not structure.gaussian:
         raise ValueError(
-            f"{kernel} is no Gaussian process: a kernel, and each branch of a sum, must end in a "
-            f"random linear layer. Add one, as in ({kernel} >> Linear())."
+            f"{kernel} is no Gaussian process: a kernel, and each branch of a sum or a product, "
+            f"must end in a random linear layer. Add one, as in ({kernel} >> Linear())."
         )
     return structure
 
@@ -646,11 +713,11 @@ def check_kernel(kernel: Any, where: str = "kernel") -> None:
         )
 
 
-def _members(kernel: Kernel, kind: type[Chain] | type[Sum], sign: str) -> tuple[Kernel, ...]:
+def _members(kernel: Kernel, kind: type[Composite], sign: str) -> tuple[Kernel, ...]:
     check_kernel(kernel, f"Each side of {sign}")
     if isinstance(kernel, Whole):
         raise ValueError(
             f"{kernel} is a whole operator, and cannot be joined to layers with {sign}. Join them "
             f"first, and call {kernel.method} on the result."
         )
-    return kernel.parts if isinstance(kernel, kind) else (kernel,)  # type: ignore[attr-defined]
+    return kernel.parts if isinstance(kernel, kind) else (kernel,)

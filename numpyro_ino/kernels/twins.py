@@ -112,6 +112,26 @@ class Parallel(Twin):
         return reduce(jnp.add, (branch(values) for branch in self.branches))
 
 
+class Gate(Twin):
+    branches: tuple[Twin, ...]
+
+    def __call__(self, values: Array) -> Array:
+        return reduce(jnp.multiply, (branch(values) for branch in self.branches))
+
+
+class Readout(Twin):
+    """Mix the `features` that a `layer` takes from each whole function, by `weights`."""
+
+    weights: Array
+    layer: Fixed = eqx.field(static=True)
+
+    def __call__(self, values: Array) -> Array:
+        parts = [safe_sqrt(gain) * x for gain, x in self.layer.value.features(values)]
+        sums = jnp.concatenate(parts, 1).astype(self.weights.dtype) @ self.weights
+        shape = (*values.shape[:-1], sums.shape[-1])
+        return jnp.broadcast_to(jnp.expand_dims(sums, range(1, values.ndim - 1)), shape)
+
+
 class Whitened(Twin):
     """A kernel's twin whose leaves are the standard normal values behind its weights.
 

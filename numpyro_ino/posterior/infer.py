@@ -26,6 +26,8 @@ METHODS = ("nuts", "laplace", "map", "auto")
 LARGEST_PARETO_K = 0.7
 # The work of a density up to which `"auto"` runs NUTS at once, and up to which it can afford to.
 _QUICK_FOR_NUTS, _TOO_SLOW_FOR_NUTS = SAMPLING_WORK / 20, SAMPLING_WORK
+# With more latent values than this, NUTS needs more densities in proportion.
+_USUAL_SIZE = 30
 # Calibration matters more to the bands than further draws would.
 _MOST_PREDICTING = 32
 
@@ -166,7 +168,7 @@ def check_method(method: str) -> str:
 
 def _draw(method: str, search: Search, sampler: Sampler) -> _Result:
     optimum, log = search.precisely(by_mass=method == "nuts"), search.progress
-    work = optimum.problem.potential.work
+    work = optimum.problem.potential.work * max(optimum.problem.exact.size / _USUAL_SIZE, 1)
     if optimum.problem.exact.size == len(optimum.problem.params) == 0:
         log.say("The model has no latent site, so nothing was sampled.")
         return _at_the_mode(optimum)

@@ -59,7 +59,8 @@ class ConditionedDraws(Predictor):
 
     def given(self, training: Training) -> "ConditionedDraws":
         old, own = self.ensemble.processes, self.ensemble.abstract_process
-        inputs = as_channels(training.functions, training.scalars, training.on)[None]
+        on = own.source.read_on(own.domain) if training.functions is None else training.on
+        inputs = as_channels(training.functions, training.scalars, on)[None]
         outputs = np.nan_to_num(training.outputs, posinf=0, neginf=0)[None]
         count, added = own.covariance.count, len(training.outputs) - own.covariance.count
         if len(self.ensemble.outputs) > 1:  # latent outputs, which differ between draws

@@ -22,11 +22,16 @@ _CONSTANT_SPREAD = 1e-9
 
 
 class PerPoint(NamedTuple):
-    """Which numbers differ from point to point. Each field has one flag for each axis."""
+    """Which numbers differ from point to point. Each list has one flag for each axis.
+
+    Attributes:
+        centres_parameters: False if the parameters must keep their zero, as for a power of them.
+    """
 
     input_offset: list[bool]
     output_offset: list[bool]
     output_scale: list[bool]
+    centres_parameters: bool = True
 
 
 def keeping_shifts(data: TrainingData) -> PerPoint:
@@ -57,6 +62,11 @@ def _for_residuals(data: TrainingData) -> PerPoint:
     return as_anomalies(data)._replace(output_scale=[False] * data.grid.ndim)
 
 
+def _for_metrics(data: TrainingData) -> PerPoint:
+    shared = [False] * data.grid.ndim
+    return as_anomalies(data)._replace(output_scale=shared, centres_parameters=False)
+
+
 def _for_integrals(data: TrainingData) -> PerPoint:
     centred = [has_mean_shape(data.inputs)] * data.layout.read_on.ndim
     return as_anomalies(data)._replace(input_offset=centred)
@@ -67,7 +77,8 @@ PER_POINT = {
     **dict.fromkeys(("stationary", "position", "deep"), keeping_shifts),
     **dict.fromkeys(("local", "graph"), shrinking_at_walls),
     **dict.fromkeys(("residual", "filter"), _for_residuals),
-    **dict.fromkeys(("linear", "pooled", "interpolating"), as_anomalies),
+    **dict.fromkeys(("linear", "pooled"), as_anomalies),
+    **dict.fromkeys(("metric", "metric_by_channel"), _for_metrics),
     "integral": _for_integrals,
 }
 
@@ -101,6 +112,9 @@ class Scaling(Pytree):
             inputs = _affine(functions, per_point.input_offset, [False] * read_on.ndim)
         if data.parameters is not None:
             parameters = _affine(data.parameters, [], [])
+            if not per_point.centres_parameters:
+                constant = ~varying_channels(data.parameters)
+                parameters = replace(parameters, offset=parameters.offset * constant)
         return cls(inputs, parameters, outputs, data.grid, read_on, data.symmetries)
 
     def standard_inputs(self, functions: Any, scalars: Any) -> tuple[Any, Any]:

@@ -18,8 +18,6 @@ from numpyro_ino.priors.for_measurements import (
     filter_kernel,
     integral,
     integral_kernel,
-    interpolating,
-    interpolating_kernel,
     linear,
     linear_kernel,
     pooled,
@@ -39,6 +37,12 @@ from numpyro_ino.priors.for_simulations import (
     stationary,
     stationary_kernel,
 )
+from numpyro_ino.priors.for_whole_inputs import (
+    metric,
+    metric_by_channel,
+    metric_by_channel_kernel,
+    metric_kernel,
+)
 from numpyro_ino.priors.models import model
 from numpyro_ino.priors.operators import from_kernel
 from numpyro_ino.priors.setting import Options
@@ -54,12 +58,14 @@ __all__ = [
     "graph_kernel",
     "integral",
     "integral_kernel",
-    "interpolating",
-    "interpolating_kernel",
     "linear",
     "linear_kernel",
     "local",
     "local_kernel",
+    "metric",
+    "metric_by_channel",
+    "metric_by_channel_kernel",
+    "metric_kernel",
     "model",
     "pooled",
     "pooled_kernel",

@@ -3,14 +3,12 @@
 from dataclasses import replace
 from typing import Unpack
 
-import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ino.distributions import InfiniteNO
 from numpyro_ino.domains import Grid
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.kernels import Bias, Erf, Kernel, Linear, ReLU
+from numpyro_ino.kernels import Bias, Erf, Kernel, Linear
 from numpyro_ino.priors.hyperpriors import bounded, term_variance
 from numpyro_ino.priors.layers import (
     gain,
@@ -93,37 +91,6 @@ def pooled_kernel(
     # The data fix the linear term's variance, which must not form a ridge with the gain.
     both = nonlinear + Linear(term_variance("linear", 1e-5, 1e4) / variance) + Bias()
     return pool >> both >> last_integral(setting, setting.outputs.padded())
-
-
-def interpolating(
-    inputs: ArrayLike | None, grid: Domain | None, **options: Unpack[Options]
-) -> InfiniteNO:
-    """A function of the whole input, with no residual, for runs that differ in a few numbers."""
-    setting = Setting.of(inputs, grid, options)
-    kernel, variance = _smooth_and_kinked(setting)
-    # The data may drive that variance up until the covariance's rounding errors rival the noise.
-    # The density would then be too rough for any sampler, so the noise grows with them.
-    jitter = np.finfo(float).epsneg * variance * setting.runs * setting.outputs.size
-    return operator(kernel, inputs, setting, options, padded_and_smooth, jitter=jitter)
-
-
-def interpolating_kernel(
-    inputs: ArrayLike | None, grid: Domain | None, **options: Unpack[Options]
-) -> Kernel:
-    """`MaternPool`, a smooth `Erf` branch and a kinked `ReLU` one, then `MaternIntegral`."""
-    return _smooth_and_kinked(Setting.of(inputs, grid, options))[0]
-
-
-def _smooth_and_kinked(setting: Setting) -> tuple[Kernel, Array]:
-    """The interpolating kernel, and the variance of its smooth branch."""
-
-    def branch(name: str, activation: Kernel, variance: Array) -> Kernel:
-        return Linear() + Bias(bounded(f"{name}_bias", 1e-2, 3e3)) >> activation >> Linear(variance)
-
-    smooth, kinked = bounded("smooth", 1e-4, 1e5), bounded("kinked", 1e-7, 1e2)
-    both = branch("smooth", Erf(), smooth) + branch("kinked", ReLU(), kinked) + Bias()
-    pool = pooled_inputs(setting, gain(setting, "gain", 3e3))
-    return pool >> both >> last_integral(setting, setting.outputs.padded()), smooth
 
 
 def integral(

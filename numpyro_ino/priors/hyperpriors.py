@@ -19,11 +19,13 @@ def bounded(name: str, low: Values, high: float, unit: Values = 1.0, tied: bool 
     simulator does, then has a Gaussian posterior in the angle, not a wall where NUTS diverges.
     If the multiples are `tied`, they are all the same.
     """
-    angles = _angles(name, np.shape(unit), tied)
-    # Past a bound lies the posterior's mirror image, which the sampler's metric does not suit.
-    _weigh(f"{name}__fold", -5 * jnp.maximum(jnp.abs(angles) - np.pi / 2, 0) ** 2, tied)
-    share = (1 + jnp.sin(angles)) / 2
-    return numpyro.deterministic(name, unit * low * (high / low) ** share)
+    return _of_angles(name, _angles(name, np.shape(unit), tied), low, high, unit, tied)
+
+
+def around(name: str, low: float, median: float, high: float, unit: Values = 1.0) -> Array:
+    """As `bounded`, about a `median` that may lie near one bound. A search starts there."""
+    centre = np.arcsin(2 * np.log(median / low) / np.log(high / low) - 1)
+    return _of_angles(name, _angles(name, np.shape(unit), False) + centre, low, high, unit, False)
 
 
 def amplitude(name: str, low: Values, high: float, unit: Values = 1.0, tied: bool = False) -> Array:
@@ -31,9 +33,7 @@ def amplitude(name: str, low: Values, high: float, unit: Values = 1.0, tied: boo
 
     In its logarithm such a term's posterior would be a plateau that ends at a cliff.
     """
-    value = bounded(name, low, high, unit, tied)
-    _weigh(f"{name}__tilt", jnp.log(value), tied)
-    return value
+    return tilted(name, bounded(name, low, high, unit, tied), 1, tied)
 
 
 def term_variance(name: str, low: float, high: float) -> Array:
@@ -41,9 +41,18 @@ def term_variance(name: str, low: float, high: float) -> Array:
 
     Were the variance itself uniform, few runs could not keep it from its upper bound.
     """
-    value = bounded(name, low, high)
-    numpyro.factor(f"{name}__tilt", jnp.log(value) / 2)
+    return tilted(name, bounded(name, low, high), 0.5)
+
+
+def tilted(name: str, value: Array, power: float = 1, tied: bool = False) -> Array:
+    """The `value` of a site, whose prior is then weighed by this `power` of it."""
+    _weigh(f"{name}__tilt", power * jnp.log(value), tied)
     return value
+
+
+def normal(name: str, shape: tuple[int, ...] = ()) -> Array:
+    """Sample values whose standard deviation is `ANGLE_SCALE`, for a hyperparameter of any sign."""
+    return _angles(name, shape, tied=False)
 
 
 def smoothness(name: str, shape: tuple[int, ...], tied: bool = False) -> Array:
@@ -83,6 +92,15 @@ def nearest_mirror_image(
         name: nearest(value, target[name]) if name.endswith(ANGLE_SUFFIX) else value
         for name, value in sites.items()
     }
+
+
+def _of_angles(
+    name: str, angles: Array, low: Values, high: float, unit: Values, tied: bool
+) -> Array:
+    # Past a bound lies the posterior's mirror image, which the sampler's metric does not suit.
+    _weigh(f"{name}__fold", -5 * jnp.maximum(jnp.abs(angles) - np.pi / 2, 0) ** 2, tied)
+    share = (1 + jnp.sin(angles)) / 2
+    return numpyro.deterministic(name, unit * low * (high / low) ** share)
 
 
 def _weigh(name: str, log_weights: Array, tied: bool) -> None:

@@ -25,7 +25,7 @@ from numpyro_ino.priors.setting import Options, Setting
 from numpyro_ino.solvers import Inducing, Kronecker, Solver, Spectral, fastest_exact
 
 # As a share of the outputs' size.
-_LARGEST_NOISE = 1.5
+LARGEST_NOISE = 1.5
 # A local kernel is solved exactly up to so many values, and a stationary one up to so many gaps.
 _MOST_DENSE_VALUES, _MOST_SPECTRAL_GAPS = 700, 6000
 # The fewest, the usual and the most inducing points. They cost their square for each value. Data
@@ -65,7 +65,7 @@ def operator(
     if "scale" in options:
         kernel = kernel.amplified(Gain(scale**2))
     if (noise := options.get("noise")) is None:
-        noise = amplitude("noise", noise_floor(grid), _LARGEST_NOISE) * scale
+        noise = amplitude("noise", noise_floor(grid), LARGEST_NOISE) * scale
     if jitter is not None:
         noise = (as_deviation(noise) ** 2 + jitter * scale**2) ** 0.5
     if group.symmetries:

@@ -125,18 +125,16 @@ class Setting:
             crosses: Whether it can cross to another domain.
         """
         if functions and not self.functions:
-            raise ValueError(
-                f'The {prior} prior needs input functions. For scalars, use "interpolating".'
-            )
+            raise ValueError(f'The {prior} prior needs input functions. For scalars, use "metric".')
         if not crosses and (self.source.crosses or not self.outputs.ndim):
             raise ValueError(
                 f"The inputs are not on the domain of the outputs, and the {prior} prior has no "
-                'MaternIntegral with which to cross. Use "linear", "pooled" or "interpolating".'
+                'MaternIntegral with which to cross. Use "linear", "pooled" or "metric".'
             )
         if not isinstance(self.grid, on):
             raise ValueError(
                 f"The {prior} prior reads its inputs on a {on.__name__}, not on {self.grid}. On "
-                'any domain there are "local", "linear", "pooled" and "interpolating".'
+                'any domain there are "local", "linear", "pooled" and "metric".'
             )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from numpyro_ino.covariance import CovarianceOperator
 from numpyro_ino.solvers.base import Cost, Solver
+from numpyro_ino.solvers.components.solver import Components
 from numpyro_ino.solvers.dense import Dense
 from numpyro_ino.solvers.factor import Factor, Moments
 from numpyro_ino.solvers.inducing.solver import Inducing
@@ -14,6 +15,7 @@ from numpyro_ino.solvers.spectral import Spectral
 
 __all__ = [
     "SOLVERS",
+    "Components",
     "Cost",
     "Dense",
     "Factor",
@@ -33,7 +35,7 @@ __all__ = [
 _CLOSE_FACTOR, _CLOSE_WORK = 2, 1e7
 
 SOLVERS: dict[str, Callable[[], Solver]] = {
-    kind.name: kind for kind in (Spectral, Kronecker, Dense, Inducing)
+    kind.name: kind for kind in (Spectral, Kronecker, Dense, Inducing, Components)
 }
 
 

@@ -42,9 +42,12 @@ class Solver(ABC):
     Attributes:
         lapack: Whether to call LAPACK directly on a CPU. If false, all runs in plain JAX, as it
             does on other devices.
+        learns_outputs: Whether it learns the covariance between all the outputs' values, and so
+            takes each channel at each point for a node.
     """
 
     name: ClassVar[str]
+    learns_outputs: ClassVar[bool] = False
     lapack: bool = field(default=True, kw_only=True)
 
     @property

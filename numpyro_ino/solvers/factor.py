@@ -3,10 +3,13 @@
 from abc import abstractmethod
 from typing import ClassVar, NamedTuple
 
+import jax
 from jax import Array
 
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.linalg.backend import Backend
+from numpyro_ino.memory import require_memory
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.predictive import PredictiveCovariance
 from numpyro_ino.solvers.problem import Observations
@@ -144,6 +147,24 @@ class Factor(PathFactor):
         It is at each node, `(count, count, m)`; or if `joint` between all, `(count, m, count, m)`.
         """
 
+    def draw_between(
+        self,
+        backend: Backend,
+        covariance: CovarianceOperator,
+        inputs: Array,
+        input_domain: Domain,
+        domain: Domain,
+        key: Array,
+        columns: int,
+    ) -> Array:
+        """Draws `(count, *domain.shape, columns)` with the covariance that `between` gives."""
+        count, order = len(inputs), len(inputs) * domain.size
+        require_joint_memory(40 * order**2, count)
+        matrix = self.between(covariance, inputs, input_domain, domain, True)
+        root = backend.root(matrix.reshape(1, order, order))[0]
+        draws = root @ jax.random.normal(key, (order, columns))
+        return domain.spread(draws.reshape(count, *domain.shape, -1)[:, domain.free])
+
     def left_out(
         self,
         covariance: CovarianceOperator,
@@ -177,3 +198,12 @@ class Factor(PathFactor):
         joint: bool,
     ) -> tuple[Array | None, Moments]:
         """`loo`, which is only read without `groups`, and `left_out`. They share most work."""
+
+
+def require_joint_memory(size: float, count: int) -> None:
+    """Refuse a joint draw of `count` functions, unless `size` bytes fit."""
+    require_memory(
+        size,
+        f"A joint draw of {count:,} functions",
+        "Draw fewer at a time; or pass joint=False, which draws each one independently.",
+    )

@@ -1,4 +1,4 @@
-"""A predictive covariance on a mesh that is of low rank plus a diagonal, at a linear cost."""
+"""A predictive covariance that is of low rank plus a diagonal, at a linear cost."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -143,15 +143,26 @@ class LowRankCovariance(PredictiveCovariance):
             projected = self.columns.transpose_times(jnp.sqrt(precision)[:, None] * normals)
             steps = self.backend.solve(inner + jnp.eye(len(root)), (root.T @ projected)[None])[0]
             draws = jnp.sqrt(diagonal)[:, None] * normals + self.columns.times(root @ steps)
-            return free[:, None] * draws
+            return draws[self.domain.free.ravel()]
 
-        return self._by_function(one, normals, noise_variance, free)
+        return self.domain.spread(self._by_function(one, normals, noise_variance, free))
 
     def project(self, functionals: Array, noise_variance: Array) -> Array:
-        functionals = functionals * self.domain.free[:, None]
+        folded = self.domain.collect(functionals)
+        functionals = jnp.zeros((len(folded), self.domain.size, folded.shape[-1]))
+        functionals = functionals.at[:, self.domain.free.ravel()].set(folded)
         reduced = jax.vmap(self.columns.transpose_times)(functionals)
-        white = functionals.mT @ ((self.diagonal + noise_variance)[..., None] * functionals)
+        white = functionals.mT @ (self._noisy(noise_variance)[..., None] * functionals)
         return reduced.mT @ self.cores @ reduced + white
+
+    def _noisy(self, noise_variance: Array) -> Array:
+        """`diagonal` with the noise."""
+        return self.diagonal + self._flat(noise_variance * self.domain.noise_factor)
+
+    def _flat(self, values: Array) -> Array:
+        """`(count, m)`, from what broadcasts against `(count, *domain.shape)`."""
+        count = len(self.cores)
+        return jnp.broadcast_to(values, (count, *self.domain.shape)).reshape(count, -1)
 
     def _by_function(
         self, fn: Callable[[_Factors, Array], Array], values: Array, noise: Array, kept: Array
@@ -167,8 +178,7 @@ class LowRankCovariance(PredictiveCovariance):
             factors = _Factors(diagonal, precision, root, self.backend.cholesky(inner[None]))
             return fn(factors, values)
 
-        diagonal = jnp.maximum(self.diagonal + noise, jax.lax.stop_gradient(floor)[:, None])
+        diagonal = jnp.maximum(self._noisy(noise), jax.lax.stop_gradient(floor)[:, None])
+        values = values.reshape(len(values), self.domain.size, -1)
         values = jnp.broadcast_to(values, (len(diagonal), *values.shape[1:]))
-        return jax.lax.map(
-            one, (self.cores, diagonal, values, jnp.broadcast_to(kept, diagonal.shape))
-        )
+        return jax.lax.map(one, (self.cores, diagonal, values, self._flat(kept)))

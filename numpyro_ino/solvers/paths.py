@@ -12,9 +12,8 @@ from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.jax_backend import JaxBackend
 from numpyro_ino.linalg.matrices import adjoint, plus_diagonal
-from numpyro_ino.memory import require_memory
 from numpyro_ino.pytree import Pytree
-from numpyro_ino.solvers.factor import PathFactor
+from numpyro_ino.solvers.factor import PathFactor, require_joint_memory
 
 # Paths are many and small, which suits JAX's own batched routines.
 _BACKEND = JaxBackend()
@@ -146,12 +145,3 @@ def draw_together(
         draws.reshape(blocks, count, size, -1)
     )
     return domain.spread(values[:, domain.free])
-
-
-def require_joint_memory(size: float, count: int) -> None:
-    """Refuse a joint draw of `count` functions, unless `size` bytes fit."""
-    require_memory(
-        size,
-        f"A joint draw of {count:,} functions",
-        "Draw fewer at a time; or pass joint=False, which draws each one independently.",
-    )

@@ -90,9 +90,9 @@ def planned(
     conditioning = process.cost.work * (4 * FOLDS if corrects else 1)
     budget.spend(0, conditioning)  # which needs no compiling
     plan = found.within(SAMPLING_WORK).plan
-    assert plan is not None
-    budget.spend(RULES.search_densities * plan.work * relative_speed(), conditioning)
-    starts = int(np.clip(2 * SAMPLING_WORK / plan.work, 1, RULES.most_starts))
+    density = process.cost.work / relative_speed() if plan is None else plan.work
+    budget.spend(RULES.search_densities * density * relative_speed(), conditioning)
+    starts = int(np.clip(2 * SAMPLING_WORK / density, 1, RULES.most_starts))
     work = RULES.dense_mode_work if isinstance(process.solver, Dense) else RULES.mode_work
     start = fitted_to(start or {}, found.latents) or None
     return model, {"starts": starts, "budget": work, "init_params": start}

@@ -132,7 +132,7 @@ def fit(
         input_grid=input_grid,
         screen=screen,
     )
-    options = Options.of(data, prior, symmetries, stages, transform, effort)
+    options = Options.of(data, prior, symmetries, stages, transform, effort, solver)
     log.show(f"Fitting {len(data)} runs. Priors: {', '.join(x.__name__ for x in options.priors)}.")
     for note in data.notes:
         log.say(note)

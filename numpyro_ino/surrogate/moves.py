@@ -207,9 +207,15 @@ MOVES: tuple[Move, ...] = (
 def _why_needless(name: str, selection: Selection) -> str | None:
     """Why a prior cannot be expected to win."""
     data, error = selection.data, selection.best.score
-    # On a mesh, the linear prior also serves linear simulators.
-    for_measurements = ["residual", "filter", "pooled", *["linear"] * isinstance(data.grid, Grid)]
-    enough = RULES.explained if name in for_measurements else RULES.solved * (name != "position")
+    unlike_the_metric, for_measurements = (
+        ("stationary", "position"),
+        ("residual", "filter", "linear", "pooled"),
+    )
+    enough = (
+        RULES.explained
+        if name in for_measurements
+        else RULES.solved * (name not in unlike_the_metric)
+    )
     if error < enough and data.grid.ndim and not data.layout.source.crosses:
         return f"the error is already below {enough:g}"
     if (relative := _RELATIVES.get(name)) in selection.tried and not _within(

@@ -17,9 +17,15 @@ from numpyro_ino.kernels.base import Kernel, check_kernel
 from numpyro_ino.posterior.composing import check_can_have_stages
 from numpyro_ino.preprocessing.scaling import PER_POINT
 from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.priors.for_whole_inputs import learns_outputs
 from numpyro_ino.priors.models import SITE, Prior
+from numpyro_ino.surrogate.rules import RULES
 
 AUTO = "auto"
+_REPLACED = {
+    "layered": ' In place of "layered", pass prior="local", stages=2.',
+    "interpolating": ' In place of "interpolating", pass prior="metric".',
+}
 
 
 class OwnPrior:
@@ -71,6 +77,7 @@ class Options:
         stages: Any,
         transform: Any,
         effort: Any,
+        solver: Any,
     ) -> "Options":
         """Nothing is added unasked to a quick fit, or to a prior that is given."""
         if effort not in ("quick", "normal", "thorough"):
@@ -89,7 +96,11 @@ class Options:
             data.with_symmetries(
                 symmetries
             )  # which raises if the grids or the channels forbid them
-        chosen = _defaults(data, effort == "quick") if prior is None else _named(prior)
+        stated = () if isinstance(symmetries, str) else symmetries
+        shared: Any = {"out_channels": data.values.shape[-1], "observed": data.counted}
+        shared |= {"noise": data.noise, "symmetries": stated, "solver": solver}
+        learnt = learns_outputs(data.grid, len(data), shared)
+        chosen = _defaults(data, effort == "quick", learnt) if prior is None else _named(prior)
         return cls(tuple(chosen), prior is not None, symmetries, stages, transform, effort)
 
 
@@ -132,9 +143,7 @@ def _named(given: Any) -> list[Prior]:
             chosen[each] = getattr(priors, each)
         else:
             hint = " For a fixed kernel, pass prior=lambda: kernel." * isinstance(each, Kernel)
-            hint += ' In place of "layered", pass prior="local", stages=2.' * (
-                str(each) == "layered"
-            )
+            hint += _REPLACED.get(str(each), "")
             raise ValueError(
                 f"prior must be one of {list(PER_POINT)}, a function of no arguments that returns "
                 f"a kernel, or a list of those, not {each!r}.{hint}"
@@ -142,18 +151,31 @@ def _named(given: Any) -> list[Prior]:
     return list(chosen.values())
 
 
-def _defaults(data: TrainingData, quick: bool) -> list[Prior]:
-    """The priors that suit the data. A quick fit has two exact ones."""
-    names, read_on = ["linear", "pooled"], data.layout.read_on
+def _defaults(data: TrainingData, quick: bool, learnt: bool) -> list[Prior]:
+    """The priors that suit the data. A quick fit has only exact ones, with small factors.
+
+    Args:
+        learnt: Whether the metric prior learns the outputs' covariance, and so is the cheapest.
+    """
+    read_on, on_line = data.layout.read_on, ["linear", "pooled"]
     if isinstance(read_on, Mesh):
-        local = ["graph", *["local"] * (not read_on.is_graph)]
-        names = ["interpolating", *names, *local * data.on_one_domain]
+        first, local = ["linear"] * (not learnt), ["graph", *["local"] * (not read_on.is_graph)]
+        names, learnt = [*on_line, *local * data.on_one_domain], True
     elif data.layout.source.crosses or not data.grid.ndim:
-        names += ["integral"] * (data.inputs is not None)
+        first, names = ["linear"], [*on_line, *["integral"] * (data.inputs is not None)]
+        learnt = learnt or not data.grid.ndim
     elif data.inputs is None:
-        names = ["position", *names]
-    elif quick:
-        names = ["position" if any(data.grid.bounded_axes) else "stationary", "residual"]
+        first, names = ["position", "linear"], ["position", *on_line]
     else:
-        names = ["stationary", "position", "residual", "filter", *names, "local"]
-    return [getattr(priors, name) for name in names[: 2 if quick else None]]
+        first = ["position" if any(data.grid.bounded_axes) else "stationary", "residual"]
+        names = ["stationary", "position", "residual", "filter", *on_line, "local"]
+    if quick:
+        names = (
+            [] if learnt and data.inputs is None else first if learnt else [*first, "pooled"][:2]
+        )
+    elif learnt and data.values.shape[-1] > 1 and data.parameters is not None:
+        weights = data.values.shape[-1] * data.parameters.shape[1]
+        names = ["metric_by_channel"] * (
+            data.values.shape[-1] < weights <= RULES.most_weights
+        ) + names
+    return [getattr(priors, name) for name in ["metric"] * learnt + names]

@@ -11,6 +11,8 @@ from numpyro_ino.posterior.posterior import Posterior
 # The axes of the built-in priors' vector sites. Any other has one value for each axis of a grid.
 _DIMS = {"weights": ["input_channel"], "slope": ["input_function", "channel"], "noise": ["channel"]}
 _DIMS |= {"gains": ["radius"], "narrow_gains": ["narrow"]}
+_DIMS |= {name: ["parameter"] for name in ("exponents", "relevance", "linear_relevance")}
+_DIMS |= {"channel_relevance": ["channel", "parameter"]}
 
 
 def in_user_units(posterior: Posterior, units: Standardisation, built_in: bool) -> Posterior:
@@ -20,7 +22,9 @@ def in_user_units(posterior: Posterior, units: Standardisation, built_in: bool) 
 
     def converted(name: str, values: np.ndarray) -> np.ndarray:
         if name == "noise":
-            return np.multiply.outer(values, _typical(scale[data.grid.free]).squeeze())
+            typical = _typical(scale[data.grid.free]).squeeze()
+            by_channel = "channel_relevance" in posterior.samples and not data.grid.ndim
+            return values * typical if by_channel else np.multiply.outer(values, typical)
         if name == "slope" and built_in and scaling.inputs is not None:
             factor = _typical(scale) / scaling.inputs.scale.reshape(-1, 1)
             return values * (factor if factor.size > 1 else factor.item())

@@ -7,7 +7,7 @@ finite derivatives at zero variance and at correlations of ±1, or just beyond t
 1.0
 """
 
-from numpyro_ino.kernels.duals.closed import erf, gelu, leaky_relu, relu, sin
+from numpyro_ino.kernels.duals.closed import erf, gelu, leaky_relu, matern, relu, sin
 from numpyro_ino.kernels.duals.hermite import (
     hermite_coefficients,
     hermite_series,
@@ -32,6 +32,7 @@ __all__ = [
     "hermite_series",
     "high_coefficients",
     "leaky_relu",
+    "matern",
     "relu",
     "series_error",
     "sigmoid",

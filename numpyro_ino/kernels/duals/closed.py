@@ -57,6 +57,16 @@ def gelu(v1: Array, v2: Array, c: Array) -> Array:
     return 0.25 * c + even * (0.5 / math.pi)
 
 
+def matern(squares: Array, nu: float) -> Array:
+    """The Matérn correlation at these squared distances v1 + v2 − 2c, for ν of 1.5, 2.5 or ∞."""
+    if nu == math.inf:
+        return jnp.exp(-squares / 2)
+    near = squares < 1e-11  # where the root has no derivative, and a parabola is exact
+    r = jnp.sqrt(2 * nu * jnp.where(near, 1, squares))
+    far = (1 + r + (nu == 2.5) * r**2 / 3) * jnp.exp(-r)
+    return jnp.where(near, 1 - nu / (nu - 1) * squares / 2, far)
+
+
 def sin(v1: Array, v2: Array, c: Array) -> Array:
     """The dual of the sine: exp(-(v1 + v2) / 2) sinh(c)."""
     mean = 0.5 * (v1 + v2)

@@ -1,0 +1,1 @@
+"""The solver that learns the covariance between output points from the outputs."""
