@@ -87,7 +87,7 @@ def test_updates_compile_nothing_and_match_conditioning_afresh(kernel, grid, obs
 
 
 @pytest.mark.slow
-def test_a_quick_fit_is_the_mode_of_two_priors_and_a_second_compiles_nothing(capsys):
+def test_a_quick_fit_is_the_mode_of_few_priors_and_a_second_compiles_nothing(capsys):
     outputs = np.tanh(F) + 0.3 * U
 
     def job(count):
@@ -98,7 +98,7 @@ def test_a_quick_fit_is_the_mode_of_two_priors_and_a_second_compiles_nothing(cap
     posterior, mean, _ = job(30)
     assert capsys.readouterr().err.startswith("Fitting 20 runs")
     assert (posterior.method, posterior.symmetries) == ("map", [])
-    assert set(posterior.scores) == {"stationary", "residual", "mean"}
+    assert set(posterior.scores) == {"metric", "stationary", "residual", "mean"}
     assert np.mean((mean - outputs[20:]) ** 2) < 0.5 * outputs.var()
     with compiled() as names:
         _, again, _ = job(23)

@@ -88,7 +88,7 @@ def test_on_other_nodes_each_solver_agrees_with_the_dense_one(case, other):
         def one(covariance, factor):
             arguments = covariance, new[..., None], case.grid, other
             mean, variance, whole = factor.predict(*arguments, True)
-            return mean, variance, whole.as_points().matrices, factor.between(*arguments)
+            return mean, variance, whole.as_points().matrices, factor.between(*arguments, True)
 
         return process.map_sets(one, process.factorise(u))
 
@@ -111,7 +111,9 @@ def test_the_coarse_level_has_the_covariance_between_inputs_that_it_predicts(rng
 
     def one(covariance, factor):
         arguments = covariance, f[[0, 0]] / 2, mesh, mesh
-        return factor.between(*arguments), factor.predict(*arguments, True).covariance.as_points()
+        return factor.between(*arguments, True), factor.predict(
+            *arguments, True
+        ).covariance.as_points()
 
     (between,), points = jax.jit(lambda x: x.map_sets(one, x.factorise(u)))(process)
     close(np.einsum("ixiy->ixy", between), points.matrices[0])

@@ -69,7 +69,7 @@ def test_a_metric_gives_matern_kernels_of_warped_and_whitened_inputs(exponent, w
     features *= np.sqrt(0.5 / np.mean(np.sum(features[:4] ** 2, 1)))
     warped = stats.boxcox(np.abs(p).ravel(), exponent).reshape(p.shape)
     both = np.c_[features, weights * warped / warped[:4].std(0)]
-    usual = (np.abs(p) > np.abs(p[:4]).min(0) / 2).all(1)
+    usual = (np.abs(p) > np.abs(p[:4]).min(0) / 20).all(1)
     r = cdist(both, both)[usual][:, usual] * (1 if nu == np.inf else (2 * nu) ** 0.5)
     expected = np.exp(-(r**2) / 2) if nu == np.inf else (1 + r + (nu > 2) * r**2 / 3) * np.exp(-r)
     close(kernel.covariance(inputs[usual], inputs[usual], grid)[:, 2, :, 2] / unit, expected, 1e-7)

@@ -250,7 +250,7 @@ def _warped(scalars: Array, examples: Any, exponents: Any) -> Array:
     low, span = (sign * examples).min(0), jnp.ptp(examples, 0)
     origin = jnp.where(low > 0, 0, low - jnp.where(span > 0, span, 1))
     unit = jnp.exp(jnp.log(sign * examples - origin).mean(0))
-    knee = (low - origin) / unit / 2  # below which it goes on straight, so that any value has one
+    knee = (low - origin) / unit / 20  # below which it is straight, so that any value has a warp
 
     def warp(values: Array) -> Array:
         values = (sign * values - origin) / unit

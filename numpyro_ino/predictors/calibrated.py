@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_ino.kernels import Kernel, Metric
 from numpyro_ino.predictors.base import Predictor, Request, Wrapper
 from numpyro_ino.predictors.calibration import Calibration, HeldOut, fit_calibration
 from numpyro_ino.predictors.component import Component
 from numpyro_ino.predictors.cross_validation import cross_validate, with_few_draws
 from numpyro_ino.preprocessing.folds import Folds
+
+# Beside its weights and exponents, a metric's prior has about so many variances.
+_VARIANCES = 4
 
 
 class Calibrated(Wrapper):
@@ -39,13 +43,28 @@ class Calibrated(Wrapper):
             keep_noise = not leaf.infers_noise or process.noise.shape[1] > 1
             group = process.kernel.averaged_over
             calibrations.append(
-                fit_calibration(held_out, training.domain, folds, keep_noise, group)
+                fit_calibration(
+                    held_out,
+                    training.domain,
+                    folds,
+                    keep_noise,
+                    group,
+                    _metric_size(process.kernel),
+                )
             )
         return cls(predictor, tuple(calibrations))
 
     def components(self, request: Request) -> list[Component]:
         parts = zip(self.inner.components(request), self.calibrations, strict=True)
         return [replace(part, calibration=calibration) for part, calibration in parts]
+
+
+def _metric_size(kernel: Kernel) -> int:
+    """How many hyperparameters a stack of kernels has, if it has a metric between parameters."""
+    metrics = [x for x in kernel.layers() if isinstance(x, Metric) and x.examples.shape[-1]]
+    if not metrics:
+        return 0
+    return sum(x.weights[0].size for x in metrics) + metrics[0].exponents[0].size + _VARIANCES
 
 
 def uncalibrated(predictor: Predictor) -> Predictor:

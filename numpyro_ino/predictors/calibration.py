@@ -19,6 +19,7 @@ from numpyro_ino.precision import array_module, to_numpy
 from numpyro_ino.predictors.error_patterns import error_spectrum, variance_by_position
 from numpyro_ino.preprocessing.few_runs import for_few_examples
 from numpyro_ino.preprocessing.folds import Folds
+from numpyro_ino.solvers.components.solver import independent_columns
 
 # The slope is also averaged over this fraction of each axis: a front's position is uncertain.
 _NEIGHBOURHOOD = 1 / 40
@@ -170,13 +171,19 @@ class HeldOut(NamedTuple):
 
 
 def fit_calibration(
-    held_out: HeldOut, domain: Domain, folds: Folds, keep_noise: bool, group: Group | None = None
+    held_out: HeldOut,
+    domain: Domain,
+    folds: Folds,
+    keep_noise: bool,
+    group: Group | None = None,
+    fitted: int = 0,
 ) -> Calibration:
     """Fit each channel's factors to the `held_out` predictions.
 
     Args:
         keep_noise: Whether the noise is known, and must not be rescaled.
         group: That of the predictions' symmetries, which the bands are to keep.
+        fitted: How many hyperparameters tell runs apart, and were fitted to these very ones.
     """
     mean, errors, latent, noise = held_out
     mirrored = Action.on(domain).lopsided(group) if group else ()
@@ -210,10 +217,11 @@ def fit_calibration(
         orders = [[k for k, _ in g.steps(domain.ndim)] for g in group.elements]
         spectrum = np.mean([spectrum.transpose(*order, -1) for order in orders], 0)
     widening = _for_few_runs(scores, folds.labels)
+    factor = widening * _for_optimism(errors, fitted)
     return replace(
         marginal,
-        scale=widening * marginal.scale,
-        noise_scale=(1 if keep_noise else widening) * marginal.noise_scale,
+        scale=factor * marginal.scale,
+        noise_scale=(1 if keep_noise else factor) * marginal.noise_scale,
         spectrum=spectrum,
         noise_share=noise_share,
         white=white,
@@ -235,6 +243,21 @@ def _for_few_runs(scores: np.ndarray, labels: np.ndarray) -> float:
     share = np.sum(deviations**2) / together if together > 0 else 1
     runs = np.clip(share * len(sizes), groups, len(sizes))
     return for_few_examples((runs + 3) / 2, runs)
+
+
+def _for_optimism(errors: np.ndarray, fitted: int) -> float:
+    """The factor on the bands, if so many numbers were `fitted` to the runs of these `errors`.
+
+    It is Akaike's 1 + 2k/N, where N is the runs times their independent columns. He has it on the
+    variance. But a metric can fit a smooth simulator's few runs nearly exactly, and bands held on
+    simulated ones only with it on the standard deviation.
+    """
+    if not fitted:
+        return 1.0
+    columns = np.nan_to_num(errors).reshape(len(errors), -1, errors.shape[-1])
+    columns = columns / np.maximum(np.sqrt(np.mean(columns**2, (0, 1))), 1e-300)
+    count = len(errors) * max(independent_columns(columns.reshape(len(errors), -1)), 1)
+    return float(1 + 2 * fitted / count)
 
 
 def _scores(errors: np.ndarray, variance: np.ndarray) -> np.ndarray:

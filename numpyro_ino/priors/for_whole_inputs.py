@@ -16,6 +16,7 @@ from numpyro_ino.domains.grid import SCALARS
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.kernels import Bias, Cos, Kernel, Linear, Metric, Residual
 from numpyro_ino.precision import is_concrete
+from numpyro_ino.preprocessing.scaling import noise_floor
 from numpyro_ino.priors.hyperpriors import around, bounded, normal, tilted
 from numpyro_ino.priors.layers import last_integral
 from numpyro_ino.priors.operators import LARGEST_NOISE, operator
@@ -92,7 +93,9 @@ def _operator(inputs: Any, grid: Domain | None, options: Options, by_channel: bo
     if given.get("noise") is None:
         each = by_channel and not setting.outputs.ndim
         unit = np.ones(given["out_channels"]) if each else 1.0
-        noise = tilted("noise", around("noise", _LEAST_NOISE, 0.05, LARGEST_NOISE, unit))
+        # Between the points, a Matérn covariance is itself all but singular.
+        least = _LEAST_NOISE if learnt or not setting.outputs.ndim else noise_floor(setting.outputs)
+        noise = tilted("noise", around("noise", least, 0.05, LARGEST_NOISE, unit))
         if learnt and not each:  # what no input explains covaries as the rest does
             terms["residual"] = Residual(1.0, 0.5, (noise**2 + jitter) * scale**2)
             noise, jitter = _NO_NOISE, None
@@ -122,9 +125,7 @@ def _kernel(
     if parameters is not None:
         parameters = as_parameters(parameters, setting.runs, None)[0]
         unit = np.full(count := parameters.shape[1], count**-0.5)
-        shared["exponents"] = numpyro.deterministic(
-            "exponents", 0.5 + normal("exponents", (count,))
-        )
+        shared["exponents"] = numpyro.deterministic("exponents", 1 + normal("exponents", (count,)))
         line["weights"] = around("linear_relevance", 1e-3, 0.5, 50, unit)
         if by_channel:
             unit = np.tile(unit, (cast(int, options["out_channels"]), 1))

@@ -17,7 +17,7 @@ from numpyro_ino.kernels.base import Kernel, check_kernel
 from numpyro_ino.posterior.composing import check_can_have_stages
 from numpyro_ino.preprocessing.scaling import PER_POINT
 from numpyro_ino.preprocessing.training_data import TrainingData
-from numpyro_ino.priors.for_whole_inputs import learns_outputs
+from numpyro_ino.priors.for_whole_inputs import FEWEST_RUNS, learns_outputs
 from numpyro_ino.priors.models import SITE, Prior
 from numpyro_ino.surrogate.rules import RULES
 
@@ -152,30 +152,35 @@ def _named(given: Any) -> list[Prior]:
 
 
 def _defaults(data: TrainingData, quick: bool, learnt: bool) -> list[Prior]:
-    """The priors that suit the data. A quick fit has only exact ones, with small factors.
+    """The priors that suit the data. A quick fit has the metric, and at most two exact others.
 
     Args:
-        learnt: Whether the metric prior learns the outputs' covariance, and so is the cheapest.
+        learnt: Whether the metric prior learns the outputs' covariance. If not, it takes the cube
+            of a grid's points, and is left out there.
     """
-    read_on, on_line = data.layout.read_on, ["linear", "pooled"]
+    read_on, whole = data.layout.read_on, ["linear", "pooled"]
+    on_mesh, on_scalars = isinstance(read_on, Mesh), not data.grid.ndim
+    channels, width = (
+        data.values.shape[-1],
+        0 if data.parameters is None else data.parameters.shape[1],
+    )
+    enough = data.values.size >= RULES.values_per_parameter * (width + 1)
+    cheap = learnt or ((on_mesh or on_scalars) and len(data) >= FEWEST_RUNS)
+    metric = ["metric"] * (cheap and enough)
     if isinstance(read_on, Mesh):
-        first, local = ["linear"] * (not learnt), ["graph", *["local"] * (not read_on.is_graph)]
-        names, learnt = [*on_line, *local * data.on_one_domain], True
-    elif data.layout.source.crosses or not data.grid.ndim:
-        first, names = ["linear"], [*on_line, *["integral"] * (data.inputs is not None)]
-        learnt = learnt or not data.grid.ndim
+        local = ["graph", *["local"] * (not read_on.is_graph)]
+        names = [*whole, *local * data.on_one_domain]
+    elif data.layout.source.crosses or on_scalars:
+        names = [*whole, *["integral"] * (data.inputs is not None)]
     elif data.inputs is None:
-        first, names = ["position", "linear"], ["position", *on_line]
+        names = ["position", *whole]
+    elif quick:
+        names = ["position" if any(data.grid.bounded_axes) else "stationary", "residual"]
     else:
-        first = ["position" if any(data.grid.bounded_axes) else "stationary", "residual"]
-        names = ["stationary", "position", "residual", "filter", *on_line, "local"]
-    if quick:
-        names = (
-            [] if learnt and data.inputs is None else first if learnt else [*first, "pooled"][:2]
-        )
-    elif learnt and data.values.shape[-1] > 1 and data.parameters is not None:
-        weights = data.values.shape[-1] * data.parameters.shape[1]
-        names = ["metric_by_channel"] * (
-            data.values.shape[-1] < weights <= RULES.most_weights
-        ) + names
-    return [getattr(priors, name) for name in ["metric"] * learnt + names]
+        names = ["stationary", "position", "residual", "filter", *whole, "local"]
+    if quick:  # the metric has a linear term, and a nonlinear one of the whole input
+        others = not (metric and (data.inputs is None or names[0] == "linear"))
+        names = names[: 2 * others]
+    elif metric and learnt and min(channels, width) > 1 and channels * width <= RULES.most_weights:
+        names = ["metric_by_channel", *names]
+    return [getattr(priors, name) for name in metric + names]

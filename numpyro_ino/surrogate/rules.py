@@ -53,6 +53,8 @@ class Rules:
     fewest_for_stages: int = 30
     fewest_for_tuning: int = 50
     most_stages: int = 3
+    # With fewer output values for each parameter, a metric fits them by luck and is far too sure.
+    values_per_parameter: int = 4
     # Each output channel is given a metric of its own only if that takes at most so many weights.
     most_weights: int = 300
 
