@@ -63,6 +63,7 @@ nav:
   - Guide:
       - choosing.md
       - surrogates.md
+      - metric.md
       - symmetry.md
       - measured.md
       - models.md

@@ -69,18 +69,23 @@ def test_a_metric_gives_matern_kernels_of_warped_and_whitened_inputs(exponent, w
     features *= np.sqrt(0.5 / np.mean(np.sum(features[:4] ** 2, 1)))
     warped = stats.boxcox(np.abs(p).ravel(), exponent).reshape(p.shape)
     both = np.c_[features, weights * warped / warped[:4].std(0)]
-    usual = (np.abs(p) > np.abs(p[:4]).min(0) / 20).all(1)
+    ratios = np.abs(p) / np.abs(p[:4]).min(0), np.abs(p[:4]).max(0) / np.abs(p)
+    usual = (np.minimum(*ratios) > 0.7).all(1)  # where the warp is not yet straight
     r = cdist(both, both)[usual][:, usual] * (1 if nu == np.inf else (2 * nu) ** 0.5)
     expected = np.exp(-(r**2) / 2) if nu == np.inf else (1 + r + (nu > 2) * r**2 / 3) * np.exp(-r)
     close(kernel.covariance(inputs[usual], inputs[usual], grid)[:, 2, :, 2] / unit, expected, 1e-7)
 
 
-def test_any_new_parameter_has_a_warp():
-    kernel = ino.Metric(None, None, P, exponents=-1.0)
-    new = np.array([[-5.0, 1], [0, 1], [0.01, 1], [1, 1], [1e9, 1]])
-    variance = ino.InfiniteNO(kernel, None, None, parameters=new).variance
-    assert np.isfinite(variance).all()
-    assert (np.diff(variance[:4]) < 0).all()
+@given(st.floats(-4, 5))
+def test_no_warp_throws_a_new_parameter_far_out(exponent):
+    """Beyond the examples it rises, but at most three times as steeply as at their ends."""
+    examples, new = np.linspace(1, 2, 2001), np.r_[-5, 0, 0.01, 0.5, 1, 1.0005, 1.9995, 2, 4, 1e4]
+    kernel = ino.Metric(None, None, examples, exponents=exponent)
+    warped = np.sign(new - 1.5) * ino.InfiniteNO(kernel, None, None, parameters=new).variance ** 0.5
+    slopes = np.diff(warped) / np.diff(new)
+    assert (slopes > 0).all()
+    assert slopes[:4].max() < 3.01 * slopes[4]
+    assert slopes[7:].max() < 3.01 * slopes[6]
 
 
 def outputs_on(grid, channels=2):

@@ -93,7 +93,7 @@ class Replay:
         if not bound.checked:  # concrete values let the model's own checks speak
             _run(first, np.int64(0), bound.model, self._task, concrete=True)
         self._program = bound.programs[_run_batch]
-        run = self._program.eval_shape(*self._batch(example, np.arange(1)), self._task)
+        run = self._program.eval_shape(*self._batch(example, np.zeros(2, int)), self._task)
         for name in run.latent:
             if name not in example:
                 own = name == run.site
@@ -103,7 +103,13 @@ class Replay:
         self.process: Process = jax.tree.map(_without_first_axis, run.operator.process)
         self.is_latent = run.site + WHITE_SUFFIX in run.latent
         self._by_function = any(x.shape[1] > 1 for x in jax.tree.leaves(run.operator.transform))
-        self._latent, self._entries = run.latent, sum(x.size for x in jax.tree.leaves(run))
+        self._latent, leaves = run.latent, jax.tree.leaves(run)
+        self._entries = sum(x.size // len(x) for x in leaves)
+        self._batch_size = int(
+            np.clip(
+                _BATCH_ENTRIES // (sum(x.size // 2 for x in leaves if len(x) > 1) or 1), 1, _BATCH
+            )
+        )
 
     @classmethod
     def of_positions(
@@ -120,11 +126,15 @@ class Replay:
     def at(self, draws: Sites, count: int | None = None) -> Replayed:
         """The operator's arrays have a first axis of draws, of length 1 where all draws agree."""
         samples, parts = [], list[list[tuple[np.ndarray, int]]]()
-        for run in self._runs(draws, count):
+        count = count or max(map(len, draws.values()), default=1)
+        for start, run in zip(
+            range(0, count, self._batch_size), self._runs(draws, count), strict=True
+        ):
+            size = min(count - start, self._batch_size)
             leaves, structure = jax.tree.flatten(run.operator)
             samples.append(run.samples)
             before = [x for x, _ in parts[-1]] if parts else [None] * len(leaves)
-            parts.append([(_shared(x, y), len(x)) for x, y in zip(leaves, before, strict=True)])
+            parts.append([(_shared(x, y), size) for x, y in zip(leaves, before, strict=True)])
         joined = map(_join, zip(*parts, strict=True))
         floats = [x if x.dtype == bool else np.array(x, float) for x in joined]
         operator = jax.tree.unflatten(structure, floats)
@@ -222,7 +232,7 @@ class Replay:
     ) -> Iterator[_Run]:
         """By batch. The last is padded for the program, and then cut."""
         count = count or max(map(len, draws.values()), default=1)
-        size = max(1, min(_BATCH, _BATCH_ENTRIES // self._entries))
+        size = self._batch_size
         program = self._program.for_work(0 if self._bound.checked else 2e3 * count * self._entries)
         for start in range(0, count, size):
             index = np.minimum(start + np.arange(size), count - 1)
@@ -264,7 +274,24 @@ def _run(
 
 
 def _run_batch(draws: Sites, seeds: Array, model: BoundModel, task: _Task) -> _Run:
-    return jax.vmap(lambda draw, seed: _run(draw, seed, model, task))(draws, seeds)
+    """An array of the operator that no draw can change, such as its data, comes back just once."""
+    batched: list[bool] = []
+    noted = jax.custom_batching.custom_vmap(lambda leaves, _: leaves)
+
+    @noted.def_vmap
+    def _(size: int, flags: list, leaves: list, seed: Array) -> tuple:
+        batched[:] = flags[0]
+        return leaves, flags[0]
+
+    def one(draw: Sites, seed: Array) -> _Run:
+        run = _run(draw, seed, model, task)
+        noted(jax.tree.leaves(run.operator), seed)
+        return run
+
+    run = jax.vmap(one)(draws, seeds)
+    leaves, structure = jax.tree.flatten(run.operator)
+    once = [x if varies else x[:1] for x, varies in zip(leaves, batched, strict=True)]
+    return replace(run, operator=jax.tree.unflatten(structure, once))
 
 
 def _integrate(draws: Sites, centre: Array, model: BoundModel, task: _Task) -> Array:
@@ -308,13 +335,17 @@ def check_no_closure(layer: Kernel, ndim: int) -> None:
 def without_repeats(stacked: np.ndarray) -> np.ndarray:
     """A stack of draws, or just its first if all are equal."""
     same = np.array_equal(stacked[1:], stacked[:-1], equal_nan=True)
-    return stacked[:1].copy() if same else stacked
+    return stacked[:1].copy() if same and len(stacked) > 1 else stacked
 
 
 def _shared(batch: np.ndarray, before: np.ndarray | None) -> np.ndarray:
     """`without_repeats`; or the array `before`, if it is the same. So data are held just once."""
     own = without_repeats(batch)
-    return before if before is not None and np.array_equal(own, before, equal_nan=True) else own
+    return before if before is not None and _equal(own, before) else own
+
+
+def _equal(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(first, second) or np.array_equal(first, second, equal_nan=True)
 
 
 def _join(parts: tuple[tuple[np.ndarray, int], ...]) -> np.ndarray:

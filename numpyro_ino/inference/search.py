@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -108,7 +109,7 @@ class Problem:
         while True:
             yield self.exact
 
-    @property
+    @cached_property
     def potential(self) -> Potential:
         return next(self.potentials())
 

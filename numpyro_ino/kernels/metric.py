@@ -30,6 +30,9 @@ from numpyro_ino.pytree import Pytree
 
 # So many principal components are whitened. One with less than this share is a rounding error.
 _MOST_COMPONENTS, _LEAST_SHARE = 128, 1e-12
+# Beyond its examples, a warp gets at most so many times as steep as at the last of them. It is
+# straight anyway below the least of them over so many.
+_STEEPEST, _LOWEST = 3, 20
 
 
 class PrincipalComponents(Pytree):
@@ -250,14 +253,18 @@ def _warped(scalars: Array, examples: Any, exponents: Any) -> Array:
     low, span = (sign * examples).min(0), jnp.ptp(examples, 0)
     origin = jnp.where(low > 0, 0, low - jnp.where(span > 0, span, 1))
     unit = jnp.exp(jnp.log(sign * examples - origin).mean(0))
-    knee = (low - origin) / unit / 20  # below which it is straight, so that any value has a warp
+    # Beyond these knees it goes on straight, so that no new value is thrown far out.
+    steepening = jnp.abs(exponents - 1) / np.log(_STEEPEST)
+    below = 1 / jnp.maximum((exponents < 1) * steepening, 1 / np.log(_LOWEST))
+    above = 1 / jnp.maximum((exponents > 1) * steepening, 1e-2)
+    knees = (low - origin) / unit * jnp.exp(-below), (low + span - origin) / unit * jnp.exp(above)
 
     def warp(values: Array) -> Array:
         values = (sign * values - origin) / unit
-        logarithm = jnp.log(jnp.maximum(values, knee))
+        logarithm = jnp.log(inside := jnp.clip(values, *knees))
         tiny = jnp.abs(power := exponents * logarithm) < 1e-6
         ratio = jnp.where(tiny, 1 + power / 2, jnp.expm1(power) / jnp.where(tiny, 1, power))
-        return logarithm * ratio + jnp.minimum(values - knee, 0) * knee ** (exponents - 1)
+        return logarithm * ratio + (values - inside) * inside ** (exponents - 1)
 
     own = warp(examples)
     return (warp(scalars) - own.mean(0)) * (span > 0) * reciprocal(safe_sqrt(own.var(0)))

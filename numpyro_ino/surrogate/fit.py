@@ -77,7 +77,7 @@ def fit(
         method: As in `infer`. By default it is `"auto"`: NUTS, or on a large job Laplace where
             Pareto's k̂ allows. A quick fit takes the mode.
         prior: By default the one that predicts held-out functions best, averaged with others where
-            that does better. Or a name in `priors`, such as `"stationary"` or `"local"`. Or a
+            that does better. Or a name in `priors`, such as `"metric"` or `"local"`. Or a
             function of no arguments that samples hyperparameters and returns a kernel, for
             standardised data in the grid's units. Or a list of those, among which it chooses.
         symmetries: A list of `Symmetry` that the operator has, or None. `"auto"` keeps those that
@@ -87,7 +87,7 @@ def fit(
         transform: `"log"` to model positive outputs by their logarithm, or None. `"auto"` does if
             that predicts better. These three are `"auto"` by default; but with a `prior`, or in a
             quick fit, they add nothing unless they are given.
-        effort: `"quick"` compares two priors, stops at the mode, and adds nothing unasked.
+        effort: `"quick"` tries up to three priors, stops at the mode, and adds nothing unasked.
             `"thorough"` also trains finite operators, which learn features, as a first stage. That
             takes up to half an hour. They are kept if they predict better, or if `stages` or
             `prior` is given.
