@@ -346,3 +346,23 @@ def test_the_prior_and_a_rollout_have_the_correlated_channels(case):
     first = posterior.predict(u[:1] / 2).project(rows, 1e-6)
     paths = posterior.rollout(u[:1] / 2, 1, key=KEY, count=5000)
     assert matches_normal(paths, first.mean[0], np.asarray(first.covariance_matrix[0]))
+
+
+@pytest.mark.parametrize(
+    ("grid", "solver"),
+    [
+        (None, "auto"),
+        (ino.Mesh(LINE, eigenpairs=3), "kronecker"),
+        (OPEN, "kronecker"),
+        (OPEN, "dense"),
+    ],
+    ids=str,
+)
+@pytest.mark.slow(after=1)
+def test_joint_samples_from_another_domain_have_the_contrasts_covariance(grid, solver, rng):
+    kernel = ino.MaternPool(0.7, 1.5) + ino.Bias(0.1) >> ino.Erf() >> ino.MaternIntegral(0.7, 1.5)
+    f, u = rng.normal(size=(N + NEW, 4, 3)), rng.normal(size=(N, *(grid.shape if grid else ())))
+    operator = ino.InfiniteNO(kernel, f[:N], grid, input_grid=WALLS, noise=0.1, solver=solver)
+    prediction = operator.condition(u).predict(f[N:])
+    sums = np.einsum("j,sj...->s...", WEIGHTS[1], prediction.sample(KEY, (20_000,)))
+    close(sums.var(0), prediction.contrast(WEIGHTS[1]).variance, 0.05)

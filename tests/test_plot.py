@@ -60,7 +60,7 @@ def test_prior_draws_have_the_priors_covariance():
 
 def test_honest_bands_lie_on_the_diagonal_and_narrow_ones_below_it(posterior):
     prediction = posterior.predict(np.tile(NEW, (100, 1)))
-    errors = prediction.sample(jax.random.key(0)) - prediction.mean
+    errors = prediction.sample(jax.random.key(0), joint=False) - prediction.mean
     for factor in (1, 2):
         line = ino.plot.calibration(prediction, prediction.mean + factor * errors).lines[0]
         stated, covered = line.get_data()

@@ -63,7 +63,7 @@ def test_a_proposal_that_the_budget_does_not_cover_is_skipped(monkeypatch, rng):
         effort="quick",
         progress=False,
     )
-    first, second = posterior.decisions.itertuples()
+    first, second, _ = posterior.decisions.itertuples()
     assert first.kept
     assert second.work == 0
     assert "operations" in second.reason

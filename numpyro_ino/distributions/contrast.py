@@ -38,7 +38,8 @@ class Contrast(Query):
             query, weights = query.base, weights @ query.weights
         inputs = np.zeros((len(weights), *query.input_domain.shape, 0), query.inputs.dtype)
         shapes: Any = query.ensemble, inputs, None, None, query.domain, query.input_domain
-        return cls(*shapes, weight=query.weight, base=query, weights=weights)
+        own: Any = {"weight": query.weight, "base": query, "weights": weights}
+        return cls(*shapes, **own)
 
     @property
     def draws(self) -> int:

@@ -91,8 +91,10 @@ class Process(Pytree):
         ).for_new(self.new_groups)
         if not self._together:
             return own
-        between = self.channel_covariance
-        return Correlated(own, np.eye(self.out_channels or 1) if between is None else between)
+        between: Any = np.eye(self.out_channels or 1)
+        return Correlated(
+            own, between if self.channel_covariance is None else self.channel_covariance
+        )
 
     def mean(self, inputs: Array, loc: Array | float) -> Array:
         """The prior mean for these `inputs` and this `loc`, on the training domain."""

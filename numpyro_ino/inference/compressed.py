@@ -22,6 +22,7 @@ from numpyro_ino.distributions.process import Process
 from numpyro_ino.domains.grid import SCALARS
 from numpyro_ino.kernels import Metric
 from numpyro_ino.kernels.metric import PrincipalComponents
+from numpyro_ino.linalg.matrices import fewest_columns
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.components.solver import Components, independent_columns
 
@@ -60,7 +61,7 @@ class Compressed(Pytree):
         seen = data.observed.any(0)
         values = np.where(seen, data.outputs[0] - process.loc, 0)[rows]
         values, counts = values.reshape(len(rows), -1, sets).T, seen.reshape(-1, sets).sum(0)
-        columns = np.linalg.qr(values, mode="r").mT
+        columns = fewest_columns(values.mT)
         columns *= np.sqrt(columns.shape[-1] / np.maximum(counts, 1))[:, None, None]
         return cls(
             rows, components, inputs, columns, np.array([*map(independent_columns, columns)])

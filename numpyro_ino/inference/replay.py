@@ -179,7 +179,7 @@ class Replay:
         return tuple(ObservedSite.of(name, x, before.get(name)) for name, x in after.items())
 
     def integrated(
-        self, observed: tuple[ObservedSite, ...], draws: Sites, outputs: np.ndarray
+        self, observed: tuple[ObservedSite, ...], draws: Sites, outputs: Any
     ) -> ObservedSite | None:
         """The one `observed` site, scored `against_cavities`; None if that is needless or wrong.
 

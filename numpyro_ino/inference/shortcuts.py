@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -180,7 +180,7 @@ class Plan:
             order = order[np.argsort(groups, kind="stable")]
         rows = np.sort(order[: self.functions])
         if isinstance(self.solver, Components):
-            return compressed.Compressed.of(Ensemble(process, outputs[None]), rows)
+            return compressed.Compressed.of(Ensemble(process, cast(Array, outputs[None])), rows)
         varying |= bool(process.kernel.own_channels)
         counted = observed[rows][..., varying]
         if self.imputed:  # the Kronecker solver drops the nodes that no function has

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from functools import partial, reduce
-from operator import add
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -500,7 +499,10 @@ class Branches(Composite):
 class Sum(Branches):
     """What `+` builds."""
 
-    _join, _join_tangents = staticmethod(add), staticmethod(sum_of_branches)
+    _join, _join_tangents = (
+        staticmethod(lambda first, second: first + second),
+        staticmethod(sum_of_branches),
+    )
 
     @property
     def ends_in_pool(self) -> bool:
@@ -528,10 +530,8 @@ class Product(Branches):
 
     def separability(self, incoming: Separability) -> Separability:
         kinds = (part.separability(incoming) for part in self.parts)
-        first, *others = [x for x in kinds if x is not Separability.CONSTANT] or [
-            Separability.CONSTANT
-        ]
-        return Separability.GENERAL if others else first
+        varying = [x for x in kinds if x is not Separability.CONSTANT]
+        return Separability.GENERAL if len(varying) > 1 else (*varying, Separability.CONSTANT)[0]
 
     def twin(self, slot: Slot, key: Array) -> Twin:
         return twins.Gate(self._twins(slot, key))

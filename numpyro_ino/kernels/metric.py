@@ -24,7 +24,7 @@ from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.base import Kernel
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, check_variance, parameter, show
 from numpyro_ino.kernels.twins import Slot, Twin
-from numpyro_ino.linalg.matrices import reciprocal, safe_sqrt
+from numpyro_ino.linalg.matrices import fewest_columns, reciprocal, safe_sqrt
 from numpyro_ino.precision import array_module
 from numpyro_ino.pytree import Pytree
 
@@ -78,7 +78,7 @@ class PrincipalComponents(Pytree):
     def compressed(self, functions: np.ndarray) -> tuple["PrincipalComponents", np.ndarray]:
         """The same inner products among `functions`, from a few scalars `(n, k)` for each."""
         scores, rest = self.split(functions.reshape(len(functions), *self.centre.shape))
-        scalars = np.concatenate([scores, np.linalg.qr(rest.T, mode="r").T], 1)
+        scalars = np.concatenate([scores, fewest_columns(rest)], 1)
         width = scalars.shape[1]
         own = np.zeros((1, width)), np.ones(width), np.eye(len(self.shares), width)
         return PrincipalComponents(SCALARS, *own, self.shares), scalars
@@ -135,10 +135,12 @@ class Metric(Kernel):
         if inputs is None and parameters is None:
             raise ValueError("Metric needs examples: give it inputs, parameters or both.")
         check_domain(grid := SCALARS if grid is None else grid)
-        functions = None if inputs is None else as_inputs("inputs", inputs, grid)
-        count = None if functions is None else len(functions)
-        scalars = None if parameters is None else as_parameters(parameters, count, None)[0]
-        self.examples = np.zeros((len(functions), 0)) if scalars is None else scalars  # type: ignore[arg-type]
+        functions: Any = None if inputs is None else as_inputs("inputs", inputs, grid)
+        if parameters is None:
+            self.examples = np.zeros((len(functions), 0))
+        else:
+            count = None if functions is None else len(functions)
+            self.examples = as_parameters(parameters, count, None)[0]
         if functions is None:
             functions = np.zeros((len(self.examples), *grid.shape, 0))
         self.components = PrincipalComponents.of(functions, grid)

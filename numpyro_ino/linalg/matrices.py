@@ -39,6 +39,11 @@ def keep_only(matrices: Array, kept: Array) -> Array:
     return plus_diagonal(jnp.where(kept[..., None] & kept[..., None, :], matrices, 0), ~kept * 1.0)
 
 
+def fewest_columns(matrices: np.ndarray) -> np.ndarray:
+    """`(..., n, at most n)`, whose rows have the inner products that those of `matrices` have."""
+    return np.asarray(np.linalg.qr(matrices.mT, mode="r")).mT
+
+
 def squared(values: Array) -> Array:
     """|values|², with a derivative at 0."""
     return values.real**2 + values.imag**2 if jnp.iscomplexobj(values) else values**2

@@ -85,7 +85,8 @@ def _operator(inputs: Any, grid: Domain | None, options: Options, by_channel: bo
         options = options | {"input_grid": InputDomain(SCALARS, crosses=True)}
     setting, given = Setting.of(inputs, grid, options), dict[str, Any](options)
     kernel, variance = _kernel(inputs, grid, options, by_channel)
-    scale, jitter = given.get("scale", 1.0), np.finfo(float).epsneg * variance * setting.runs
+    scale = given.get("scale", 1.0)
+    jitter: Any = np.finfo(float).epsneg * variance * setting.runs
     learnt, terms = learns_outputs(setting.outputs, setting.runs, options), {}
     jitter *= _ROUNDING_ERRORS if learnt else max(_ROUNDING_ERRORS, setting.outputs.size)
     if learnt and given.get("solver", "auto") == "auto":
@@ -95,7 +96,7 @@ def _operator(inputs: Any, grid: Domain | None, options: Options, by_channel: bo
         unit = np.ones(given["out_channels"]) if each else 1.0
         # Between the points, a Matérn covariance is itself all but singular.
         least = _LEAST_NOISE if learnt or not setting.outputs.ndim else noise_floor(setting.outputs)
-        noise = tilted("noise", around("noise", least, 0.05, LARGEST_NOISE, unit))
+        noise: Any = tilted("noise", around("noise", least, 0.05, LARGEST_NOISE, unit))
         if learnt and not each:  # what no input explains covaries as the rest does
             terms["residual"] = Residual(1.0, 0.5, (noise**2 + jitter) * scale**2)
             noise, jitter = _NO_NOISE, None

@@ -170,7 +170,7 @@ class Basis(Waves, PathBasis):
         return jax.lax.map(columns, members)[segment, slot]
 
     def prior(self, covariance: CovarianceOperator, last: Array) -> Array:
-        cross = covariance.cross(covariance.inputs[last][None], self.domain, self.domain)
+        cross = covariance.cross(covariance.inputs[last][None], covariance.inputs_on, self.domain)
         return self.own_features(self.view(covariance, cross).between)[:, :, 0]
 
     def standard_normal(self, normals: Array) -> Array:

@@ -122,7 +122,7 @@ class TruncatedFactor(Factor):
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
         """The blocks are those of `TruncatedBasis`."""
         mesh, view = self.subspace.mesh, self._view(self.subspace.mesh)
-        levels = covariance.cross(inputs, mesh, mesh).separable_factors()[0]
+        levels = covariance.cross(inputs, covariance.inputs_on, mesh).separable_factors()[0]
         weights, features, *_ = self.small.explain(levels[None, ..., None])
         assert features is not None
         outside, white = self._outside(self.correlation.nugget * levels)
@@ -256,7 +256,7 @@ class TruncatedBasis(PathBasis):
 
     def prior(self, covariance: CovarianceOperator, last: Array) -> Array:
         inputs = covariance.inputs[last][None]
-        cross = covariance.cross(inputs, self.domain, self.domain)
+        cross = covariance.cross(inputs, covariance.inputs_on, self.domain)
         return self.spectrum[:, None, None] * cross.separable_factors()[0]
 
     def noise(self, covariance: CovarianceOperator, variance: Array) -> tuple[Array, Array]:
