@@ -230,6 +230,9 @@ def test_fit_finds_logarithms_and_idle_parameters_and_keeps_them(rng, tmp_path):
     assert prediction.relative_error(u[50:]).mean() < 3e-4
     assert np.mean(np.abs(prediction.mean - u[50:]) < 1.645 * prediction.std) > 0.8
 
+    alone = stats.norm.logpdf(u[50:], prediction.mean, prediction.std).sum(1)
+    assert np.median(prediction.log_prob(u[50:]) - alone) > 0  # the correlation must be of use
+
     posterior.save(tmp_path / "metric.nc")
     loaded = ino.load(tmp_path / "metric.nc").predict(parameters=p[50:])
     close((loaded.mean, loaded.std), (prediction.mean, prediction.std))

@@ -76,7 +76,8 @@ def spectrum(
     if not (layers := [(x, space) for x, space in filters if isinstance(space, Torus)]):
         raise ValueError(
             "The kernel has no convolution or Matérn layer on a Grid, and so no spectrum. On a "
-            "mesh, posterior.summary() gives its radii and lengthscales."
+            "mesh or for a metric, posterior.summary() gives its lengthscales or weights. For a "
+            'spectrum, fit with prior="stationary" or "pooled".'
         )
 
     def power(torus: Torus, layer: Any) -> Any:

@@ -8,11 +8,13 @@ from jax import Array
 from numpyro_ino.distributions.gaussian import Gaussian
 from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.spectral.modes import fourier_modes
+from numpyro_ino.linalg.matrices import reciprocal, safe_sqrt
 from numpyro_ino.predictors.calibration import Calibration
 from numpyro_ino.predictors.error_patterns import spectrum_by_mode
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.blocks.covariance import BlockCovariance
 from numpyro_ino.solvers.blocks.fourier import Modes
+from numpyro_ino.solvers.components.factor import LearntCovariance
 
 
 class Bands(Pytree):
@@ -44,8 +46,22 @@ def _calibrated(gaussian: Gaussian, calibration: Calibration, widening: Array | 
     if gaussian.predictive is not None and calibration.spectrum is not None:
         white = calibration.white * noise
         gaussian = with_spectrum(gaussian, calibration.spectrum, white, latent + noise)
+    if isinstance(gaussian.predictive, LearntCovariance):
+        gaussian = _with_room_to_rescale(gaussian, latent + noise)
     factor = gaussian.with_own_variance(latent + noise).output_scale
     return replace(gaussian, output_scale=scale * factor)
+
+
+def _with_room_to_rescale(gaussian: Gaussian, total: Array) -> Gaussian:
+    """Rescaling to this `total` turns the components away from the errors, unless it is uniform.
+
+    So as large a share of the variance as it turns them by is made independent between points.
+    """
+    own, axes = gaussian.own_variance, tuple(range(1, gaussian.mean.ndim))
+    factors = safe_sqrt(total * reciprocal(own))
+    mean, square = (jnp.mean(x, axes, keepdims=True, where=own > 0) for x in (factors, factors**2))
+    white = jnp.maximum(square / mean**2 - 1, 0) * gaussian.latent_variance
+    return replace(gaussian, noise_variance=gaussian.noise_variance + white)
 
 
 def with_spectrum(gaussian: Gaussian, spectrum: Array, noise: Array, total: Array) -> Gaussian:

@@ -61,6 +61,10 @@ class Job(NamedTuple):
         return cls(levels, nugget, values, kept, observations.is_present)
 
 
+class LearntCovariance(LowRankCovariance):
+    """One whose columns may span the errors almost exactly, as no kernel's would."""
+
+
 class ComponentFactor(Factor):
     """Each node with gaps has a factorisation of its own, after the one that the others share.
 
@@ -292,7 +296,7 @@ class ComponentFactor(Factor):
         parts = DenseColumns(columns), cores, jnp.maximum(diagonal, 0), variance.sum(1)
         scale = jnp.zeros(()) if cores is None else jnp.abs(cores).max()
         predictive = (
-            None if cores is None else LowRankCovariance(domain, self.backend, *parts, scale)
+            None if cores is None else LearntCovariance(domain, self.backend, *parts, scale)
         )
         return Moments(mean.reshape(*shape, 1), variance.reshape(shape), predictive)
 
