@@ -77,7 +77,8 @@ class Harmonics:
 def _apply(stages: tuple[np.ndarray, ...], values: Array, position: int) -> Array:
     before, after = values.shape[:position], values.shape[position + 1 :]
     outer = math.prod(before)
-    product = _product if len(stages) == 1 else jnp.matmul  # two small stages would lose by it
+    # Two stages, or several axes, have small products, which would lose by it.
+    product = _product if len(stages) == 1 and values.ndim == 3 else jnp.matmul
     for stage in stages:
         groups, _, columns = stage.shape
         matrices = jnp.asarray(stage, values.dtype)
