@@ -496,3 +496,11 @@ def test_a_value_that_pins_its_latent_one_is_scored_with_that_integrated_out(mix
         precision = np.linalg.inv(covariance[kept][:, kept] + 0.04 * np.eye(kept.sum()))
         errors, std = precision @ (u - 2)[counted] / np.diag(precision), np.diag(precision) ** -0.5
         close(posterior.idata.log_likelihood["u"][0, 7], stats.norm.logpdf(errors, 0, std), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_subjects_visits_may_come_a_round_at_a_time(rng):
+    f, subject = rng.normal(size=(16, 8)), np.arange(16) % 8
+    u = np.roll(f, 1, 1) + rng.normal(size=(8, 1))[subject] + 0.1 * rng.normal(size=f.shape)
+    posterior = ino.fit(f, u, GRID, groups=subject, prior="filter", method="map", progress=False)
+    assert posterior.decisions.set_index("name").loc["group residual", "kept"]

@@ -112,7 +112,7 @@ class Residual(Residuals):
         >>> Residual(0.3, 1.5, 0.1)
         Residual(0.3, 1.5, 0.1)
         >>> Residual(0.5, 2.5, groups=["Ann", "Ann", "Bo"]) + Residual(0.1, 0.5, 0.2)
-        Residual(0.5, 2.5, 1, groups=...) + Residual(0.1, 0.5, 0.2)
+        Residual(0.5, 2.5, 1.0, groups=...) + Residual(0.1, 0.5, 0.2)
     """
 
     lengthscale: PerAxis

@@ -123,9 +123,13 @@ class Selection:
         forget_factors(posterior)
         return Candidate(recipe, posterior, errors, judge.score(errors, self.data))
 
-    def _on_single_runs(self, candidate: Candidate, by_fold: bool) -> Candidate:
-        folds = Folds(np.arange(len(self.data)), by_fold=by_fold)
-        return self._judged(candidate.recipe, replace(candidate.posterior, folds=folds))
+    def _on_single_runs(self, new: Candidate, best: Candidate) -> list[Candidate]:
+        """The runs of a group are numbered in turn, so that they fall into different folds."""
+        folds = Folds(np.argsort(np.argsort(self.data.folds.groups, kind="stable")))
+        folds = replace(
+            folds, by_fold=any(x.posterior.predictor.must_refit(folds) for x in (new, best))
+        )
+        return [self._judged(x.recipe, replace(x.posterior, folds=folds)) for x in (new, best)]
 
     def _verdict(self, new: Candidate, proposal: Proposal) -> tuple[float, float, bool, str]:
         detail = f" ({proposal.detail})" * bool(proposal.detail)
@@ -143,7 +147,7 @@ class Selection:
                 spread = judge.standard_error(ours, theirs, self.data.folds.groups)
                 reason = f"dropped, as on new groups it is clearly above {best.score:.3g}"
                 return new.score, spread, False, reason + detail
-            new, best = (self._on_single_runs(x, _by_fold(new.posterior)) for x in (new, best))
+            new, best = self._on_single_runs(new, best)
             ours, theirs = (judge.by_function(x.errors, self.data) for x in (new, best))
             detail = ", with single runs held out" + detail
         if proposal.asked:
