@@ -1,9 +1,8 @@
-"""What error bars are for: inverse problems, rollouts, active learning and counts."""
+"""What error bars are for: inverse problems, rollouts and active learning."""
 
 import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -165,38 +164,6 @@ def widest(posterior, pool, outputs, count):
     return np.array(rows)
 
 
-def counts(arguments):
-    """Poisson counts whose log rate is drawn from a latent operator with an unknown lengthscale."""
-    f, _, grid = ino.datasets.burgers(20, points=16)
-    f = f / f.std()
-
-    def model(f, y=None):
-        lengthscale = numpyro.sample("lengthscale", dist.LogNormal(-2.0, 0.5))
-        kernel = ino.MaternConv(lengthscale, 1.5, 5.0) + ino.Bias(0.1) >> ino.Erf() >> ino.Linear()
-        log_rate = ino.sample_operator("log_rate", kernel, f, grid, loc=2.0)
-        numpyro.sample("y", dist.Poisson(jnp.exp(log_rate)).to_event(2), obs=y)
-
-    prior = numpyro.infer.Predictive(model, num_samples=1000)(jax.random.key(1), f)
-    mcmc = numpyro.infer.MCMC(
-        numpyro.infer.NUTS(model),
-        num_warmup=300,
-        num_samples=400,
-        progress_bar=False,
-        jit_model_args=True,
-    )
-    results = []
-    for draw in range(1 if arguments.quick else 5):
-        mcmc.run(KEY, f, prior["y"][draw])
-        inside, widths = band(mcmc.get_samples()["log_rate"], prior["log_rate"][draw])
-        results.append([inside, widths.mean() / band(prior["log_rate"], 0)[1].mean()])
-    coverages, ratios = np.transpose(results)
-    return {
-        "coverage": coverages.mean(),
-        "coverages": coverages.round(3),
-        "width_over_prior": ratios.mean(),
-    }
-
-
 def inducing(arguments):
     """The inducing solver's predictions against the dense solver's, under one local kernel."""
     f, u, grid = ino.datasets.kuramoto_sivashinsky(
@@ -219,9 +186,7 @@ def inducing(arguments):
     return numbers
 
 
-CASES = {
-    case.__name__: case for case in (inverse, rollout, rollout_bands, active, counts, inducing)
-}
+CASES = {case.__name__: case for case in (inverse, rollout, rollout_bands, active, inducing)}
 
 if __name__ == "__main__":
     arguments = command_line(__doc__, list(CASES), NO_FNO)

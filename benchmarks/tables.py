@@ -12,6 +12,7 @@ ABSENT = "–"
 
 TITLES = {
     "fit": "Error",
+    "quick": "Quick",
     "thorough": "Thorough",
     "ridge": "Ridge",
     "kernel_ridge": "Kernel ridge",
@@ -56,6 +57,11 @@ TABLES = {
     "meshes": (rows.MESHES, [*BASELINES, "fno"], [*USUAL, "peak_gb"]),
     "measured": (rows.MEASURED, BASELINES, ["coverage", "average_coverage", *USUAL[1:]]),
     "published": (rows.PUBLISHED, BASELINES, USUAL),
+    "quick": (
+        [*list(rows.PUBLISHED)[:3], *list(rows.MESHES)[2:]],
+        ["quick", "kernel_ridge"],
+        [*USUAL, "peak_gb"],
+    ),
     "inference": (
         rows.ROWS,
         ["fit"],

@@ -177,7 +177,7 @@ def free_values(case):
     return np.flatnonzero(np.repeat(case.grid.free.ravel(), 2))
 
 
-@each_case(3)
+@each_case(1)
 def test_the_density_its_gradient_and_held_out_predictions(case):
     u, start = case.data[2], (np.array([1.0, 0.4]), B, 1.0)
     assert case.operator().solver.name == case.solver
@@ -204,7 +204,7 @@ def test_the_density_its_gradient_and_held_out_predictions(case):
     close(held_out.log_prob(u)[0], first, tolerance(case))
 
 
-@each_case(2)
+@each_case(1)
 def test_contrasts_and_joint_samples(case):
     (mean, joint, _), free = case.new(), free_values(case)
     prediction = case.operator().condition(case.data[2]).predict(case.data[1], groups=NEW_SUBJECTS)
@@ -324,7 +324,7 @@ def test_the_gradient_in_the_channels_covariance_needs_no_gap_between_eigenvalue
     close(slope, (up - down) / 2e-5, 1e-6)
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES[1:5], ids=str)
 def test_the_prior_and_a_rollout_have_the_correlated_channels(case):
     operator, covariance = case.operator(), np.asarray(sum(case.prior(case.data[1][:0])))

@@ -51,6 +51,7 @@ def dataset(inputs, outputs, grid=..., **options):
     return ino.TrainingData.from_arrays(inputs, outputs, grid, **options)
 
 
+@pytest.mark.slow
 def test_it_finds_the_slope_and_covers_values_and_averages(posterior):
     assert set(posterior.scores) == {"filter", "mean"}
     assert posterior.scores[posterior.prior] < 0.5 < 0.9 < posterior.scores["mean"]

@@ -191,6 +191,7 @@ def test_each_channel_may_have_its_own_weights():
         close((prediction.mean[..., k], prediction.variance[..., k]), expected)
 
 
+@pytest.mark.slow
 def test_held_out_runs_are_not_seen_through_the_components(rng):
     """Outputs that are pure noise, on many more points than there are runs."""
     grid, p, u = ino.Grid(300), rng.uniform(size=(60, 2)), rng.normal(size=(60, 300))

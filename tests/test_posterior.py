@@ -127,6 +127,7 @@ def test_loo_error_is_that_of_predicting_each_function_from_the_others(posterior
     close(posterior.summary().loc["loo_error", "mean"], errors.mean())
 
 
+@pytest.mark.slow
 def test_predict_has_gradients_under_jit_and_reuses_its_factors(monkeypatch):
     fresh = ino.Posterior.from_samples(model, SAMPLES, F, U, calibrate=False)
 

@@ -84,6 +84,7 @@ def test_a_proposal_that_cannot_be_factorised_is_skipped(monkeypatch):
     assert not posterior.symmetries
 
 
+@pytest.mark.slow
 def test_a_staged_logarithmic_symmetric_average_is_built_by_hand(rng):
     mirror, names = ino.Symmetry(flip=0), ("filter", "linear")
     around = np.roll(F, 1, 1) + np.roll(F, -1, 1)

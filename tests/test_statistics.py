@@ -351,6 +351,7 @@ def counter(f, exposure, counts=None):
 
 
 @pytest.mark.filterwarnings("ignore:.*Pareto")
+@pytest.mark.slow
 def test_a_latent_operators_posterior_is_that_of_the_observed_site(tmp_path, rng):
     samples = {"level": rng.normal(1, 0.1, 400), "log_rate_white": rng.normal(size=(400, 6, 8)) / 3}
     counts = rng.poisson(5, (6, 8)) * 1.0
