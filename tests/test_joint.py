@@ -320,8 +320,8 @@ def test_on_a_finer_grid_the_spectral_solver_agrees_with_the_dense_one(case):
 def test_the_gradient_in_the_channels_covariance_needs_no_gap_between_eigenvalues(b):
     case, step = replace(CASES[4], grid=CIRCLE), np.array([[0.0, 1], [1, 0]])
     slope = jax.grad(lambda x: case.operator(b=b + x * step).log_prob(case.data[2]))(0.0)
-    up, down = (case.log_prob((1.0, 0.4), b + h * step) for h in (1e-5, -1e-5))
-    close(slope, (up - down) / 2e-5, 1e-6)
+    values = [case.log_prob((1.0, 0.4), b + h * step) for h in 2e-4 * np.array([-2, -1, 1, 2])]
+    close(slope, np.dot([1, -8, 8, -1], values) / (12 * 2e-4), 1e-8)  # a fourth-order difference
 
 
 @pytest.mark.slow

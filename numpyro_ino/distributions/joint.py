@@ -63,7 +63,7 @@ def _of_process(draw: Draw, key: Array, count: int) -> Array:
 
     def at_once(covariance: CovarianceOperator, item: tuple[Factor, Array]) -> Array:
         new = query.inputs, query.input_domain, domain
-        return item[0].draw_between(backend, covariance, *new, item[1], columns)
+        return item[0].draw_between(backend, covariance, *new, item[1], columns, channels.sets)
 
     def in_blocks(covariance: CovarianceOperator, item: tuple[PathFactor, Array]) -> Array:
         return draw_together(backend, covariance, item[0], query.inputs, item[1], columns)

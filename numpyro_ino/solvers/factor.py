@@ -156,10 +156,14 @@ class Factor(PathFactor):
         domain: Domain,
         key: Array,
         columns: int,
+        sets: int,
     ) -> Array:
-        """Draws `(count, *domain.shape, columns)` with the covariance that `between` gives."""
+        """Draws `(count, *domain.shape, columns)` with the covariance that `between` gives.
+
+        The memory limit counts all `sets` of channels, each of which is drawn by such a call.
+        """
         count, order = len(inputs), len(inputs) * domain.size
-        require_joint_memory(40 * order**2, count)
+        require_joint_memory(40 * sets * order**2, count)
         matrix = self.between(covariance, inputs, input_domain, domain, True)
         root = backend.root(matrix.reshape(1, order, order))[0]
         draws = root @ jax.random.normal(key, (order, columns))

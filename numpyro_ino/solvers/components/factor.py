@@ -179,9 +179,11 @@ class ComponentFactor(Factor):
         domain: Domain,
         key: Array,
         columns: int,
+        sets: int,
     ) -> Array:
         count, view = len(inputs), _View(covariance.domain, domain)
-        require_joint_memory(32 * count * (count * len(self.roots) + domain.size * columns), count)
+        values = count * (count * len(self.roots) + domain.size * columns)
+        require_joint_memory(32 * sets * values, count)
         levels, (first, second, third) = (
             self._among(covariance, inputs, input_domain),
             jax.random.split(key, 3),
