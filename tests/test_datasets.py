@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from scipy.integrate import cumulative_simpson, solve_ivp
+from scipy.ndimage import convolve1d
 from scipy.signal import resample
 from scipy.stats import ks_2samp
 
@@ -36,7 +37,7 @@ def convection(u, omega):
 def test_runs_depend_on_the_seed_alone(name):
     simulate, ends = getattr(datasets, name), name in WALLED
     inputs, outputs, grid = simulate(9, 16 + ends)
-    assert inputs.shape == outputs.shape == (9, *grid.shape)
+    assert inputs.shape == outputs.shape == (9, *grid.shape, *[2] * (name == "shallow_water"))
     assert type(inputs) is type(outputs) is np.ndarray
     assert inputs.dtype == outputs.dtype == np.float64
     assert 0.05 < outputs.std() < 2
@@ -111,6 +112,28 @@ def test_kuramoto_sivashinsky_matches_scipy_on_the_attractor():
     assert error(outputs[0, :, 0], exact) < 1e-4
     assert error(outputs[..., 0], inputs) > 0.3
     assert inputs.std() == pytest.approx(outputs[..., 1].std(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "viscosity", "flux"),
+    [
+        ("shallow_water", 4e-3, lambda h, u: [h * u, u * u / 2 + h]),
+        ("buckley_leverett", 5e-3, lambda s: [2 * s * s / (3 * s * s - 2 * s + 1)]),
+    ],
+)
+def test_conservation_laws_match_finite_differences(name, viscosity, flux):
+    inputs, outputs, _ = getattr(datasets, name)(1, 512, time=[0.05, 0.2])
+
+    def rate(_, flat):
+        state = flat.reshape(-1, 512)
+        slope, curvature = [-1, 8, 0, -8, 1], [-1, 16, -30, 16, -1]
+        transport = convolve1d(np.array(flux(*state)), slope, mode="wrap") * 512 / 12
+        diffusion = convolve1d(state, curvature, mode="wrap") * 512**2 / 12
+        return (viscosity * diffusion - transport).ravel()
+
+    expected = solve_ivp(rate, (0, 0.2), inputs[0].T.ravel(), t_eval=[0.05, 0.2], rtol=1e-7).y
+    found = outputs[0].reshape(512, -1, 2).swapaxes(0, 1).reshape(-1, 2)
+    np.testing.assert_allclose(found, expected, atol=2e-3)
 
 
 def test_reaction_diffusion_matches_scipy():

@@ -1,9 +1,11 @@
 """Example data: seeded simulators.
 
-Each returns `(inputs, outputs, grid)`, with float64 NumPy arrays of shape `(n, *grid.shape)`.
-Those whose names start with `mesh_` return a `Mesh` as the grid.
+Each returns `(inputs, outputs, grid)`, with float64 NumPy arrays of shape `(n, *grid.shape)`,
+and a last axis if there are several channels. Those whose names start with `mesh_` return a `Mesh`
+as the grid.
 """
 
+from numpyro_ino.datasets.conservation import buckley_leverett, shallow_water
 from numpyro_ino.datasets.flows import navier_stokes
 from numpyro_ino.datasets.meshes import mesh_poisson, mesh_reaction_diffusion
 from numpyro_ino.datasets.periodic import burgers, kdv, kuramoto_sivashinsky, reaction_diffusion
@@ -11,6 +13,7 @@ from numpyro_ino.datasets.shocks import burgers_shocks
 from numpyro_ino.datasets.walled import darcy, heat, poisson
 
 __all__ = [
+    "buckley_leverett",
     "burgers",
     "burgers_shocks",
     "darcy",
@@ -22,4 +25,5 @@ __all__ = [
     "navier_stokes",
     "poisson",
     "reaction_diffusion",
+    "shallow_water",
 ]

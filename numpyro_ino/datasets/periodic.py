@@ -1,12 +1,7 @@
 """Evolution equations on a circle, integrated by Exponax."""
 
-from collections.abc import Callable
-from functools import partial
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.datasets.checks import (
@@ -15,18 +10,10 @@ from numpyro_ino.datasets.checks import (
     check_positives,
     check_times,
 )
-from numpyro_ino.datasets.fields import evaluate, random_series
+from numpyro_ino.datasets.fields import random_series
+from numpyro_ino.datasets.integration import Series, Step, example, integrate
 from numpyro_ino.domains import Grid
 
-Series = Complex[np.ndarray, "n frequencies"]
-Step = Callable[[Array], Array]
-# From the number of points, the time step and the equation's parameter, one step of the spectrum.
-Equation = Callable[[int, Array, Array], Step]
-
-# Runs are integrated in batches of one size: one compilation, and no dependence on n.
-_BATCH = 8
-# The largest share of a solution's norm that its highest resolved frequencies may hold.
-_TAIL = 1e-3
 _LEAST_VISCOSITY = 1e-3
 
 
@@ -62,12 +49,12 @@ def burgers(
     viscosities = np.broadcast_to(viscosities, n)
     # A shock's width is proportional to the viscosity.
     sizes = _power_of_two(np.maximum(256, 4 / viscosities))
-    outputs = np.empty((n, points, len(times)))
+    inputs, outputs = np.empty((n, points)), np.empty((n, points, *np.shape(time)))
     for size in np.unique(sizes).tolist():
         runs = sizes == size
-        states = _integrate(_burgers, initial[runs], viscosities[runs], times, size, 1 / size)
-        outputs[runs] = _sample(states, grid)
-    return _example(initial, outputs, time, grid)
+        states = integrate(_burgers, initial[runs], viscosities[runs], times, size, 1 / size)
+        inputs[runs], outputs[runs], _ = example(initial[runs], states, time, grid)
+    return inputs, outputs, grid
 
 
 def kdv(
@@ -89,8 +76,8 @@ def kdv(
     grid = Grid(check_count("points", points, 2), length=2.0)
     dispersion = check_positive("dispersion", dispersion)
     initial = random_series(n, seed, lambda s: np.exp(-(s**2) / 4), modes=8, std=0.5)
-    states = _integrate(_kdv, initial, dispersion, check_times(time), 320, 2.5e-4)
-    return _example(initial, _sample(states, grid), time, grid)
+    states = integrate(_kdv, initial, dispersion, check_times(time), 320, 2.5e-4)
+    return example(initial, states, time, grid)
 
 
 def kuramoto_sivashinsky(
@@ -117,9 +104,9 @@ def kuramoto_sivashinsky(
     grid, times = Grid(check_count("points", points, 2), length=length), check_times(time)
     size = int(_power_of_two(2.5 * length))
     noise = random_series(n, seed, np.ones_like, modes=int(length / (2 * np.pi)), std=1.0)
-    initial = _integrate(_kuramoto_sivashinsky, noise, length, np.array([100.0]), size, 0.25)[0]
-    states = _integrate(_kuramoto_sivashinsky, initial, length, times, size, 0.05)
-    return _example(initial, _sample(states, grid), time, grid)
+    initial = integrate(_kuramoto_sivashinsky, noise, length, np.array([100.0]), size, 0.25)[0]
+    states = integrate(_kuramoto_sivashinsky, initial, length, times, size, 0.05)
+    return example(initial, states, time, grid)
 
 
 def reaction_diffusion(
@@ -141,8 +128,8 @@ def reaction_diffusion(
     grid = Grid(check_count("points", points, 2), length=1.0)
     diffusivity = check_positive("diffusivity", diffusivity)
     initial = _rough_series(n, seed)
-    states = _integrate(_allen_cahn, initial, diffusivity, check_times(time), 512, 0.01)
-    return _example(initial, _sample(states, grid), time, grid)
+    states = integrate(_allen_cahn, initial, diffusivity, check_times(time), 512, 0.01)
+    return example(initial, states, time, grid)
 
 
 def _burgers(size: int, dt: Array, viscosity: Array) -> Step:
@@ -184,60 +171,3 @@ def _rough_series(n: int, seed: int) -> Series:
 
 def _power_of_two(least: float | np.ndarray) -> np.ndarray:
     return 2 ** np.ceil(np.log2(least)).astype(int)
-
-
-@partial(jax.jit, static_argnames="equation")
-def _advance(equation: Equation, states: Array, parameters: Array, dt: Array, steps: int) -> Array:
-    def run(state: Array, parameter: Array) -> Array:
-        step = equation(len(state), dt, parameter)
-        spectrum = jax.lax.fori_loop(0, steps, lambda _, s: step(s), jnp.fft.rfft(state)[None])
-        return jnp.fft.irfft(spectrum[0])
-
-    return jax.vmap(run)(states, parameters)
-
-
-def _integrate(
-    equation: Equation,
-    initial: Series,
-    parameter: float | np.ndarray,
-    times: np.ndarray,
-    size: int,
-    longest_step: float,
-) -> Complex[np.ndarray, "times n frequencies"]:
-    """Solve on `size` points, and return the Fourier series at each time."""
-    n = len(initial)
-    batches = np.resize(np.arange(n), (-(-n // _BATCH), _BATCH))
-    states = evaluate(initial, np.arange(size) / size)[batches]
-    parameters = np.broadcast_to(parameter, n)[batches]
-    history = []
-    with jax.enable_x64(True):
-        for interval in np.diff(times, prepend=0.0):
-            steps = int(np.ceil(interval / longest_step))
-            jobs = zip(states, parameters, strict=True)
-            states = np.array([_advance(equation, *job, interval / steps, steps) for job in jobs])
-            history.append(states.reshape(-1, size)[:n])
-    if not np.all(np.abs(history) < 1e6):
-        raise FloatingPointError(
-            "The simulation blew up. Shorten `time`, or move the options towards their defaults."
-        )
-    series = np.fft.fft(history, norm="forward")
-    # Every stepper evolves the frequencies below size / 4, and dealiases somewhere above.
-    tail = np.linalg.norm(series[..., size // 4 - 4 : size // 2], axis=-1)
-    if np.any(tail > _TAIL * np.linalg.norm(series, axis=-1) + 1e-12):
-        raise FloatingPointError(
-            f"The solution is too fine for the solver's {size} points. "
-            "Shorten `time`, or move the options towards their defaults."
-        )
-    return np.fft.fftshift(series, axes=-1)[..., 1:]
-
-
-def _sample(states: np.ndarray, grid: Grid) -> Float[np.ndarray, "n points times"]:
-    x = np.arange(grid.shape[0]) / grid.shape[0]
-    return np.stack([evaluate(state, x) for state in states], axis=-1)
-
-
-def _example(
-    initial: Series, outputs: np.ndarray, time: Numbers, grid: Grid
-) -> tuple[np.ndarray, np.ndarray, Grid]:
-    inputs = _sample(initial[None], grid)[..., 0]
-    return inputs, outputs if np.ndim(time) else outputs[..., 0], grid
