@@ -122,6 +122,8 @@ def measure_fit(row, problem, options, stopwatch):
             prediction = posterior.predict(**problem.given(test))
             parts.append(marginals(prediction))
         posteriors.append(posterior)
+        if hasattr(posterior, "decisions"):
+            print(posterior.decisions.to_string(), file=sys.stderr)
         if row.rms:
             averages.append(average_is_covered(prediction, problem.outputs[test]))
 
