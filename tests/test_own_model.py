@@ -159,9 +159,9 @@ def test_every_curve_has_its_inverse_and_its_slope(curve, x, scale):
     ("steps", "message"),
     [
         (transforms.ExpTransform(), "0 under ExpTransform"),
-        (transforms.PowerTransform(2.0), "through this PowerTransform"),
+        (transforms.OrderedTransform(), "through OrderedTransform"),
+        (transforms.PowerTransform(-1.0), "one increasing function"),
         (transforms.AffineTransform(0.0, -1.0), "scale must be positive"),
-        (transforms.AffineTransform(F, 1.0), "shifts each function"),
     ],
 )
 def test_transforms_that_cannot_be_followed_are_refused(steps, message):

@@ -79,6 +79,16 @@ class Process(Pytree):
         return self.inputs.shape[-1] > self.parameters
 
     @property
+    def is_shifted(self) -> bool:
+        """Whether `units` shift each function by its own amount. A new one's `loc` is then that."""
+        return self.units is not None and self.units.offset.shape[-self.domain.ndim - 2] > 1
+
+    @property
+    def own_loc(self) -> Array:
+        """That which a new function's `loc` replaces."""
+        return self.units.offset if self.units and self.is_shifted else self.loc
+
+    @property
     def source(self) -> InputDomain:
         """`input_domain`, with its default filled in."""
         return self.input_domain or InputDomain(self.domain)

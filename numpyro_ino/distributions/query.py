@@ -141,7 +141,7 @@ class Query(Pytree):
         channels = (process.out_channels,) if process.out_channels else ()
         shape = (len(inputs), *domain.shape, *channels)
         noise = noise if noisy or known is not None else 0
-        require_own("loc", loc, process.loc, "predict")
+        require_own("loc", loc, process.own_loc, "predict")
         require_own("noise", noise, process.noise, "predict")
         check_takes_scale(scale, process.units, "predict")
         outside = False if inside is None else ~inside[..., None]
@@ -370,14 +370,15 @@ class Draw(NamedTuple):
             return factor.predict(covariance, query.inputs, query.input_domain, seen, joint)
 
         mean, variance, predictive = process.merged(process.map_sets(predict, self.factors))
-        mean, scale = mean + given_or_trained(query.loc, process.loc), jnp.ones((1,) * mean.ndim)
+        loc, shift = (None, query.loc) if process.is_shifted else (query.loc, None)
+        mean, scale = mean + given_or_trained(loc, process.loc), jnp.ones((1,) * mean.ndim)
         if process.slope is not None:
             inputs = query.input_domain.interpolate(query.inputs, process.domain)
             mean += given_or_trained(None, process.mean(inputs, 0))
         if process.units is not None:
             units = process.units.on(process.domain, domain)
             scale = units.scale if query.scale is None else query.scale
-            mean = units.offset + scale * mean
+            mean = (units.offset if shift is None else shift) + scale * mean
         noise = given_or_trained(noise, process.noise) ** 2
         return Gaussian(domain, mean, variance, noise, scale, predictive)
 

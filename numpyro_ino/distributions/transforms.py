@@ -129,32 +129,48 @@ CURVES = {
 }
 
 
+def _from_table(table: Any) -> Curve:
+    """Through the knots of a `Warp.table`."""
+    values, outputs, log_slopes = table[0]
+    return Curve(
+        lambda xp, x: xp.interp(x, values, outputs),
+        lambda xp, y: xp.interp(y, outputs, values, np.nan, np.nan),
+        lambda xp, x: xp.interp(x, values, log_slopes),
+    )
+
+
 class Warp(Transform):
-    """outer(curve(inner(values))), where `curve` names one of `CURVES`.
+    """outer(curve(inner(values))), where `curve` names one of `CURVES`, or is `"table"`.
 
     Attributes:
         most_variance: For `"exp"`, the largest variance of the values that the outputs' mean allows
             for, by channel; or None. A log-normal's mean grows as exp(variance / 2), so that of one
             very wide band would swamp every other part of a mixture.
+        table: `(1, 3, knots)`: the curve's arguments, its values, and its slopes' logarithms.
     """
 
     inner: Affine
     curve: str = eqx.field(static=True)
     outer: Affine
     most_variance: Any = None
+    table: Any = None
+
+    @property
+    def _curve(self) -> Curve:
+        return CURVES[self.curve] if self.table is None else _from_table(self.table)
 
     def __call__(self, values: Any) -> Any:
         xp = array_module(self, values)
-        return self.outer.restore(CURVES[self.curve].forward(xp, self.inner.restore(values)))
+        return self.outer.restore(self._curve.forward(xp, self.inner.restore(values)))
 
     def inverse(self, outputs: Any) -> Any:
         xp, curved = array_module(self, outputs), self.outer.standardise(outputs)
         with np.errstate(all="ignore"):
-            return self.inner.standardise(CURVES[self.curve].inverse(xp, curved))
+            return self.inner.standardise(self._curve.inverse(xp, curved))
 
     def log_slope(self, values: Any) -> Any:
         xp = array_module(self, values)
-        own = CURVES[self.curve].log_slope(xp, self.inner.restore(values))
+        own = self._curve.log_slope(xp, self.inner.restore(values))
         return own + xp.log(self.inner.scale * self.outer.scale)
 
     def moments(self, mean: Array, variance: Array) -> tuple[Array, Array]:

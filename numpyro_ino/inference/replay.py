@@ -18,6 +18,7 @@ from numpyro_ino.distributions.latent import WHITE_SUFFIX
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Transform, Warp
 from numpyro_ino.inference.cavities import against_cavities, reweighting_fails
+from numpyro_ino.inference.closures import without_closures
 from numpyro_ino.inference.models import Bound
 from numpyro_ino.inference.observed import ObservedSite, Scores, scores
 from numpyro_ino.inference.potential import MODEL_LOCK, BoundModel, Latents
@@ -28,7 +29,6 @@ from numpyro_ino.inference.sites import (
     plate_dimensions,
     with_own_units,
 )
-from numpyro_ino.kernels import Kernel
 from numpyro_ino.precision import to_numpy
 from numpyro_ino.pytree import Pytree
 
@@ -46,7 +46,7 @@ class Replayed(NamedTuple):
     Attributes:
         samples: Its latent and deterministic sites, `(draws, ...)`.
         ensemble: The operator's process and its outputs.
-        transform: What maps those outputs to the ones that were observed.
+        transform: What maps those outputs to the ones that were observed, stacked as they are.
     """
 
     samples: Sites
@@ -91,7 +91,7 @@ class Replay:
         self._bound, self._task, self._example = bound, _Task(site, unconstrained), example
         first = {name: x[0] for name, x in example.items()}
         if not bound.checked:  # concrete values let the model's own checks speak
-            _run(first, np.int64(0), bound.model, self._task, concrete=True)
+            _run(first, np.int64(0), bound.model, self._task)
         self._program = bound.programs[_run_batch]
         run = self._program.eval_shape(*self._batch(example, np.zeros(2, int)), self._task)
         for name in run.latent:
@@ -141,17 +141,14 @@ class Replay:
         if isinstance(operator.transform, Warp) and self._has_own_units:
             operator = with_own_units(self.site, operator)
         processes, outputs, transforms = operator
-        if any(max(x.shape[:2]) > 1 for x in jax.tree.leaves(transforms)):
+        if any(x.shape[1] > 1 for x in jax.tree.leaves(transforms)):
             raise ValueError(
-                f"The last AffineTransform of site {self.site!r} differs between draws or between "
-                "functions. Only one that comes before an ExpTransform or the like may: move it "
-                "there. A factor after the exponential is its logarithm in InfiniteNO's loc=."
+                f"The last AffineTransform of site {self.site!r} differs between functions. Only "
+                "one that comes before an ExpTransform or the like may: move it there. A factor "
+                "after the exponential is a shift by its logarithm before it."
             )
-        return Replayed(
-            jax.tree.map(lambda *x: np.concatenate(x), *samples),
-            Ensemble(processes, outputs),
-            jax.tree.map(lambda x: x[0], transforms),
-        )
+        joined_samples = jax.tree.map(lambda *x: np.concatenate(x), *samples)
+        return Replayed(joined_samples, Ensemble(processes, outputs), transforms)
 
     def infers(self, read: Callable[[OperatorSite], Any]) -> bool:
         """Whether some arrays of the operator's site change when a draw is moved a little."""
@@ -248,9 +245,7 @@ def by_site(positions: np.ndarray, latents: Latents) -> Sites:
     return jax.tree.map(lambda *x: np.stack(x), *map(latents.unravel, positions))
 
 
-def _run(
-    draw: Mapping[str, Any], seed: Any, model: BoundModel, task: _Task, concrete: bool = False
-) -> _Run:
+def _run(draw: Mapping[str, Any], seed: Any, model: BoundModel, task: _Task) -> _Run:
     """The model at one `draw`. A latent site that it lacks is drawn from its prior."""
 
     def given(site: dict[str, Any]) -> Any:
@@ -263,8 +258,7 @@ def _run(
         run = handlers.substitute(handlers.seed(model, jax.random.key(seed)), substitute_fn=given)
         sites = handlers.trace(run).get_trace()
     name, operator = operator_site(sites, task.site)
-    for layer in () if concrete else operator.process.kernel.layers():
-        check_no_closure(layer, operator.process.domain.ndim)
+    operator = operator._replace(process=without_closures(operator.process))
     latent = tuple(name for name, site in sites.items() if _is_latent(site))
     recorded = (*latent, *(k for k, site in sites.items() if site["type"] == "deterministic"))
     samples = {k: sites[k]["value"] for k in recorded if eqx.is_array_like(sites[k]["value"])}
@@ -314,22 +308,6 @@ def _without_first_axis(array: Any) -> Any:
 
 def _is_latent(site: Mapping[str, Any]) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
-
-
-def check_no_closure(layer: Kernel, ndim: int) -> None:
-    """Refuse a layer whose function closes over a sampled value, which a replay would freeze."""
-    if not callable(fn := getattr(layer, "fn", None)):
-        return
-    example = [np.zeros(1)] if callable(layer) else [np.zeros(ndim)] * 4
-    leaves, structure = jax.tree.flatten(fn)
-    traced = jax.make_jaxpr(lambda held, at: jax.tree.unflatten(structure, held)(*at))(
-        leaves, example
-    )
-    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
-        raise ValueError(
-            f"The function in {layer} closes over sampled values, which a Posterior cannot see. "
-            "Define it outside the model, and bind them with jax.tree_util.Partial(fn, values)."
-        )
 
 
 def without_repeats(stacked: np.ndarray) -> np.ndarray:

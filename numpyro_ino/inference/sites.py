@@ -2,32 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution, TransformedDistribution, transforms
+from numpyro.distributions import Distribution, TransformedDistribution
 
-from numpyro_ino.checks import as_floats
 from numpyro_ino.distributions import InfiniteNO
-from numpyro_ino.distributions.arguments import with_all_axes
-from numpyro_ino.distributions.batching import without_true_mask
+from numpyro_ino.distributions.batching import Replicates, without_true_mask
 from numpyro_ino.distributions.boundary_values import check_boundary_values
 from numpyro_ino.distributions.latent import LATENT_SITE
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Affine, Transform, Warp
+from numpyro_ino.inference.site_transforms import POSITIVE_SCALE, as_transform
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
-
-_CURVES = {
-    transforms.ExpTransform: "exp",
-    transforms.SoftplusTransform: "softplus",
-    transforms.SigmoidTransform: "sigmoid",
-}
-_POSITIVE_SCALE = (
-    "To predict through an AffineTransform, its scale must be positive. The operator has no "
-    "preferred sign, so give the scale a positive prior, such as LogNormal."
-)
 
 
 class OperatorSite(NamedTuple):
@@ -47,18 +37,34 @@ def operator_site(sites: Mapping[str, Any], name: str | None) -> tuple[str, Oper
         operator, steps = _unwrapped(site["fn"])
         if isinstance(operator, InfiniteNO):
             found[own] = operator, steps, site["value"]
+        elif isinstance(operator, Replicates) and isinstance(operator.base_dist, InfiniteNO):
+            found[own] = operator.base_dist, steps, site["value"]
         elif LATENT_SITE in site["infer"]:
             recorded, operator = site["infer"][LATENT_SITE]
             found[recorded] = operator, [], sites[recorded]["value"]
+    found = dict(member for item in found.items() for member in _members(*item))
     if not found:
         raise ValueError(
-            "The model has no InfiniteNO site outside a plate, a scan or a false mask, and does "
-            "not call sample_operator, so there is no operator to predict with."
+            "The model has no InfiniteNO site outside a mask, and does not call sample_operator, "
+            "so there is no operator to predict with."
         )
     if name not in found and (name is not None or len(found) > 1):
         raise ValueError(f"The model's operators are {list(found)}: pass one of them as site=.")
     name = name or next(iter(found))
     return name, _checked_site(name, *found[name])
+
+
+def _members(name: str, parts: tuple) -> Iterator[tuple[str, tuple]]:
+    """An operator; or each one that a plate, `scan` or `vmap` has stacked, as `name[index]`."""
+    operator, steps, value = parts
+    shape, own = np.shape(value)[: -operator.event_dim], operator.batch_shape
+    if not shape:
+        yield name, parts
+    elif not any(map(np.ndim, jax.tree.leaves(steps))):  # whose arrays might belong to one member
+        for index in np.ndindex(shape):
+            place = tuple(np.minimum(index[len(shape) - len(own) :], np.subtract(own, 1)))
+            member = jax.tree.map(itemgetter(place), operator) if own else operator
+            yield f"{name}{list(index)}", (member, steps, value[index])
 
 
 def observed_operator(site: Mapping[str, Any]) -> OperatorSite:
@@ -68,16 +74,16 @@ def observed_operator(site: Mapping[str, Any]) -> OperatorSite:
 
 
 def _checked_site(name: str, operator: Any, steps: list, value: Any) -> OperatorSite:
-    transform, process = _as_transform(steps, operator), operator.process
-    outputs = transform.inverse(to_numpy(operator.checked_outputs(value)))
-    if steps:
-        observed = True if process.observed is None else to_numpy(process.observed)
-        counted = process.domain.free[..., None] & observed
-        if is_concrete(outputs) and not np.isfinite(np.where(counted, outputs, 0)).all():
-            raise ValueError(
-                f"Site {name!r} has values that its transform cannot produce, such as 0 under "
-                "ExpTransform. Correct them, or mark them missing with observed=."
-            )
+    process, value = operator.process, to_numpy(operator.checked_outputs(value))
+    observed = True if process.observed is None else to_numpy(process.observed)
+    counted = process.domain.free[..., None] & observed
+    shown = array_module(value, counted).where(counted, value, np.nan) if steps else None
+    outputs = (transform := as_transform(steps, operator, shown)).inverse(value)
+    if steps and is_concrete(outputs) and not np.isfinite(np.where(counted, outputs, 0)).all():
+        raise ValueError(
+            f"Site {name!r} has values that its transform cannot produce, such as 0 under "
+            "ExpTransform. Correct them, or mark them missing with observed=."
+        )
     check_boundary_values(process, outputs)
     return OperatorSite(process, outputs, transform)
 
@@ -91,17 +97,18 @@ def with_own_units(name: str, site: OperatorSite) -> OperatorSite:
     assert isinstance(transform, Warp)
     offset, scale = transform.inner.offset, transform.inner.scale
     if not np.all(scale > 0):
-        raise ValueError(_POSITIVE_SCALE)
-    if (offset != offset[:, :1]).any():
+        raise ValueError(POSITIVE_SCALE)
+    offset, scale = (x[:, :1] if (x == x[:, :1]).all() else x for x in (offset, scale))
+    if min(offset.shape[1], process.loc.shape[1]) > 1:
         raise ValueError(
-            f"The transform of site {name!r} shifts each function by its own amount. Pass that as "
-            "InfiniteNO's loc=, which comes before the transform's scale."
+            f"Site {name!r} shifts each function twice, in InfiniteNO's loc= and in its transform. "
+            "New functions take one loc, so add the two in one place."
         )
     outputs = transform.inner.restore(outputs)
     size = np.nanmax(np.abs(outputs), where=np.isfinite(outputs), initial=0)
     same = np.allclose(outputs, outputs[:1], rtol=0, atol=1e-9 * size, equal_nan=True)
     identity = jax.tree.map(lambda x: x[None], Affine.identity(process.domain))
-    process = replace(process, units=Affine(offset[:, :1], scale))
+    process = replace(process, units=Affine(offset, scale))
     return OperatorSite(
         process, outputs[:1] if same else outputs, replace(transform, inner=identity)
     )
@@ -131,43 +138,3 @@ def _unwrapped(distribution: Distribution) -> tuple[Distribution, list]:
     while isinstance(distribution := without_true_mask(distribution), TransformedDistribution):
         distribution, steps = distribution.base_dist, [*distribution.transforms, *steps]
     return distribution, steps
-
-
-def _flattened(steps: list) -> Iterator[Any]:
-    for step in steps:
-        if isinstance(step, transforms.ComposeTransform):
-            yield from _flattened(list(step.parts))
-        elif isinstance(step, transforms.IndependentTransform):
-            yield from _flattened([step.base_transform])
-        elif not isinstance(step, transforms.IdentityTransform):
-            yield step
-
-
-def _as_transform(steps: list, operator: InfiniteNO) -> Transform:
-    """NumPyro's transforms as one that can be integrated, interpolated and saved."""
-    if not steps:
-        return Transform()
-    curve, maps = "linear", [Affine.identity(operator.grid)] * 2
-    for step in _flattened(steps):
-        if type(step) in _CURVES and curve == "linear":
-            curve = _CURVES[type(step)]
-        elif type(step) is transforms.AffineTransform:
-            after, before = _as_affine(step, operator), maps[curve != "linear"]
-            maps[curve != "linear"] = after.after(before)
-        else:
-            raise ValueError(
-                f"A Posterior cannot predict through this {type(step).__name__}. It takes one "
-                "ExpTransform, SoftplusTransform or SigmoidTransform, and AffineTransforms round "
-                "it. For any other, transform the outputs yourself and observe the result."
-            )
-    return Warp(maps[0], curve, maps[1])
-
-
-def _as_affine(step: transforms.AffineTransform, operator: InfiniteNO) -> Affine:
-    offset, scale = (
-        to_numpy(with_all_axes(name, as_floats(name, x), operator.event_shape, operator.grid))
-        for name, x in (("The transform's loc", step.loc), ("The transform's scale", step.scale))
-    )
-    if is_concrete(scale) and not np.all(scale > 0):
-        raise ValueError(_POSITIVE_SCALE)
-    return Affine(*array_module(offset, scale).broadcast_arrays(offset, scale))

@@ -316,8 +316,14 @@ SCHEMA: dict[str, Row] = {
     "Transform": Row(Transform),
     "Warp": Row(
         Warp,
-        {"inner": "inner", "curve": "curve", "outer": "outer", "most_variance": "most_variance"},
-        defaults={"most_variance": None},
+        {
+            "inner": "inner",
+            "curve": "curve",
+            "outer": "outer",
+            "most_variance": "most_variance",
+            "table": "table",
+        },
+        defaults={"most_variance": None, "table": None},
     ),
     "Affine": Row(Affine, {"offset": "offset", "scale": "scale"}),
     "Layout": Row(

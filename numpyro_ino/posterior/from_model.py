@@ -17,7 +17,7 @@ from numpyro.infer.autoguide import AutoLaplaceApproximation
 from numpyro_ino.checks import as_floats, check_count, split_channels
 from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.process import Process
-from numpyro_ino.distributions.transforms import Warp
+from numpyro_ino.distributions.transforms import Transform, Warp
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.inference.replay import Replay, Replayed, Sites, without_repeats
@@ -25,6 +25,7 @@ from numpyro_ino.labels import Labels, Names
 from numpyro_ino.labels.parameters import columns_of
 from numpyro_ino.labels.runs import Runs
 from numpyro_ino.precision import to_numpy
+from numpyro_ino.predictors.average import Average
 from numpyro_ino.predictors.base import Predictor
 from numpyro_ino.predictors.calibrated import Calibrated
 from numpyro_ino.predictors.conditioned import ConditionedDraws
@@ -32,6 +33,9 @@ from numpyro_ino.predictors.thinning import affordable, evenly
 from numpyro_ino.predictors.transformed import Transformed
 from numpyro_ino.preprocessing.folds import Folds, as_labels
 from numpyro_ino.preprocessing.layout import Layout
+
+# Where the transform is inferred, each draw that predicts is calibrated and saved on its own.
+_MOST_WARPS = 8
 
 
 @dataclass(frozen=True)
@@ -65,18 +69,16 @@ class Reading:
                 differ too much for that.
         """
         ensemble, process = replayed.ensemble, replayed.ensemble.processes
-        latent = replay.is_latent or len(ensemble.outputs) > 1
-        used = evenly(
-            len(draws), min(affordable(ensemble), len(draws) if latent or not most else most)
-        )
+        warps = _is_inferred(replayed.transform)  # each draw then sees other outputs
+        latent = replay.is_latent or (len(ensemble.outputs) > 1 and not warps)
+        most = _MOST_WARPS if warps else len(draws) if latent or not most else most
+        used = evenly(len(draws), min(affordable(ensemble), most))
         if len(used) == 1 and "lp" in draws.stats:
             used = draws.stats["lp"].ravel().argmax(0, keepdims=True)
         infers_noise = len(process.noise) > 1 or (
             len(draws) == 1 and replay.infers(lambda site: site.process.noise)
         )
-        predictor: Predictor = ConditionedDraws(ensemble, used, None, infers_noise)
-        if isinstance(replayed.transform, Warp):
-            predictor = Transformed(predictor, replayed.transform)
+        predictor = _predictor(replayed, ConditionedDraws(ensemble, used, None, infers_noise))
 
         shape = ensemble.outputs.shape[1 : None if process.out_channels else -1]
         observed = replay.observed(sites, len(draws), prior)
@@ -102,6 +104,11 @@ class Reading:
                 f"Held-out errors and the log likelihood take each run's {own} as known, though "
                 "that was inferred with the run. They flatter this model beside one that has none."
             )
+        if warps:
+            notes.append(
+                f"The transform is inferred, so predictions mix {len(used)} draws, each with its "
+                "own. The log likelihood is that of this mixture, and the same at every draw."
+            )
         if len(process.inputs) > 1:
             notes.append(
                 "The operator's inputs depend on the draw. predict takes new ones as the operator "
@@ -116,7 +123,7 @@ class Reading:
             "site": replay.site,
             "layout": Layout(process.domain, process.source, process.out_channels, names),
             "folds": folds,
-            "prior_draws": prior,
+            "prior_draws": None if warps else prior,
             "_observed": observed,
             "notes": tuple(notes),
             "_symmetries": group.symmetries if group else (),
@@ -186,6 +193,23 @@ class Reading:
                     if np.allclose(as_floats("inputs", values).ravel(), wanted.ravel()):
                         return values
         return None
+
+
+def _predictor(replayed: Replayed, leaf: ConditionedDraws) -> Predictor:
+    """`leaf` through its transform; or if that differs between them, each draw through its own."""
+
+    def transformed(inner: ConditionedDraws, draw: int) -> Predictor:
+        transform = jax.tree.map(lambda x: x[draw % len(x)], replayed.transform)
+        return Transformed(inner, transform) if isinstance(transform, Warp) else inner
+
+    if not _is_inferred(replayed.transform):
+        return transformed(leaf, 0)
+    leaf, draws = leaf.with_samples(replayed.samples), np.asarray(leaf.used)
+    return Average(tuple(transformed(leaf.at(np.array([k])), k) for k in draws))
+
+
+def _is_inferred(stacked: Transform) -> bool:
+    return any(len(x) > 1 for x in jax.tree.leaves(stacked))
 
 
 def _sites_by_run(draws: Draws, process: Process) -> str:

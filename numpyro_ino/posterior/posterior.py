@@ -118,7 +118,8 @@ class Posterior:
 
         Args:
             args, model_kwargs: The model's arguments, as they were given to `mcmc.run`.
-            site: Which operator to predict with, if the model has several.
+            site: Which operator to predict with, if the model has several. Those in a plate or a
+                scan are named as in `"u[0]"`.
             dims, coords: As in ArviZ: the names of each site's axes, and the labels along them.
                 Plates name their own axes.
             calibrate: Whether to rescale the bands by the errors on held-out functions. By default
@@ -251,6 +252,11 @@ class Posterior:
     def kernel(self, draw: int = 0) -> Kernel:
         """One draw's kernel. From `fit`, it is for standardised data."""
         draw = range(len(self))[draw]
+        if draw and self.predictor.leaves()[0].samples is not None:
+            raise ValueError(
+                "With an inferred transform only the draws that predict keep their kernels. Build "
+                "this one from posterior.samples."
+            )
         return jax.tree.map(lambda x: x[draw if len(x) > 1 else 0], self.ensemble.processes.kernel)
 
     @in_float64
@@ -288,7 +294,8 @@ class Posterior:
             input_grid: That of the new inputs, if it is not the one that `grid` implies.
             loc, noise: Those of the new outputs, before any transform. They are required where they
                 varied by function in training. A surrogate from `fit` has no `loc`.
-            scale: Likewise, that of the model's `AffineTransform`.
+            scale: Likewise, that of the model's `AffineTransform`. If that shifted each function by
+                its own amount, `loc` is that shift.
             groups: `(n_new,)` labels, for a `Residual` that has groups. One seen in training brings
                 that group's residual, and a new one draws another. By default each function is a
                 new group. Residuals with different groups take a column each.

@@ -112,7 +112,7 @@ def with_more_runs(
     layout, observed = runs.training.layout, np.isfinite(outputs)
     loc, noise, scale, groups, *_ = details
     for process in (leaf.ensemble.abstract_process for leaf in predictor.leaves(earlier=True)):
-        require_own("loc", loc, process.loc, "update")
+        require_own("loc", loc, process.own_loc, "update")
         require_own("noise", noise, process.noise, "update")
         check_takes_scale(scale, process.units, "update")
     domain, inside = layout.domain, layout.inside(layout.domain)

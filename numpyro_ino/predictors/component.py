@@ -115,7 +115,7 @@ class Component:
             rows: Which training runs the inputs are. Other inputs get the typical noise.
         """
         process, own = self.ensemble.processes, dict[str, Any]()
-        arrays: Any = process.loc, process.noise, process.units and process.units.scale
+        arrays: Any = process.own_loc, process.noise, process.units and process.units.scale
         loc, noise, scale = (
             x.swapaxes(0, 1) if x is not None and x.shape[1] > 1 else None for x in arrays
         )
@@ -186,7 +186,7 @@ class Component:
         """Refuse a `loc` for new runs, unless the process had one for each training run."""
         if self.units is None:
             return
-        if self.ensemble.processes.loc.shape[1] == 1:
+        if self.ensemble.processes.own_loc.shape[1] == 1:
             raise ValueError("A standardised surrogate has its own mean, so leave loc out.")
         if not at_nodes:
             raise ValueError(

@@ -78,10 +78,12 @@ class ConditionedDraws(Predictor):
         if noise is not None and own.noise.shape[0] == 1 and np.all(old.noise == noise):
             noise = None  # so that all functions still share it
         loc, noise = (
-            _joined(*x, count, added) for x in ((old.loc, training.loc), (old.noise, noise))
+            _joined(*x, count, added) for x in ((old.own_loc, training.loc), (old.noise, noise))
         )
         units = old.units
         units = units and replace(units, scale=_joined(units.scale, training.scale, count, added))
+        if units and old.is_shifted:
+            loc, units = old.loc, replace(units, offset=loc)
         residual = _with_more_groups(old.residual, training.groups, added)
         processes = replace(processes, loc=loc, noise=noise, units=units, residual=residual)
         ensemble = Ensemble(processes, outputs)
