@@ -5,6 +5,7 @@ from numpyro_ino.distributions import Conditioned, InfiniteNO, Prediction, sampl
 from numpyro_ino.distributions.flow import GradientFlow, gradient_flow
 from numpyro_ino.domains import Grid, Mesh
 from numpyro_ino.domains.symmetry import Symmetry
+from numpyro_ino.evolution.operator import EvolutionNO
 from numpyro_ino.finite import FiniteNO
 from numpyro_ino.inference.nuts import warm_nuts
 from numpyro_ino.inference.positive import keep_positive
@@ -38,6 +39,7 @@ from numpyro_ino.kernels import (
 from numpyro_ino.posterior import Posterior, load
 from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, average, calibrate
 from numpyro_ino.posterior.effects import Effects
+from numpyro_ino.posterior.evolving import Evolution
 from numpyro_ino.posterior.infer import ConvergenceError, infer
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Components, Dense, Inducing, Kronecker, Spectral
@@ -56,6 +58,8 @@ __all__ = [
     "Dense",
     "Effects",
     "Erf",
+    "Evolution",
+    "EvolutionNO",
     "FiniteNO",
     "FourierConv",
     "GradientFlow",

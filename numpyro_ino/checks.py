@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -243,6 +244,17 @@ def check_probability(prob: Any) -> None:
     """Raise ValueError unless `prob` can be that of an interval."""
     if is_concrete(prob) and not (np.ndim(prob) == 0 and 0 < prob < 1):
         raise ValueError(f"prob must be one number between 0 and 1, such as 0.9, not {prob}.")
+
+
+def check_key(key: Any) -> None:
+    typed = eqx.is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    raw = eqx.is_array(key) and key.dtype == np.uint32 and key.ndim > 0
+    if not (typed or raw):
+        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
+    if key.ndim > raw:
+        raise ValueError(
+            f"key must be one key, but has shape {key.shape}. For many operators, use jax.vmap."
+        )
 
 
 def warn(message: str) -> None:

@@ -1,15 +1,11 @@
 """A neural operator of finite width, drawn from a kernel's prior."""
 
-from typing import Any
-
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ino.checks import as_floats, as_inputs, check_count, check_domain
+from numpyro_ino.checks import as_floats, as_inputs, check_count, check_domain, check_key
 from numpyro_ino.covariance.layers import checked_structure, space_of
 from numpyro_ino.domains.action import Action, averaged
 from numpyro_ino.domains.base import Domain
@@ -63,7 +59,7 @@ class FiniteNO(eqx.Module):
     ) -> None:
         check_kernel(kernel)
         check_domain(grid)
-        _check_key(key)
+        check_key(key)
         if parameterization not in ("standard", "ntk"):
             raise ValueError(
                 f'parameterization must be "standard" or "ntk", not {parameterization!r}.'
@@ -116,14 +112,3 @@ class FiniteNO(eqx.Module):
         if self.in_channels == 1 and shape[1:] == self.grid.shape:
             return False
         return shape in (self.grid.shape, (*self.grid.shape, self.in_channels))
-
-
-def _check_key(key: Any) -> None:
-    typed = eqx.is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    raw = eqx.is_array(key) and key.dtype == np.uint32 and key.ndim > 0
-    if not (typed or raw):
-        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
-    if key.ndim > raw:
-        raise ValueError(
-            f"key must be one key, but has shape {key.shape}. For many operators, use jax.vmap."
-        )

@@ -13,6 +13,7 @@ from scipy import sparse
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.geometry import Geometry
 from numpyro_ino.domains.mesh.mesh import Mesh
+from numpyro_ino.evolution.operator import EvolutionNO
 from numpyro_ino.io.schema import RETIRED, SCHEMA, Row
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.kernels.residual import Residual
@@ -95,8 +96,8 @@ def build(row: Row, stored: dict[str, Any]) -> Any:
         raise UnknownNameError(min(unknown))
     stored = row.defaults | stored
     attributes = {name: stored[key] for key, name in row.fields.items() if name}
-    if issubclass(row.kind, Kernel | Residual):
-        # A layer's constructor would refuse hyperparameters that are stacked over draws.
+    if issubclass(row.kind, Kernel | Residual | EvolutionNO):
+        # Their constructors would refuse arrays that are stacked over draws, or draw new weights.
         layer = object.__new__(row.kind)
         for name, value in (_class_defaults(row.kind) | attributes).items():
             object.__setattr__(layer, name, value)

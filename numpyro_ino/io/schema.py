@@ -23,6 +23,8 @@ from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.axis import Axis
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
+from numpyro_ino.evolution.equation import Equation, Units
+from numpyro_ino.evolution.operator import EvolutionNO
 from numpyro_ino.inference.draws import Draws
 from numpyro_ino.inference.observed import ObservedSite
 from numpyro_ino.inference.prior import PriorDraws
@@ -303,6 +305,30 @@ SCHEMA: dict[str, Row] = {
     ),
     "Average": Row(Average, {"members": "members"}),
     "Calibrated": Row(Calibrated, {"inner": "inner", "calibrations": "calibrations"}),
+    "EvolutionNO": Row(
+        EvolutionNO,
+        {
+            "weights": "weights",
+            "units": "units",
+            "equation": "equation",
+            "state": "state",
+            "symmetries": "symmetries",
+        },
+    ),
+    "Equation": Row(
+        Equation,
+        {
+            "grid": "grid",
+            "channels": "channels",
+            "forcing": "forcing",
+            "parameters": "parameters",
+            "positional": "positional",
+            "steps": "steps",
+        },
+    ),
+    "EquationUnits": Row(
+        Units, {"centre": "centre", "scale": "scale", "walls": "walls", "frequency": "frequency"}
+    ),
     "Networks": Row(
         Networks,
         {

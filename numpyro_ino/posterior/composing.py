@@ -82,7 +82,7 @@ class Standardisation(_Step):
     def __init__(self, data: TrainingData, prior: str = "stationary") -> None:
         if prior not in PER_POINT:
             raise ValueError(f"prior must be one of {list(PER_POINT)}, not {prior!r}.")
-        self.given, self.scaling = _checked(data), Scaling.of(data, PER_POINT[prior](data))
+        self.given, self.scaling = checked_data(data), Scaling.of(data, PER_POINT[prior](data))
         self.data = standardised(data, self.scaling)
 
     def _wrap(self, inner: Predictor) -> Predictor:
@@ -102,7 +102,7 @@ class Logarithm(_Step):
     """
 
     def __init__(self, data: TrainingData) -> None:
-        if reason := why_no_logarithm(_checked(data)):
+        if reason := why_no_logarithm(checked_data(data)):
             raise ValueError(f"The outputs have no logarithm: {reason}, or use no transform.")
         self.given, (self.data, self._warp) = data, logarithmic(data)
 
@@ -124,7 +124,7 @@ class Stage(_Step):
 
     @in_float64
     def __init__(self, data: TrainingData, first: Posterior) -> None:
-        check_can_have_stages(_checked(data))
+        check_can_have_stages(checked_data(data))
         _check_trained_on(first, data, "Stage takes a posterior of the data that it is given")
         predictor = _as_member(first)
         self._follow(
@@ -226,7 +226,7 @@ def _with_predictions(symmetry: Symmetry, inputs: int, outputs: int) -> Symmetry
     return replace(symmetry, inputs=signs.tolist())
 
 
-def _checked(data: Any) -> TrainingData:
+def checked_data(data: Any) -> TrainingData:
     if not isinstance(data, TrainingData):
         raise TypeError(
             f"data must be a TrainingData, not {type(data).__name__}. Use "

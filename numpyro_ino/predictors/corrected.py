@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import equinox as eqx
 import jax
@@ -16,9 +16,15 @@ from numpyro_ino.precision import array_module, to_numpy
 from numpyro_ino.predictors.base import Predictor, Request, Training, Wrapper
 from numpyro_ino.predictors.component import Component
 from numpyro_ino.predictors.cross_validation import left_out
-from numpyro_ino.predictors.networks import Networks
 from numpyro_ino.predictors.transformed import on_nodes
 from numpyro_ino.preprocessing.folds import Folds
+
+
+class Trained(Protocol):
+    """A finite operator, as a pytree."""
+
+    def mean(self, functions: Any, scalars: Any) -> Any:
+        """Its outputs, for runs as a `Request` has them on the training domain."""
 
 
 class Earlier(NamedTuple):
@@ -43,7 +49,7 @@ class Corrected(Wrapper):
         domain: That of the inputs and the outputs.
     """
 
-    first: Predictor | Networks
+    first: Predictor | Trained
     typical: Any
     shares: Any
     real_noise: Any
@@ -75,9 +81,9 @@ class Corrected(Wrapper):
 
     def given(self, training: Training) -> Self:
         first = self.first
-        if isinstance(first, Networks):  # which cannot forget a run, but have seen no new one
+        if not isinstance(first, Predictor):  # which cannot forget a run, but have seen no new one
             new = np.arange(len(self.shares), len(training.outputs))
-            means = [first(training.request(new))] if new.size else []
+            means = [predicted(first, training.request(new)).mean] if new.size else []
             earlier = Earlier(np.concatenate([self._training_means, *means]), None)
         else:
             earlier = held_out(first := first.given(training), training)
@@ -93,13 +99,13 @@ class Corrected(Wrapper):
 
     def with_leaves(self, change: Callable[[Any], Any], earlier: bool = False) -> Self:
         changed = replace(self, inner=self.inner.with_leaves(change, earlier))
-        if not earlier or isinstance(self.first, Networks):
+        if not earlier or not isinstance(self.first, Predictor):
             return changed
         return replace(changed, first=self.first.with_leaves(change, earlier))
 
     def must_refit(self, folds: Folds) -> bool:
         """The first stage's held-out means have seen the other runs, and would give them away."""
-        return not isinstance(self.first, Networks) or self.inner.must_refit(folds)
+        return isinstance(self.first, Predictor) or self.inner.must_refit(folds)
 
     def _new_shares(self, shares: np.ndarray) -> Any:
         """What to divide the noise of further runs by. One that all runs share stays as it is."""
@@ -112,10 +118,10 @@ class Corrected(Wrapper):
         return own.functions[..., -own.outputs.shape[-1] :]
 
 
-def predicted(first: Predictor | Networks, request: Request) -> Earlier:
+def predicted(first: Predictor | Trained, request: Request) -> Earlier:
     """What an earlier stage gives for new runs."""
-    if isinstance(first, Networks):
-        return Earlier(first(request), None)
+    if not isinstance(first, Predictor):
+        return Earlier(first.mean(request.functions, request.scalars), None)
     return _summary(part.on_nodes(request.rows) for part in first.components(request))
 
 
@@ -142,9 +148,9 @@ def share(spread: Any, typical: Any, ndim: int) -> Any:
     return array_module(spread, typical).minimum(spread / typical, 1).reshape(shape)
 
 
-def real_noise(first: Predictor | Networks, inner: Predictor) -> Any:
+def real_noise(first: Predictor | Trained, inner: Predictor) -> Any:
     """`Corrected.real_noise`. Each stage takes for noise whatever it cannot explain."""
-    if isinstance(first, Networks):
+    if not isinstance(first, Predictor):
         return 0.0
 
     def noise(predictor: Predictor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A first stage of trained finite operators, which learn features as no infinite one does."""
+"""The trained networks that files of format 2 may hold as a first stage."""
 
 import itertools
 import math
@@ -20,7 +20,6 @@ from numpyro_ino.finite import FiniteNO
 from numpyro_ino.kernels import Activation, Bias, Coordinates, FourierConv, Kernel, Linear
 from numpyro_ino.kernels.twins import FourierFilter, Twin
 from numpyro_ino.precision import array_module, to_numpy
-from numpyro_ino.predictors.base import Request
 from numpyro_ino.preprocessing.scaling import Scaling
 from numpyro_ino.pytree import Pytree
 
@@ -30,9 +29,6 @@ _POINTS_AT_ONCE = 4096
 
 class MultiscaleFilter(Twin):
     """Mix the channels, give each its own sum of the `gaussian_filters`, and mix them again.
-
-    It has far fewer weights than a filter with free Fourier coefficients, and is local at many
-    scales. From 80 runs it learns a chaotic step with a third of that one's error.
 
     Attributes:
         before, after: `(width, width)`.
@@ -127,9 +123,9 @@ class Networks(Pytree):
     architecture: Architecture = eqx.field(static=True)
     symmetries: tuple[Symmetry, ...] = eqx.field(static=True)
 
-    def __call__(self, request: Request) -> Any:
+    def mean(self, functions: Any, scalars: Any) -> Any:
         """The outputs for runs on the training grid."""
-        group, grid, scalars = Group(self.symmetries), self.architecture.grid, request.scalars
+        group, grid = Group(self.symmetries), self.architecture.grid
         if scalars is not None:
             scalars = array_module(scalars).tile(scalars, (group.order, 1))
 
@@ -138,7 +134,7 @@ class Networks(Pytree):
             outputs = _mean_output(self.weights, inputs, self.architecture)
             return self.scaling.outputs.restore(to_numpy(outputs))
 
-        return averaged(predict, group, grid, request.functions)
+        return averaged(predict, group, grid, functions)
 
 
 @partial(jax.jit, static_argnums=2)

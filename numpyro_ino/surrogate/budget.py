@@ -29,11 +29,16 @@ class OverBudgetError(Exception):
     """A proposal would take more work than is left."""
 
 
+class HopelessError(Exception):
+    """A proposal was given up before it had been built."""
+
+
 @dataclass
 class Budget:
-    """The work that is `left`, and that has been `spent`."""
+    """The work that is `left` and that has been `spent`; and the `rival` error, to be beaten."""
 
     left: float = np.inf
+    rival: float = np.inf
     spent: float = 0.0
 
     def spend(self, work: float, reserve: float = 0) -> None:

@@ -24,6 +24,7 @@ from numpyro_ino.surrogate.budget import Budget
 from numpyro_ino.surrogate.moves import MOVES
 from numpyro_ino.surrogate.options import Options
 from numpyro_ino.surrogate.recipes import Builder, Recipe
+from numpyro_ino.surrogate.rules import RULES
 from numpyro_ino.surrogate.selection import Selection
 
 # A held-out error above this share of the outputs' spread is little better than their mean's. It
@@ -82,15 +83,14 @@ def fit(
             standardised data in the grid's units. Or a list of those, among which it chooses.
         symmetries: A list of `Symmetry` that the operator has, or None. `"auto"` keeps those that
             held-out functions confirm, and `Posterior.symmetries` lists them.
-        stages: How many operators predict in turn, each correcting the one before. `"auto"` adds
-            one where that pays on functions which no stage has seen.
+        stages: How many operators predict in turn, each correcting the one before. `"auto"` makes
+            a trained `EvolutionNO` the first, where that predicts held-out functions better.
         transform: `"log"` to model positive outputs by their logarithm, or None. `"auto"` does if
             that predicts better. These three are `"auto"` by default; but with a `prior`, or in a
             quick fit, they add nothing unless they are given.
         effort: `"quick"` tries up to three priors, stops at the mode, and adds nothing unasked.
-            `"thorough"` also trains finite operators, which learn features, as a first stage. That
-            takes up to half an hour. They are kept if they predict better, or if `stages` or
-            `prior` is given.
+            `"thorough"` has four times the budget. It trains the `EvolutionNO` twice as long, with
+            twice the steps, and tries it with a `prior` too.
         parameters: `(n, p)` scalars on which the outputs also depend. A table may have categories.
         noise: Its standard deviation in the outputs' units, if known. It broadcasts against them.
         groups: `(n,)` labels. Functions that share one, such as the steps of a trajectory, are
@@ -138,8 +138,9 @@ def fit(
         log.say(note)
 
     # 2. Keep each proposal that predicts held-out functions clearly better than the best so far.
-    builder = Builder(data, solver, check_count("seed", seed, 0), log)
-    selection = Selection(builder, options)
+    builder = Builder(data, solver, check_count("seed", seed, 0), log, effort)
+    budget = Budget(RULES.budget * (RULES.thorough if effort == "thorough" else 1))
+    selection = Selection(builder, options, budget)
     for move in MOVES:
         for proposal in move(selection):
             selection.consider(proposal)
@@ -160,7 +161,7 @@ def fit(
 def _describe(recipe: Recipe, score: float) -> str:
     first = " and ".join(choice.name + ", tuned," * choice.tuned for choice in recipe.first)
     kind = "the average of the priors " if len(recipe.first) > 1 else "the prior "
-    parts = [kind + first.rstrip(",") if first else "finite operators"]
+    parts = ["a learnt step, corrected by " * recipe.evolves + kind + first.rstrip(",")]
     parts += [f"corrected by the prior {choice.name}" for choice in recipe.stages]
     parts += ["with a residual for each group"] * recipe.by_group
     parts += ["on the outputs' logarithm"] * recipe.logarithm
@@ -180,7 +181,8 @@ def _with_report(posterior: Posterior, selection: Selection) -> Posterior:
     alone = (
         x
         for x in selection.tried.values()
-        if len(x.recipe.first) == 1 and not (x.recipe.stages or x.recipe.by_group)
+        if len(x.recipe.first) == 1
+        and not (x.recipe.stages or x.recipe.by_group or x.recipe.evolves)
     )
     scores: dict[str, float] = {}
     for candidate in alone:

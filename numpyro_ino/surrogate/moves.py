@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from numpyro_ino import priors
-from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.preprocessing.logarithm import why_no_logarithm
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Inducing, Spectral
 from numpyro_ino.surrogate import judge, symmetries
+from numpyro_ino.surrogate.evolution import is_far_ahead, is_slow, why_no_step
 from numpyro_ino.surrogate.options import AUTO
 from numpyro_ino.surrogate.recipes import Choice, Recipe
 from numpyro_ino.surrogate.rules import RULES
@@ -25,10 +25,33 @@ Move = Callable[[Selection], Iterator[Proposal]]
 _RELATIVES = {"linear": "filter", "pooled": "filter", "local": "graph"}
 
 
-def each_prior(selection: Selection) -> Iterator[Proposal]:
+def first_priors(selection: Selection) -> Iterator[Proposal]:
+    """Those that the step must beat: the user's, or else the quickest."""
+    return _each_prior(selection, range(_first_count(selection)))
+
+
+def evolution(selection: Selection) -> Iterator[Proposal]:
+    """A trained `EvolutionNO` as the mean. The last of those priors learns what it leaves."""
+    options, best = selection.options, selection.best
+    if not options.may_evolve:
+        return
+    if reason := why_no_step(selection.data, best.score):
+        yield Proposal("evolution", None, reason)
+        return
+    last = options.priors[_first_count(selection) - 1]
+    choice = best.recipe.lead if options.named else Choice(last)
+    yield Proposal("evolution", Recipe((choice,), evolves=True))
+
+
+def other_priors(selection: Selection) -> Iterator[Proposal]:
+    """The rest of the defaults."""
+    return _each_prior(selection, range(_first_count(selection), len(selection.options.priors)))
+
+
+def _each_prior(selection: Selection, indices: range) -> Iterator[Proposal]:
     """Each prior alone. A local one may be given more inducing points, and then be tuned."""
     options = selection.options
-    for index, prior in enumerate(options.priors):
+    for index, prior in ((k, options.priors[k]) for k in indices):
         name, recipe = (
             prior.__name__,
             Recipe((Choice(prior),), logarithm=options.transform == "log"),
@@ -60,8 +83,10 @@ def logarithm(selection: Selection) -> Iterator[Proposal]:
         yield Proposal("logarithm", None, reason.partition(". ")[0])
     elif np.log(data.values[data.counted]).std() < RULES.least_log_spread:
         yield Proposal("logarithm", None, "the outputs vary too little for it to matter")
+    elif _step_has_won(selection):
+        yield Proposal("logarithm", None, "the step is far ahead")
     else:
-        yield Proposal("logarithm", replace(selection.best.recipe, logarithm=True))
+        yield Proposal("logarithm", replace(selection.best_plain.recipe, logarithm=True))
 
 
 def found_symmetries(selection: Selection) -> Iterator[Proposal]:
@@ -92,7 +117,8 @@ def stated_symmetries(selection: Selection) -> Iterator[Proposal]:
     forget_factors(best.posterior)
     others = sorted((x for x in selection.tried.values() if x is not best), key=lambda x: x.score)
     for index, plain in enumerate([best, *others, best]):
-        recipe = replace(plain.recipe, logarithm=best.recipe.logarithm, symmetries=stated)
+        logarithm = best.recipe.logarithm and not plain.recipe.evolves
+        recipe = replace(plain.recipe, logarithm=logarithm, symmetries=stated)
         yield Proposal(
             "symmetries", recipe, asked=True, essential=not others or index > len(others)
         )
@@ -106,7 +132,8 @@ def averages(selection: Selection) -> Iterator[Proposal]:
 
     Which of those scored best is partly luck, so here the test is turned round.
     """
-    if not selection.options.named and selection.best.score < RULES.explained:
+    explained = not selection.options.named and selection.best.score < RULES.explained
+    if explained or _step_has_won(selection):
         return
     alone, screening = selection.by_prior(), selection.best.recipe.screening
     least = min(x.score for x in alone.values())
@@ -122,47 +149,11 @@ def averages(selection: Selection) -> Iterator[Proposal]:
             yield Proposal(f"average with {name}", recipe, safer=True)
 
 
-def stages(selection: Selection) -> Iterator[Proposal]:
-    """A local operator that corrects the prediction so far; and if that pays, another."""
-    options, data = selection.options, selection.data
-    if options.stages != AUTO:
-        return
-    for count in range(2, RULES.most_stages + 1):
-        if reason := _why_no_stage(selection):
-            yield Proposal(f"stage {count}", None, reason)
-            return
-        yield Proposal(f"stage {count}", _corrected(selection.best.recipe, data))
-        # Each stage gains less than the one before.
-        if not selection.kept or selection.best.score * RULES.modest_gain > selection.rival_score:
-            return
-
-
-def networks(selection: Selection) -> Iterator[Proposal]:
-    """Trained finite operators as the first stage, corrected by the better of two priors."""
-    options, data = selection.options, selection.data
-    if options.effort != "thorough":
-        return
-    if not (data.on_one_domain and isinstance(data.grid, Grid)):
-        yield Proposal("finite operators", None, "they need inputs and outputs on one Grid")
-        return
-    best = selection.best.recipe
-    correctors = [best.first[0].prior] if options.named else [priors.stationary, priors.local]
-    for index, prior in enumerate(correctors):
-        choice = Choice(prior, prior is priors.local and not options.named and can_tune(data))
-        recipe, asked = (
-            replace(best, first=(), stages=(choice,)),
-            not index and options.stages != AUTO,
-        )
-        yield Proposal(
-            f"finite operators, then {prior.__name__}", recipe, asked=asked, essential=not index
-        )
-
-
 def stated_stages(selection: Selection) -> Iterator[Proposal]:
     """As many as the user asked for."""
     if isinstance(wanted := selection.options.stages, str):
         return
-    for count in range(len(selection.best.recipe.stages) + 2, wanted + 1):
+    for count in range(2 + selection.best.recipe.evolves, wanted + 1):
         recipe = _corrected(selection.best.recipe, selection.data)
         yield Proposal(f"stage {count}", recipe, asked=True, essential=True)
 
@@ -192,13 +183,13 @@ def group_residuals(selection: Selection) -> Iterator[Proposal]:
 
 # The cheapest come first, and those that are judged on single runs last.
 MOVES: tuple[Move, ...] = (
-    each_prior,
+    first_priors,
+    evolution,
+    other_priors,
     logarithm,
     found_symmetries,
     stated_symmetries,
     averages,
-    stages,
-    networks,
     stated_stages,
     group_residuals,
 )
@@ -206,7 +197,9 @@ MOVES: tuple[Move, ...] = (
 
 def _why_needless(name: str, selection: Selection) -> str | None:
     """Why a prior cannot be expected to win."""
-    data, error = selection.data, selection.best.score
+    data, error = selection.data, selection.best_plain.score
+    if _step_has_won(selection) and not (name == "local" and is_slow(data)):
+        return "the step is far ahead"
     unlike_the_metric, for_measurements = (
         ("stationary", "position"),
         ("residual", "filter", "linear", "pooled"),
@@ -225,6 +218,20 @@ def _why_needless(name: str, selection: Selection) -> str | None:
     return None
 
 
+def _first_count(selection: Selection) -> int:
+    """How many priors come before the step: the user's, or up to the one that suits the grid."""
+    names = [prior.__name__ for prior in selection.options.priors]
+    own = "position" if any(selection.data.grid.bounded_axes) else "stationary"
+    return names.index(own) + 1 if own in names and not selection.options.named else len(names)
+
+
+def _step_has_won(selection: Selection) -> bool:
+    best = selection.best
+    return best.recipe.evolves and is_far_ahead(
+        best.errors, selection.best_plain.errors, selection.data
+    )
+
+
 def _within(factor: float, name: str, selection: Selection) -> bool:
     return name in selection.tried and selection.tried[name].score < factor * selection.best.score
 
@@ -239,16 +246,6 @@ def _is_quick(candidate: Candidate) -> bool:
     return (
         isinstance(candidate.posterior.solver, Spectral) or candidate.posterior.cost < SAMPLING_WORK
     )
-
-
-def _why_no_stage(selection: Selection) -> str | None:
-    if not selection.data.on_one_domain:
-        return "it needs input functions on the outputs' domain"
-    if min(present.sum() for present, _ in selection.data.folds.splits()) < RULES.fewest_for_stages:
-        return f"a fold would leave it fewer than {RULES.fewest_for_stages} runs to learn from"
-    if selection.best.score < RULES.explained:
-        return f"the error is already below {RULES.explained:g}"
-    return None
 
 
 def _corrected(recipe: Recipe, data: TrainingData) -> Recipe:

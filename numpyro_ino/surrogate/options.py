@@ -9,7 +9,6 @@ from numpyro import handlers
 from numpyro_ino import priors
 from numpyro_ino.checks import check_count
 from numpyro_ino.distributions import InfiniteNO
-from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.inference.potential import Programs
@@ -68,6 +67,12 @@ class Options:
     transform: str | None
     effort: str
 
+    @property
+    def may_evolve(self) -> bool:
+        """Whether a trained `EvolutionNO` may be the first stage."""
+        wanted = self.stages == AUTO or (self.effort == "thorough" and self.stages != 1)
+        return wanted and self.transform != "log"
+
     @classmethod
     def of(
         cls,
@@ -90,8 +95,9 @@ class Options:
         symmetries, transform = _symmetries(asked(symmetries, ())), asked(transform, None)
         if transform not in (AUTO, "log", None):
             raise ValueError(f'transform must be "auto", "log" or None, not {transform!r}.')
-        if (stages := asked(stages, 1 + thorough)) != AUTO:
-            _check_stages(check_count("stages", stages, hint=' Or pass "auto".'), thorough, data)
+        stages = asked(stages, AUTO if thorough else 1)
+        if stages != AUTO and check_count("stages", stages, hint=' Or pass "auto".') > 1:
+            check_can_have_stages(data)
         if not isinstance(symmetries, str):
             data.with_symmetries(
                 symmetries
@@ -111,21 +117,6 @@ def _symmetries(given: Any) -> tuple[Symmetry, ...] | str:
     if given != AUTO:
         raise ValueError(f'symmetries must be "auto", None or a list of Symmetry, not {given!r}.')
     return AUTO
-
-
-def _check_stages(stages: int, thorough: bool, data: TrainingData) -> None:
-    if thorough and stages == 1:
-        raise ValueError(
-            'effort="thorough" puts a stage of finite operators before the infinite one, so it '
-            "needs two stages. Leave stages out, or leave effort out."
-        )
-    if thorough and not (isinstance(data.grid, Grid) and data.on_one_domain):
-        raise ValueError(
-            'effort="thorough" trains finite operators, which need inputs and outputs on one Grid. '
-            'Pass effort="normal".'
-        )
-    if stages > 1:
-        check_can_have_stages(data)
 
 
 def _named(given: Any) -> list[Prior]:

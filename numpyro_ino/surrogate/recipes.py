@@ -11,6 +11,7 @@ from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.inference.progress import Progress
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, average
+from numpyro_ino.posterior.evolving import Evolution
 from numpyro_ino.posterior.infer import ConvergenceError, infer
 from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.preprocessing.folds import FOLDS
@@ -19,9 +20,9 @@ from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.priors.models import Prior
 from numpyro_ino.solvers import Inducing, Solver
 from numpyro_ino.surrogate.budget import Budget, planned
+from numpyro_ino.surrogate.evolution import trained_step
 from numpyro_ino.surrogate.presentation import in_user_units
 from numpyro_ino.surrogate.rules import RULES
-from numpyro_ino.surrogate.training import NetworkStage
 from numpyro_ino.surrogate.tuning import tuned_layer
 
 # Arguments of `infer`: for an operator that is not the lead, and for comparing proposals.
@@ -46,8 +47,9 @@ class Recipe:
     """A whole surrogate: exp(stages(average(first))), with the symmetries throughout.
 
     Attributes:
-        first: The operators to average; or none, for trained finite operators.
+        first: The operators to average.
         stages: The operators that each correct all before them.
+        evolves: Whether all those learn only what a trained `EvolutionNO` leaves.
         screening: Whether the inducing solver is judged with fewer points than it predicts with.
         by_group: Whether the operators that give the outputs have a residual for each group.
     """
@@ -58,6 +60,7 @@ class Recipe:
     symmetries: tuple[Symmetry, ...] = ()
     screening: bool = True
     by_group: bool = False
+    evolves: bool = False
 
     @property
     def lead(self) -> Choice:
@@ -77,11 +80,12 @@ class Builder:
     solver: str | Solver
     seed: int
     progress: Progress
+    effort: str
     failure: str | None = None
     _rough: dict[Recipe, Posterior] = field(default_factory=dict)
     _modes: dict[Recipe | tuple, dict[str, np.ndarray]] = field(default_factory=dict)
     _layers: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
-    _networks: dict[Recipe, Stage] = field(default_factory=dict)
+    _steps: dict[tuple[Symmetry, ...], Evolution] = field(default_factory=dict)
 
     def build(
         self, recipe: Recipe, budget: Budget, sampling: Mapping[str, Any] | None = None
@@ -93,7 +97,8 @@ class Builder:
         """
         data = self.data.with_symmetries(recipe.symmetries)
         logarithm = Logarithm(data) if recipe.logarithm else None
-        data = logarithm.data if logarithm else data
+        outer = self._step(recipe.symmetries, budget) if recipe.evolves else logarithm
+        data = outer.data if outer else data
 
         def operator(part: Recipe, data: TrainingData, leads: bool) -> Posterior:
             part = replace(part, by_group=part.by_group and part.stages == recipe.stages)
@@ -107,13 +112,11 @@ class Builder:
             )
             for index, choice in enumerate(recipe.first)
         ]
-        posterior = average(*members) if members else None
+        posterior = average(*members)
         for count in range(1, len(recipe.stages) + 1):
-            stage = Stage(data, posterior) if posterior else self._after_networks(recipe, data)
-            part = replace(recipe, stages=recipe.stages[:count])
+            stage, part = Stage(data, posterior), replace(recipe, stages=recipe.stages[:count])
             posterior = stage.restore(operator(part, stage.data, count == len(recipe.stages)))
-        assert posterior is not None
-        return logarithm.restore(posterior) if logarithm else posterior
+        return outer.restore(posterior) if outer else posterior
 
     def _rough_operator(self, part: Recipe, data: TrainingData, budget: Budget) -> Posterior:
         """The lead of `part`, near its mode. Each is inferred once."""
@@ -136,9 +139,9 @@ class Builder:
         plan = partial(
             planned,
             *(choice.prior, units.data, self.solver, funds),
-            corrects=bool(part.first and part.stages),
+            corrects=bool(part.stages),
         )
-        place, key = (choice.prior, len(part.stages)), replace(part, screening=True)
+        place, key = (choice.prior, len(part.stages), part.evolves), replace(part, screening=True)
         if choice.tuned and place not in self._layers:
             self._layers[place] = tuned_layer(
                 plan()[0], units.data, self.seed, funds, self.progress
@@ -157,9 +160,10 @@ class Builder:
             self._modes[key] = self._modes[place] = start | found
         return replace(in_user_units(units.restore(posterior), units, built_in), prior=choice.name)
 
-    def _after_networks(self, recipe: Recipe, data: TrainingData) -> Stage:
-        if (
-            key := replace(recipe, stages=(), screening=True, by_group=False)
-        ) not in self._networks:
-            self._networks[key] = NetworkStage(data, self.seed, self.progress)
-        return self._networks[key]
+    def _step(self, symmetries: tuple[Symmetry, ...], budget: Budget) -> Evolution:
+        """It is trained once, and then averaged over any symmetries."""
+        if not self._steps:
+            self._steps[()] = trained_step(self.data, self.effort, budget, self.seed, self.progress)
+        if symmetries not in self._steps:
+            self._steps[symmetries] = self._steps[()].with_symmetries(symmetries)
+        return self._steps[symmetries]

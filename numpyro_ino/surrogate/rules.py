@@ -14,6 +14,8 @@ class Rules:
     # long as so many densities, and conditioning on all the data.
     budget: float = 2.5e13
     search_densities: int = 450
+    # A thorough fit has so many times that budget, and spends as many times more on the step.
+    thorough: int = 4
     # The work of one density at the last mode. A few functions tell a prior on the dense solver
     # little, so that gets more.
     mode_work: float = 8e9
@@ -30,7 +32,7 @@ class Rules:
     # ties to the later, slower proposals, and gains nothing: those are averaged in.
     standard_errors: float = 2.0
 
-    # Below these errors, a residual, an average or a stage has nothing to explain; and a slow prior
+    # Below these errors, a residual or an average has nothing to explain; and a slow proposal
     # has little to win over the noise's floor.
     explained: float = 0.05
     solved: float = 3e-4
@@ -42,18 +44,19 @@ class Rules:
     most_averaged: int = 3
     # Priors whose errors correlate more than this are one and the same for an average.
     same: float = 0.995
-    # Tuning, and a further stage, gain less than this factor. So the first is tried only within it
-    # of the best, and the second only after a stage that gained as much.
+    # Tuning, and correcting the step, gain less than this factor. So they are tried only within it.
     modest_gain: float = 1.25
+    # The step's errors show their trend after so many rounds. Where the outputs differ from the
+    # inputs by less than this share of their spread, a local prior may still beat it.
+    fewest_rounds: int = 4
+    slow_change: float = 0.5
     # A logarithm with a smaller standard deviation than this is nearly linear in the outputs.
     least_log_spread: float = 0.1
 
-    # Fewer runs than these cannot tell a symmetry from luck, teach a stage, or tune ten numbers.
+    # Fewer runs than these cannot tell a symmetry from luck, or tune ten numbers.
     fewest_for_symmetry: int = 10
-    fewest_for_stages: int = 30
     fewest_for_tuning: int = 50
-    most_stages: int = 3
-    # With fewer output values for each parameter, a metric fits them by luck and is far too sure.
+    # With fewer output values for each weight, a metric or a step fits them by luck.
     values_per_parameter: int = 4
     # Each output channel is given a metric of its own only if that takes at most so many weights.
     most_weights: int = 300

@@ -12,7 +12,7 @@ from numpyro_ino.preprocessing.folds import Folds
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers.base import UnsuitableSolverError
 from numpyro_ino.surrogate import judge
-from numpyro_ino.surrogate.budget import Budget, OverBudgetError
+from numpyro_ino.surrogate.budget import Budget, HopelessError, OverBudgetError
 from numpyro_ino.surrogate.options import Options
 from numpyro_ino.surrogate.recipes import Builder, Recipe
 from numpyro_ino.surrogate.rules import RULES
@@ -65,10 +65,9 @@ class Selection:
 
     builder: Builder
     options: Options
-    budget: Budget = field(default_factory=lambda: Budget(RULES.budget))
+    budget: Budget
     tried: dict[str, Candidate] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
-    rival_score: float = np.inf  # what the last proposal had to beat
 
     @property
     def data(self) -> TrainingData:
@@ -78,6 +77,12 @@ class Selection:
     def best(self) -> Candidate:
         """The last that was kept."""
         return self.tried[next(x.name for x in reversed(self.decisions) if x.kept)]
+
+    @property
+    def best_plain(self) -> Candidate:
+        """The best that has no `EvolutionNO`."""
+        plain = (x for x in self.tried.values() if not x.recipe.evolves)
+        return min(plain, key=lambda x: x.score) if self.best.recipe.evolves else self.best
 
     @property
     def kept(self) -> bool:
@@ -97,13 +102,15 @@ class Selection:
 
     def consider(self, proposal: Proposal) -> None:
         """Build and cross-validate a proposal if the budget allows, and decide on it."""
-        budget = Budget(np.inf if proposal.essential else self.budget.left)
+        budget = Budget() if proposal.essential else Budget(self.budget.left, self.best.score)
         name, verdict = proposal.name, (np.nan, np.nan, False, f"skipped, as {proposal.detail}")
         try:
             if proposal.recipe is not None:
                 with self.builder.progress.status(f"Trying {name}"):
                     self.tried[name] = self._candidate(proposal.recipe, budget)
                 verdict = self._verdict(self.tried[name], proposal)
+        except HopelessError as reason:
+            verdict = np.nan, np.nan, False, f"dropped early, as {reason}"
         except (OverBudgetError, SingularError, TooLargeError, UnsuitableSolverError) as obstacle:
             if proposal.essential:
                 raise
@@ -139,7 +146,6 @@ class Selection:
         if _by_fold(new.posterior) and not _by_fold(best.posterior):  # they must see the same runs
             folds = replace(best.posterior.folds, by_fold=True)
             best = self._judged(best.recipe, replace(best.posterior, folds=folds))
-        self.rival_score = best.score
         ours, theirs = (judge.by_function(x.errors, self.data) for x in (new, best))
         test = RULES.standard_errors, self.data.folds.groups
         if proposal.single_runs:

@@ -1,0 +1,148 @@
+"""Fitting an equation's weights to runs, by stochastic Levenberg-Marquardt steps.
+
+They minimise the mean of the runs' root mean square errors. With under a thousand weights the
+Gauss-Newton matrix is cheap to factorise, and a few random projections of each batch estimate it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from numpyro_ino.evolution.equation import Equation
+from numpyro_ino.evolution.runs import Objective, Runs, at_once
+
+# The default number of rounds, and the updates in each.
+ROUNDS, _UPDATES = 20, 32
+# An update takes about so many values, and at least so many projections of their Jacobian.
+_VALUES, _PROJECTIONS = 4096, 8
+# It keeps this share of the Gauss-Newton matrix, which is factorised once in so many updates.
+_MEMORY, _REFACTORISING = 0.96, 4
+# A step goes this share of the way, with momentum, and moves the outputs by at most this share of
+# their error. One that raises the error of the next batch by this factor is taken back; and so is a
+# round that ends this far above the best.
+_RATE, _MOMENTUM, _TRUST, _SETBACK = 0.5, 0.8, 0.2, 1.1
+# The damping is a share of the matrix's mean eigenvalue. It falls from the first of these to the
+# least that single precision allows, by this factor after each step that helps.
+_FIRST_DAMPING, _LEAST_DAMPING, _AFTER_SUCCESS = 0.1, 1e-8, 0.87
+
+
+class Round(NamedTuple):
+    """The weights' `position` after a round, the mean `error` during it, and the `damping`."""
+
+    position: np.ndarray
+    error: float
+    damping: float
+
+
+def descend(
+    objective: Objective, runs: Runs, start: np.ndarray, rounds: int, seed: int
+) -> Iterator[Round]:
+    """Yield the best state after each round."""
+    rng, (size, projections) = np.random.default_rng(seed), _batch(objective.equation)
+    total, curvature = rounds * _UPDATES, _Curvature(len(start))
+    order = np.tile(np.arange(len(runs)), (total * size // len(runs) + 1, 1))
+    batches = rng.permuted(order, axis=1).ravel()[: total * size].reshape(total, size)
+    position = trial = start
+    best, momentum, errors = Round(start, np.inf, _FIRST_DAMPING), 0 * start, []
+    damping, floor = _FIRST_DAMPING, _LEAST_DAMPING
+    for number, batch in enumerate((runs[rows] for rows in batches), start=1):
+        probes = rng.choice([-1.0, 1.0], (size, projections, *batch.outputs.shape[1:]))
+        after, rows = objective.linearised(trial, batch, probes)
+        errors.append(before := objective.errors(position, batch).mean())
+        if after.mean() <= _SETBACK * before and np.isfinite(rows).all():
+            position, damping = (
+                trial,
+                max(damping * _AFTER_SUCCESS ** (after.mean() < before), floor),
+            )
+            gradient, sketch = _without_outliers(rows)
+            curvature.add(sketch, damping)
+            momentum = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
+            step, change = curvature.solve(momentum)
+            rate = min(_RATE, _TRUST * np.sqrt(after.mean() / max(change, 1e-300)))
+            trial = position - step * rate * min(1, number / 20, 2 * (1 - number / total))
+        else:
+            trial, momentum, damping = position, 0 * momentum, min(2 * damping, 1)
+        if number % _UPDATES:
+            continue
+        # Steps that each look harmless can drift to where the equation is chaotic.
+        error = float(np.mean(errors[-_UPDATES:]))
+        if error <= _SETBACK * best.error:
+            best = Round(position, min(error, best.error), damping)
+        else:
+            position = trial = best.position
+            momentum, damping = 0 * momentum, (floor := min(10 * damping, 1))
+        yield best
+
+
+def training_work(equation: Equation, rounds: int) -> float:
+    """The floating-point operations of `descend`."""
+    size, projections = _batch(equation)
+    update = size * (5 + 2 * projections) * equation.work + equation.size**3 / 3 / _REFACTORISING
+    return rounds * _UPDATES * update
+
+
+def without_runs(
+    objective: Objective, runs: Runs, trained: Round, left_out: list[np.ndarray]
+) -> np.ndarray:
+    """How the `trained` position changes without each set of runs: `(len(left_out), weights)`.
+
+    It is exact for the equation linearised in its weights, with the last damping as a ridge.
+    """
+    jacobians, gradients = [], np.zeros((len(runs), len(trained.position)))
+    for k in range(len(runs)):
+        residuals, columns = objective.jacobian(trained.position, runs[k])
+        error = max(float(np.linalg.norm(residuals)), 1e-20)
+        jacobians.append((columns / np.sqrt(error)).astype(np.float32))
+        gradients[k] = columns @ residuals / error
+
+    def gram(rows: np.ndarray) -> np.ndarray:
+        return sum(x @ x.T for x in (jacobians[k].astype(float) for k in rows))
+
+    whole = _damped(gram(np.arange(len(runs))), trained.damping)
+    optimum, changes = linalg.cho_solve(linalg.cho_factor(whole), gradients.sum(0)), []
+    for rows in left_out:
+        own = gram(rows) + 0 * whole
+        pull = gradients[rows].sum(0) - own @ optimum
+        changes.append(linalg.cho_solve(linalg.cho_factor(whole - own), pull))
+    return np.array(changes)
+
+
+def _batch(equation: Equation) -> tuple[int, int]:
+    """How many runs an update takes, and how many projections of each."""
+    runs = int(np.clip(_VALUES // (equation.grid.size * equation.channels), 2, 16))
+    runs -= runs % min(at_once(equation), runs)  # a remainder would be compiled separately
+    return runs, -(-_PROJECTIONS // runs)
+
+
+def _without_outliers(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean gradient and the sketch. A run that nearly blows up must not swamp the others."""
+    norms = np.maximum(np.linalg.norm(rows, axis=(1, 2), keepdims=True), 1e-300)
+    rows = rows * np.minimum(1, 3 * np.median(norms) / norms)
+    return rows[:, 0].mean(0), np.concatenate(rows[:, 1:])
+
+
+def _damped(matrix: np.ndarray, damping: float) -> np.ndarray:
+    return matrix + max(damping * np.trace(matrix) / len(matrix), 1e-300) * np.eye(len(matrix))
+
+
+class _Curvature:
+    """A running mean of the Gauss-Newton matrix."""
+
+    def __init__(self, size: int) -> None:
+        self._matrix, self._count, self._waiting = np.zeros((size, size)), 0, list[np.ndarray]()
+
+    def add(self, sketch: np.ndarray, damping: float) -> None:
+        self._count, self._latest = self._count + 1, sketch
+        self._waiting.append(sketch)
+        if self._count < 2 * _REFACTORISING or not self._count % _REFACTORISING:
+            share = (1 - _MEMORY ** len(self._waiting)) / (1 - _MEMORY**self._count)
+            rows, self._waiting = np.concatenate(self._waiting), []
+            self._matrix += share * (rows.T @ rows / len(rows) - self._matrix)
+            self._factor = linalg.cho_factor(_damped(self._matrix, damping))
+
+    def solve(self, gradient: np.ndarray) -> tuple[np.ndarray, float]:
+        """The damped step; and its curvature, on the latest runs if that is the larger."""
+        step = linalg.cho_solve(self._factor, gradient, check_finite=False)
+        return step, max(step @ self._matrix @ step, np.mean((self._latest @ step) ** 2))

@@ -1,0 +1,68 @@
+"""When `fit` trains an `EvolutionNO`, when it gives up on one, and when it looks no further."""
+
+import numpy as np
+
+from numpyro_ino.evolution.operator import STEPS
+from numpyro_ino.evolution.training import ROUNDS
+from numpyro_ino.inference.progress import Progress
+from numpyro_ino.posterior.evolving import Evolution, evolution_work, untrained, why_no_evolution
+from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.surrogate import judge
+from numpyro_ino.surrogate.budget import Budget, HopelessError
+from numpyro_ino.surrogate.rules import RULES
+
+
+def why_no_step(data: TrainingData, error: float) -> str | None:
+    """Why the step is not worth training, where the best operator so far has this `error`."""
+    if reason := why_no_evolution(data):
+        return reason
+    if error < RULES.solved:
+        return f"the error is already below {RULES.solved:g}"
+    if data.counted.sum() < RULES.values_per_parameter * untrained(data, STEPS).equation.size:
+        return f"there are fewer than {RULES.values_per_parameter} values for each of its weights"
+    return None
+
+
+def trained_step(
+    data: TrainingData, effort: str, budget: Budget, seed: int, progress: Progress
+) -> Evolution:
+    """It gives up as soon as the step cannot be expected to come near `budget.rival`."""
+    more = RULES.thorough if effort == "thorough" else 1
+    steps, rounds = STEPS * round(more**0.5), ROUNDS * round(more**0.5)
+    work = evolution_work(data, steps, rounds)
+    budget.spend(0, work)
+
+    def watch(errors: list[float]) -> None:
+        budget.spend(work / rounds)
+        # The error is taken to go on falling as a power of the time, and then by half once more.
+        done, half = len(errors), len(errors) // 2
+        power = np.log(errors[-1] / errors[half - 1]) / np.log(done / half) if half else 0
+        expected = errors[-1] * (rounds / done) ** power / RULES.reach ** (1 - done / rounds)
+        if done >= RULES.fewest_rounds and not expected < budget.rival:
+            raise HopelessError(
+                f"after {done} of {rounds} rounds it still errs by {errors[-1]:.3g}"
+            )
+
+    options = {"steps": steps, "rounds": rounds, "seed": seed}
+    step = Evolution(data, progress=progress.shown, watch=watch, **options)
+    error = judge.score(np.where(data.counted, step.data.values, np.nan), data)
+    if not error < RULES.modest_gain * budget.rival:
+        raise HopelessError(f"on held-out runs it errs by {error:.3g}")
+    return step
+
+
+def is_far_ahead(ours: np.ndarray, theirs: np.ndarray, data: TrainingData) -> bool:
+    """Whether held-out errors are far below others, apart from white noise, which both have."""
+    # Of white noise, a second difference has six times the variance. Of a smooth error, far less.
+    axis = 1 + int(np.argmax(data.grid.shape))
+    rough = np.full(ours.shape, np.nan)
+    np.moveaxis(rough, axis, 0)[1:-1] = np.moveaxis(np.diff(ours, 2, axis), axis, 0) / np.sqrt(6)
+    noise, ours, theirs = (judge.score(x, data) ** 2 for x in (rough, ours, theirs))
+    return bool(theirs - noise > RULES.reach**2 * (ours - noise))
+
+
+def is_slow(data: TrainingData) -> bool:
+    """Whether each output value stays near its input's, so that a local prior may be far ahead."""
+    state, outputs = untrained(data, STEPS).state, data.values
+    change = outputs - np.asarray(data.inputs)[..., state : state + outputs.shape[-1]]
+    return judge.score(np.where(data.counted, change, np.nan), data) < RULES.slow_change
