@@ -59,16 +59,18 @@ def run_script(script, package, *arguments):
 
 def data_path(name, arguments):
     if name in simulations.SIMULATIONS:
-        return arguments.cache / simulations.COMMIT / f"{name}.npz"
+        return arguments.cache / simulations.commit_of(name) / f"{name}.npz"
     return arguments.data / f"{name}.npz"
 
 
-def run_row(name, arguments, package, simulators):
+def run_row(name, arguments, package):
     """Measure a row. Trouble that is not the method's own raises `CalledProcessError`."""
     paths = [data_path(file, arguments) for file in ROWS[name].files]
     for path in paths:
         if not path.exists():
-            run_script("simulations.py", simulators, path.stem, path)
+            with tempfile.TemporaryDirectory() as folder:
+                simulators = export(simulations.commit_of(path.stem), folder)
+                run_script("simulations.py", simulators, path.stem, path)
     job = json.dumps([name, arguments.method, list(map(str, paths)), arguments.cap])
     try:
         return json.loads(run_script("measure.py", package, job).splitlines()[-1])
@@ -103,10 +105,9 @@ def run(arguments):
     unrecorded = []
     with tempfile.TemporaryDirectory() as folder:
         package = export(commit, folder)
-        simulators = export(simulations.COMMIT, folder) if files - set(given) else None
         pool = ThreadPoolExecutor(arguments.jobs, initializer=take_a_core)
         try:
-            jobs = {pool.submit(run_row, x, arguments, package, simulators): x for x in names}
+            jobs = {pool.submit(run_row, x, arguments, package): x for x in names}
             for job in as_completed(jobs):
                 if isinstance(job.exception(), subprocess.CalledProcessError):
                     unrecorded.append(jobs[job])

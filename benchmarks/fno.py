@@ -53,7 +53,7 @@ def train_fno(
         if not symmetries:
             return channels_first(array)[None]
         elements = Group(tuple(symmetries)).elements
-        moved = (Action(grid).apply(g, array) * np.array(getattr(g, side)) for g in elements)
+        moved = (Action.on(grid).apply(g, array) * np.array(getattr(g, side)) for g in elements)
         return torch.stack([channels_first(each) for each in moved])
 
     x, y = images(inputs, "inputs"), images(outputs, "outputs")

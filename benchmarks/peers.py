@@ -102,7 +102,8 @@ def fno(inputs, outputs, row, domain, augmented=False):
         raise ValueError("This row declares no symmetries.")
     if not isinstance(domain, ino.Mesh):
         symmetries = row.symmetries if augmented else ()
-        return train_fno(inputs, outputs, symmetries=symmetries, grid=domain, **row.fno)[0]
+        options = {"symmetries": symmetries, "grid": domain, "ndim": domain.ndim} | row.fno
+        return train_fno(inputs, outputs, **options)[0]
 
     def at_nodes(x):
         """Parameters become constant functions."""

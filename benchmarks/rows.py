@@ -12,6 +12,7 @@ FOLDS, NOISE = 5, 0.05
 # Each equation's symmetries. Only the augmented FNO is told them.
 BURGERS = (ino.Symmetry(flip=0, inputs=-1, outputs=-1),)
 REACTION = ino.Symmetry(flip=0), ino.Symmetry(inputs=-1, outputs=-1)
+WAVES = (ino.Symmetry(flip=0, inputs=(1, -1), outputs=(1, -1)),)
 SQUARE = ino.Symmetry(flip=0), ino.Symmetry(swap=(0, 1))
 VORTICITY = tuple(replace(each, inputs=-1, outputs=-1) for each in SQUARE)
 
@@ -91,7 +92,7 @@ def simulated(data, train=100, test=200):
         domain = ino.Mesh(data["points"], data["cells"], fixed=data["fixed"])
     else:
         axes = {name: data[name].tolist() for name in ("length", "origin", "boundary", "points")}
-        domain = ino.Grid(data["y"].shape[1:], **axes)
+        domain = ino.Grid(data["y"].shape[1 : 1 + len(axes["length"])], **axes)
     splits = first_and_last(data, train, test)
     return Problem(data.get("x"), data["y"], domain, splits, data.get("params"))
 
@@ -195,8 +196,11 @@ EQUATIONS = {
     "kdv": Row(("kdv",), simulated),
     "kuramoto": Row(("kuramoto",), simulated, symmetries=BURGERS),
     "reaction": Row(("reaction",), simulated, symmetries=REACTION),
+    "shallow_water": Row(("shallow_water",), simulated, symmetries=WAVES),
+    "buckley_leverett": Row(("buckley_leverett",), simulated),
     "darcy_16": Row(("darcy_16", "darcy_32"), darcy, symmetries=SQUARE),
     "navier_stokes_32": Row(("navier_stokes_32",), simulated, symmetries=VORTICITY),
+    "navier_stokes_32_from_20": Row(("navier_stokes_32",), partial(simulated, train=20)),
     "navier_stokes_64": Row(
         ("navier_stokes_64",), partial(simulated, train=300, test=50), fno={"epochs": 30}
     ),

@@ -1,6 +1,6 @@
 """The accuracy benchmark's simulated data. `python simulations.py NAME FILE` writes one set.
 
-The runner calls this script with the package of `COMMIT`, so every commit meets the same data.
+The runner calls this script with the package at `commit_of(NAME)`, so all meet the same data.
 """
 
 import os
@@ -13,7 +13,12 @@ from scipy.integrate import solve_ivp
 import numpyro_ino as ino
 from numpyro_ino import datasets
 
-COMMIT = "52280b6"
+# The commit that first had each simulator.
+FIRST, LATER = "52280b6", dict.fromkeys(["shallow_water", "buckley_leverett"], "9fdd263")
+
+
+def commit_of(name):
+    return LATER.get(name, FIRST)
 
 
 def three_scalars():
@@ -71,6 +76,8 @@ SIMULATIONS = {
     "kdv": lambda: pairs(*datasets.kdv(time=0.1)),
     "kuramoto": lambda: pairs(*datasets.kuramoto_sivashinsky()),
     "reaction": lambda: pairs(*datasets.reaction_diffusion()),
+    "shallow_water": lambda: pairs(*datasets.shallow_water()),
+    "buckley_leverett": lambda: pairs(*datasets.buckley_leverett()),
     "navier_stokes_32": lambda: pairs(*datasets.navier_stokes(points=32)),
     "navier_stokes_64": lambda: pairs(*datasets.navier_stokes(350, 64)),
     "poisson_1d": lambda: pairs(*datasets.poisson()),
