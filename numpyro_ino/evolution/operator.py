@@ -1,7 +1,7 @@
 """`EvolutionNO`: a finite operator that repeats one small step."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -20,7 +20,7 @@ from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.evolution.equation import Equation, Units, Weights
 from numpyro_ino.evolution.runs import Objective, Runs, at_once, for_each_run
-from numpyro_ino.evolution.training import ROUNDS, descend
+from numpyro_ino.evolution.training import ROUNDS, train
 from numpyro_ino.evolution.units import plain_units, units_of
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 
@@ -164,31 +164,31 @@ class EvolutionNO(eqx.Module):
         values = np.concatenate([images(g, values) * np.array(g.outputs) for g in elements])
         counted = np.concatenate([images(g, 1.0 * counted) > 0 for g in elements])
         scalars = np.tile(scalars, (len(elements), 1))
-        objective, runs, start = self.prepared(functions, scalars, values, counted)
-        rounds = checks.check_count("rounds", rounds)
-        each = descend(objective, runs, start, rounds, checks.check_count("seed", seed, 0))
+        rounds, seed = checks.check_count("rounds", rounds), checks.check_count("seed", seed, 0)
+        each = self.training(functions, scalars, values, counted, rounds, seed)
         shown = tqdm(each, "Learning the step", rounds, disable=not progress, leave=False)
-        return self.at(objective.units, deque(shown, 1)[0].position)
+        return deque(shown, 1)[0]
 
-    def prepared(
-        self, functions: Any, scalars: Any, outputs: Any, counted: Any
-    ) -> tuple[Objective, Runs, np.ndarray]:
-        """What `descend` takes, for complete runs that have all their axes."""
+    def training(
+        self, functions: Any, scalars: Any, outputs: Any, counted: Any, rounds: int, seed: int
+    ) -> Iterator["EvolutionNO"]:
+        """The operator after each round, for runs with all their axes."""
         functions, equation = np.roll(functions, -self.state, -1), self.equation
-        weights, trained = to_numpy(self.weights), np.any(self.weights["rates"])
-        units = (
-            to_numpy(self.units) if trained else units_of(self.grid, functions, scalars, outputs)
-        )
-        runs = Runs.of(units, functions, scalars, outputs, counted)
-        if not trained:
+        weights, units = to_numpy((self.weights, self.units))
+        if untrained := not np.any(weights["rates"]):
+            units = units_of(self.grid, functions, scalars, outputs)
+        runs, starts = Runs.of(units, functions, scalars, outputs, counted), [weights]
+        if untrained:
             states = runs.inputs[..., : equation.channels], runs.outputs
-            weights = equation.with_transport(weights, units, *states)
-        return Objective(equation, units), runs, np.array(equation.ravel(weights), float)
+            other = equation.draw(jax.random.fold_in(jax.random.key(seed), 1))
+            starts.append(equation.with_transport(other, units, *states))
+        positions = [np.array(equation.ravel(x), float) for x in starts]
+        for position, _ in train(Objective(equation, units), runs, positions, rounds, seed):
+            yield self.with_weights(equation.unravel(position), units)
 
-    def at(self, units: Units, position: Any) -> "EvolutionNO":
-        """With these `units`, and the weights in the vector `position`."""
-        new = self.equation.unravel(position), units
-        return eqx.tree_at(lambda x: (x.weights, x.units), self, new)
+    def with_weights(self, weights: Weights, units: Units) -> "EvolutionNO":
+        """The same form and symmetries, with the leaves of another operator."""
+        return eqx.tree_at(lambda x: (x.weights, x.units), self, (weights, units))
 
     def mean(self, functions: Any, scalars: Any, time: float = 1.0) -> Any:
         """A call's result for checked inputs on its own grid, all with an axis of channels."""

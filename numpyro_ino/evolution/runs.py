@@ -14,14 +14,16 @@ from numpyro_ino.pytree import Pytree
 
 # A program works on about so many values at once, which keeps them in the cache.
 _VALUES_AT_ONCE = 2048
+# An error is relative to its run's size, but to no less than this share of the outputs' spread.
+_SMALL = 0.3
 
 
 class Runs(Pytree):
     """Each array has a first axis of runs.
 
     Attributes:
-        importance: The factor on each error, such that a run's norm is its root mean square over
-            the outputs' spread. It is 0 at gaps.
+        importance: The factor on each error, such that a run's norm is its relative error. It
+            is 0 at gaps.
     """
 
     inputs: Any
@@ -37,6 +39,8 @@ class Runs(Pytree):
         importance = counted / np.sqrt(np.maximum(counted.sum(axes, keepdims=True), 1))
         scalars = units.standardise(scalars, inputs.shape[-1])
         importance /= np.where(spread > 1e-9, spread, 1)
+        centred = (outputs - outputs.mean((0, *axes[:-1]))) * importance
+        importance /= np.sqrt(_SMALL**2 + np.sum(centred**2, axes, keepdims=True))
         return cls(units.standardise(inputs), scalars, outputs, importance)
 
     def __len__(self) -> int:
@@ -65,13 +69,6 @@ class Objective:
                 product of a sketch's rows is the run's Gauss-Newton matrix.
         """
         return self._call(_linearised, position, runs, probes)
-
-    def jacobian(self, position: np.ndarray, run: Runs) -> tuple[np.ndarray, np.ndarray]:
-        """One run's residuals, flat; and their derivatives `(weights, values)`."""
-        size, count = max(1, _VALUES_AT_ONCE // run.outputs.size), len(position)
-        directions = np.eye(-(-count // size) * size, count).reshape(-1, size, count)
-        residuals, columns = self._call(_derivatives, position, run, directions)
-        return residuals[0], np.concatenate(columns)[:count]
 
     def _call(self, program: Any, *arguments: Any) -> Any:
         with jax.enable_x64(False):
@@ -114,13 +111,3 @@ def _linearised(
         return error, jax.vmap(pull_back)(jnp.concatenate(directions))[0]
 
     return for_each_run(equation, one, runs, probes)
-
-
-@partial(jax.jit, static_argnums=0)
-def _derivatives(
-    equation: Equation, units: Units, position: Array, run: Runs, directions: Array
-) -> tuple[Array, Array]:
-    def along(direction: Array) -> tuple[Array, Array]:
-        return jax.jvp(partial(_residuals, equation, units, run), (position,), (direction,))
-
-    return jax.lax.map(jax.vmap(along, out_axes=(None, 0)), directions)

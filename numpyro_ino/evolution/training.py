@@ -5,6 +5,7 @@ Gauss-Newton matrix is cheap to factorise, and a few random projections of each 
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,100 +14,80 @@ from scipy import linalg
 from numpyro_ino.evolution.equation import Equation
 from numpyro_ino.evolution.runs import Objective, Runs, at_once
 
-# The default number of rounds, and the updates in each.
-ROUNDS, _UPDATES = 20, 32
+# The default number of rounds, and the updates in each. Each start is given the first few.
+ROUNDS, _UPDATES, _HEAT = 14, 32, 2
 # An update takes about so many values, and at least so many projections of their Jacobian.
 _VALUES, _PROJECTIONS = 4096, 8
 # It keeps this share of the Gauss-Newton matrix, which is factorised once in so many updates.
 _MEMORY, _REFACTORISING = 0.96, 4
 # A step goes this share of the way, with momentum, and moves the outputs by at most this share of
-# their error. One that raises the error of the next batch by this factor is taken back; and so is a
-# round that ends this far above the best.
-_RATE, _MOMENTUM, _TRUST, _SETBACK = 0.5, 0.8, 0.2, 1.1
+# their error.
+_RATE, _MOMENTUM, _TRUST = 0.5, 0.8, 0.2
+# A step is taken back if it raises the error of the next batch by the first of these factors; and a
+# round, if it ends above the best by the second, on so many batches.
+_STEP_SETBACK, _ROUND_SETBACK, _CHECKED = 1.1, 1.5, 8
 # The damping is a share of the matrix's mean eigenvalue. It falls from the first of these to the
 # least that single precision allows, by this factor after each step that helps.
 _FIRST_DAMPING, _LEAST_DAMPING, _AFTER_SUCCESS = 0.1, 1e-8, 0.87
 
 
 class Round(NamedTuple):
-    """The weights' `position` after a round, the mean `error` during it, and the `damping`."""
+    """The weights' `position` after a round, and their mean `error` on the training runs."""
 
     position: np.ndarray
     error: float
-    damping: float
 
 
-def descend(
-    objective: Objective, runs: Runs, start: np.ndarray, rounds: int, seed: int
+def train(
+    objective: Objective, runs: Runs, starts: list[np.ndarray], rounds: int, seed: int
 ) -> Iterator[Round]:
-    """Yield the best state after each round."""
+    """Yield the best state after each round. The `starts` race at first, and one goes on."""
+    each = [_descend(objective, runs, x, rounds, (seed, k)) for k, x in enumerate(starts)]
+    for states in islice(zip(*each, strict=True), _HEAT):
+        yield states[winner := np.argmin([x.error for x in states])]
+    yield from each[winner]
+
+
+def training_work(equation: Equation, rounds: int) -> float:
+    """The floating-point operations of `train`, from two starts."""
+    size, projections = _batch(equation)
+    update = size * (5 + 2 * projections) * equation.work + equation.size**3 / 3 / _REFACTORISING
+    return (rounds + _HEAT) * _UPDATES * update
+
+
+def _descend(
+    objective: Objective, runs: Runs, start: np.ndarray, rounds: int, seed: tuple[int, int]
+) -> Iterator[Round]:
     rng, (size, projections) = np.random.default_rng(seed), _batch(objective.equation)
     total, curvature = rounds * _UPDATES, _Curvature(len(start))
     order = np.tile(np.arange(len(runs)), (total * size // len(runs) + 1, 1))
     batches = rng.permuted(order, axis=1).ravel()[: total * size].reshape(total, size)
     position = trial = start
-    best, momentum, errors = Round(start, np.inf, _FIRST_DAMPING), 0 * start, []
-    damping, floor = _FIRST_DAMPING, _LEAST_DAMPING
+    best, momentum, damping, floor = Round(start, np.inf), 0 * start, _FIRST_DAMPING, _LEAST_DAMPING
     for number, batch in enumerate((runs[rows] for rows in batches), start=1):
         probes = rng.choice([-1.0, 1.0], (size, projections, *batch.outputs.shape[1:]))
-        after, rows = objective.linearised(trial, batch, probes)
-        errors.append(before := objective.errors(position, batch).mean())
-        if after.mean() <= _SETBACK * before and np.isfinite(rows).all():
-            position, damping = (
-                trial,
-                max(damping * _AFTER_SUCCESS ** (after.mean() < before), floor),
-            )
+        errors, rows = objective.linearised(trial, batch, probes)
+        before, after = objective.errors(position, batch).mean(), errors.mean()
+        if after <= _STEP_SETBACK * before and np.isfinite(rows).all():
+            position, damping = trial, max(damping * _AFTER_SUCCESS ** (after < before), floor)
             gradient, sketch = _without_outliers(rows)
             curvature.add(sketch, damping)
             momentum = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
             step, change = curvature.solve(momentum)
-            rate = min(_RATE, _TRUST * np.sqrt(after.mean() / max(change, 1e-300)))
+            rate = min(_RATE, _TRUST * np.sqrt(after / max(change, 1e-300)))
             trial = position - step * rate * min(1, number / 20, 2 * (1 - number / total))
         else:
             trial, momentum, damping = position, 0 * momentum, min(2 * damping, 1)
         if number % _UPDATES:
             continue
         # Steps that each look harmless can drift to where the equation is chaotic.
-        error = float(np.mean(errors[-_UPDATES:]))
-        if error <= _SETBACK * best.error:
-            best = Round(position, min(error, best.error), damping)
-        else:
+        error = float(np.mean([objective.errors(position, runs[x]) for x in batches[:_CHECKED]]))
+        if error < best.error:
+            best = Round(position, error)
+        elif not error < _ROUND_SETBACK * best.error:
             position = trial = best.position
-            momentum, damping = 0 * momentum, (floor := min(10 * damping, 1))
+            momentum, damping = 0 * momentum, (floor := min(10 * damping, _FIRST_DAMPING))
         yield best
-
-
-def training_work(equation: Equation, rounds: int) -> float:
-    """The floating-point operations of `descend`."""
-    size, projections = _batch(equation)
-    update = size * (5 + 2 * projections) * equation.work + equation.size**3 / 3 / _REFACTORISING
-    return rounds * _UPDATES * update
-
-
-def without_runs(
-    objective: Objective, runs: Runs, trained: Round, left_out: list[np.ndarray]
-) -> np.ndarray:
-    """How the `trained` position changes without each set of runs: `(len(left_out), weights)`.
-
-    It is exact for the equation linearised in its weights, with the last damping as a ridge.
-    """
-    jacobians, gradients = [], np.zeros((len(runs), len(trained.position)))
-    for k in range(len(runs)):
-        residuals, columns = objective.jacobian(trained.position, runs[k])
-        error = max(float(np.linalg.norm(residuals)), 1e-20)
-        jacobians.append((columns / np.sqrt(error)).astype(np.float32))
-        gradients[k] = columns @ residuals / error
-
-    def gram(rows: np.ndarray) -> np.ndarray:
-        return sum(x @ x.T for x in (jacobians[k].astype(float) for k in rows))
-
-    whole = _damped(gram(np.arange(len(runs))), trained.damping)
-    optimum, changes = linalg.cho_solve(linalg.cho_factor(whole), gradients.sum(0)), []
-    for rows in left_out:
-        own = gram(rows) + 0 * whole
-        pull = gradients[rows].sum(0) - own @ optimum
-        changes.append(linalg.cho_solve(linalg.cho_factor(whole - own), pull))
-    return np.array(changes)
 
 
 def _batch(equation: Equation) -> tuple[int, int]:
@@ -123,10 +104,6 @@ def _without_outliers(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows[:, 0].mean(0), np.concatenate(rows[:, 1:])
 
 
-def _damped(matrix: np.ndarray, damping: float) -> np.ndarray:
-    return matrix + max(damping * np.trace(matrix) / len(matrix), 1e-300) * np.eye(len(matrix))
-
-
 class _Curvature:
     """A running mean of the Gauss-Newton matrix."""
 
@@ -140,7 +117,8 @@ class _Curvature:
             share = (1 - _MEMORY ** len(self._waiting)) / (1 - _MEMORY**self._count)
             rows, self._waiting = np.concatenate(self._waiting), []
             self._matrix += share * (rows.T @ rows / len(rows) - self._matrix)
-            self._factor = linalg.cho_factor(_damped(self._matrix, damping))
+            ridge = max(damping * np.trace(self._matrix) / len(self._matrix), 1e-300)
+            self._factor = linalg.cho_factor(self._matrix + ridge * np.eye(len(self._matrix)))
 
     def solve(self, gradient: np.ndarray) -> tuple[np.ndarray, float]:
         """The damped step; and its curvature, on the latest runs if that is the larger."""

@@ -23,6 +23,7 @@ from numpyro_ino.distributions.transforms import Affine, Transform, Warp
 from numpyro_ino.domains.axis import Axis
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
+from numpyro_ino.evolution.committee import Committee
 from numpyro_ino.evolution.equation import Equation, Units
 from numpyro_ino.evolution.operator import EvolutionNO
 from numpyro_ino.inference.draws import Draws
@@ -305,6 +306,9 @@ SCHEMA: dict[str, Row] = {
     ),
     "Average": Row(Average, {"members": "members"}),
     "Calibrated": Row(Calibrated, {"inner": "inner", "calibrations": "calibrations"}),
+    "Committee": Row(
+        Committee, {"members": "members", "earlier": "earlier", "floor": "floor", "gain": "gain"}
+    ),
     "EvolutionNO": Row(
         EvolutionNO,
         {

@@ -127,14 +127,10 @@ class Stage(_Step):
         check_can_have_stages(checked_data(data))
         _check_trained_on(first, data, "Stage takes a posterior of the data that it is given")
         predictor = _as_member(first)
-        self._follow(
-            data,
-            predictor,
-            corrected.held_out(predictor, replace(predictor.training, folds=data.folds)),
-        )
+        earlier = corrected.held_out(predictor, replace(predictor.training, folds=data.folds))
+        self._follow(data, predictor, earlier, np.median(earlier.spread))
 
-    def _follow(self, data: TrainingData, first: Any, earlier: Earlier) -> None:
-        typical = None if earlier.spread is None else np.median(earlier.spread)
+    def _follow(self, data: TrainingData, first: Any, earlier: Earlier, typical: Any) -> None:
         shares = corrected.share(earlier.spread, typical, data.grid.ndim)
         self._fields = first, typical, np.broadcast_to(shares, (len(data), *shares.shape[1:]))
         assert data.inputs is not None

@@ -1,8 +1,9 @@
-"""A trained `EvolutionNO` as the mean, with errors from which each run's influence is taken out."""
+"""A learnt step as the mean, with errors that come from runs on which it was not trained."""
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from threading import Event
 
 import jax
 import numpy as np
@@ -10,43 +11,41 @@ from tqdm import tqdm
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.symmetry import Symmetry
+from numpyro_ino.evolution.committee import Committee, Member
 from numpyro_ino.evolution.operator import STEPS, EvolutionNO
-from numpyro_ino.evolution.training import ROUNDS, descend, training_work, without_runs
+from numpyro_ino.evolution.training import ROUNDS, training_work
 from numpyro_ino.posterior.composing import Stage, checked_data
 from numpyro_ino.precision import in_float64
 from numpyro_ino.predictors.corrected import Earlier
-from numpyro_ino.predictors.thinning import evenly
 from numpyro_ino.preprocessing.gaps import has_mean_shape
 from numpyro_ino.preprocessing.training_data import TrainingData
 
-# Each run that it trains on needs its whole Jacobian. So it takes only so many values for each
-# round, but at least so many runs.
-_VALUES_PER_ROUND, _FEWEST_RUNS = 3300, 4
+# There are so many operators. The first is watched on so many runs.
+FOLDS, _WATCHED = 3, 32
+# Each is compared with itself after this share of its rounds.
+_EARLIER = 0.65
 
 
 class Evolution(Stage):
-    """Trains an `EvolutionNO` as the mean, and leaves the rest to an infinite operator.
-
-    The errors that it leaves are held-out ones. For a run that it was trained on, they follow from
-    the operator linearised in its weights, which gives the fit without that run's group exactly.
+    """Trains an `EvolutionNO` without each third of the runs, and makes their median the mean.
 
     Args:
-        data: With inputs and outputs on one `Grid`. Those of the inputs' channels evolve that are
-            most like the outputs: the first ones, or the last.
+        data: With inputs and outputs on one `Grid`. The first or the last of the inputs' channels
+            evolve, whichever are more like the outputs. A record is held out forward in time.
         steps, rounds, seed, progress: As in `EvolutionNO` and its `fit`.
-        watch: Called after each round with the training errors so far. It may raise, to give up.
+        watch: Called after each of the first operator's rounds with its error on the runs that it
+            does not see, over the outputs' spread. It may raise, to give up.
 
     Attributes:
-        operator: The trained one.
-        data: Its inputs also have the operator's held-out predictions, as further channels. Its
-            outputs are the errors of those.
+        data: Its inputs also have, as further channels, each run's prediction by the operator that
+            has not seen it. Its outputs are the errors of those, over
+            the spread that is expected of each run's.
 
     Examples:
         >>> step = Evolution(data)  # doctest: +SKIP
-        >>> step.restore(infer(priors.model(priors.stationary, step.data)))  # doctest: +SKIP
+        >>> step.restore(infer(priors.model(priors.remainder, step.data)))  # doctest: +SKIP
     """
-
-    operator: EvolutionNO
 
     @in_float64
     def __init__(
@@ -57,40 +56,57 @@ class Evolution(Stage):
         rounds: int = ROUNDS,
         seed: int = 0,
         progress: bool = True,
-        watch: Callable[[list[float]], None] = lambda _: None,
+        watch: Callable[[float], None] = lambda _: None,
     ) -> None:
         if reason := why_no_evolution(checked_data(data)):
             raise ValueError(f"Evolution cannot take these data, as {reason}. Use a Stage.")
-        operator, seen = untrained(data, steps, seed), _seen(data, check_count("rounds", rounds))
-        given = data.inputs, _scalars(data), data.values, data.counted
-        objective, runs, start = operator.prepared(*(np.asarray(x)[seen] for x in given))
-        each, errors = descend(objective, runs, start, rounds, seed), []
-        for trained in tqdm(each, "Learning the step", rounds, disable=not progress, leave=False):
-            errors.append(trained.error)
-            watch(errors)
-        splits = _splits(data, seen)
-        left_out = [np.flatnonzero(~present[seen]) for present, _ in splits]
-        changes = without_runs(objective, runs, trained, left_out)
-        self._changes = [(rows, x) for (_, rows), x in zip(splits, changes, strict=True)]
-        self._trained = objective.units, trained.position
-        self._settings = steps, seed
-        self._set(data)
+        splits, rounds = _splits(data), check_count("rounds", rounds)
+        seed = len(splits) * check_count("seed", seed, 0)
+
+        def trained(number: int) -> Member:
+            (present, unseen), states = splits[number], []
+            runs, start = (x[present] for x in _arrays(data)), untrained(data, steps, seed + number)
+            for operator in start.training(*runs, rounds=rounds, seed=seed + number):
+                if stopped.is_set():
+                    raise CancelledError
+                if not number:
+                    watch(_error(operator, data, unseen[:_WATCHED]))
+                states.append(operator)
+                bar.update()
+            return Member(states[-1], states[int(_EARLIER * rounds)])
+
+        total, stopped = len(splits) * rounds, Event()
+        bar = tqdm(None, "Learning the step", total, leave=False, disable=not progress)
+        with bar, ThreadPoolExecutor(len(splits)) as pool:
+            try:
+                members = [trained(0), *pool.map(in_float64(trained), range(1, len(splits)))]
+            finally:
+                stopped.set()
+        self._set(data, members)
+
+    @property
+    def operators(self) -> tuple[EvolutionNO, ...]:
+        """The trained ones."""
+        return tuple(member.final for member in self._members)
 
     @in_float64
-    def with_symmetries(self, symmetries: tuple) -> "Evolution":
+    def with_symmetries(self, symmetries: tuple[Symmetry, ...]) -> "Evolution":
         """The same weights, averaged over other symmetries."""
-        other = copy.copy(self)
-        other._set(self.given.with_symmetries(symmetries))
+        other, data = copy.copy(self), self.given.with_symmetries(symmetries)
+        form = untrained(data, self.operators[0].equation.steps)
+        other._set(
+            data,
+            [
+                Member(*(form.with_weights(x.weights, x.units) for x in each))
+                for each in self._members
+            ],
+        )
         return other
 
-    def _set(self, data: TrainingData) -> None:
-        self.operator = operator = untrained(data, *self._settings).at(*self._trained)
-        functions, scalars = np.asarray(data.inputs), _scalars(data)
-        means = np.array(operator.mean(functions, scalars))
-        for rows, change in self._changes:
-            for k in rows:
-                means[k] += _derivative(operator, change, functions[[k]], scalars[[k]])[0]
-        self._follow(data, operator, Earlier(means, None))
+    def _set(self, data: TrainingData, members: list[Member]) -> None:
+        self._members, unseen = members, [rows for _, rows in _splits(data)]
+        committee, *held_out = Committee.of(members, unseen, _arrays(data))
+        self._follow(data, committee, Earlier(*held_out), None)
 
 
 def why_no_evolution(data: TrainingData) -> str | None:
@@ -121,9 +137,7 @@ def untrained(data: TrainingData, steps: int, seed: int = 0) -> EvolutionNO:
 
 def evolution_work(data: TrainingData, steps: int, rounds: int) -> float:
     """The floating-point operations that `Evolution` takes."""
-    equation = untrained(data, steps).equation
-    by_run = equation.size * (1.5 * equation.work + 4 * equation.size * data.values[0].size)
-    return training_work(equation, rounds) + len(_seen(data, rounds)) * by_run
+    return len(_splits(data)) * training_work(untrained(data, steps).equation, rounds)
 
 
 def likeness(data: TrainingData, first: int) -> float:
@@ -138,31 +152,27 @@ def likeness(data: TrainingData, first: int) -> float:
     return float(np.mean(2 * np.sum(a * b, 0) / np.maximum(np.sum(a**2 + b**2, 0), 1e-300)))
 
 
+def _error(operator: EvolutionNO, data: TrainingData, rows: np.ndarray) -> float:
+    """The median of the runs' errors, in which one that is unlike the others hardly counts."""
+    errors = operator.mean(np.asarray(data.inputs)[rows], _scalars(data)[rows]) - data.values[rows]
+    variance = data.values.var(0)[data.grid.free].mean(0)
+    squares = (errors**2 / np.where(data.varying, variance, np.inf)).reshape(len(rows), -1)
+    return float(
+        np.median(np.sqrt(squares.mean(1, where=data.counted[rows].reshape(len(rows), -1))))
+    )
+
+
+def _arrays(data: TrainingData) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    return np.asarray(data.inputs), _scalars(data), data.values, data.counted
+
+
 def _scalars(data: TrainingData) -> np.ndarray:
     return np.zeros((len(data), 0)) if data.parameters is None else data.parameters
 
 
-def _seen(data: TrainingData, rounds: int) -> np.ndarray:
-    """The runs to train on. If not all, half are the largest, where it must not extrapolate."""
-    count = max(_VALUES_PER_ROUND * max(rounds, ROUNDS) // data.values[0].size, _FEWEST_RUNS)
-    sizes = np.sum((data.values - data.values.mean(0)).reshape(len(data), -1) ** 2, 1)
-    largest, rest = np.split(np.argsort(-sizes), [min(count // 2, len(data) - 1)])
-    return np.sort(np.r_[largest, rest[evenly(len(rest), count - count // 2)]])
-
-
-def _splits(data: TrainingData, seen: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """As `Folds.splits`, by single groups where it can; but only those that lack a `seen` run."""
-    labels = data.folds.labels
-    by_group = ((labels != k, np.flatnonzero(labels == k)) for k in range(data.folds.count))
-    splits = by_group if data.folds.order is None else data.folds.splits()
-    return [(present, rows) for present, rows in splits if not present[seen].all()]
-
-
-@jax.jit
-def _derivative(operator: EvolutionNO, change: Any, functions: Any, scalars: Any) -> Any:
-    """That of its outputs along a `change` of the weights' vector."""
-
-    def outputs(position: Any) -> Any:
-        return operator.at(operator.units, position).mean(functions, scalars)
-
-    return jax.jvp(outputs, (operator.equation.ravel(operator.weights),), (change,))[1]
+def _splits(data: TrainingData) -> list[tuple[np.ndarray, np.ndarray]]:
+    """As `Folds.splits`, but fewer."""
+    if data.folds.order is not None:
+        return data.folds.splits()
+    folds = data.folds.labels % FOLDS
+    return [(folds != k, np.flatnonzero(folds == k)) for k in np.unique(folds)]

@@ -23,12 +23,12 @@ from numpyro_ino.preprocessing.folds import Folds
 class Trained(Protocol):
     """A finite operator, as a pytree."""
 
-    def mean(self, functions: Any, scalars: Any) -> Any:
-        """Its outputs, for runs as a `Request` has them on the training domain."""
+    def predict(self, functions: Any, scalars: Any) -> tuple[Any, Any]:
+        """An `Earlier`, for runs as a `Request` has them on the training domain."""
 
 
 class Earlier(NamedTuple):
-    """An earlier stage's `mean` for some runs; and its `spread`, one number for each."""
+    """An earlier stage's `mean` for some runs; and its `spread`, one number for each, or None."""
 
     mean: Any
     spread: Any
@@ -43,7 +43,8 @@ class Corrected(Wrapper):
     both stages see is real, and does not fall with it.
 
     Attributes:
-        typical: The median `Earlier.spread` of held-out runs; None if the share is always 1.
+        typical: The median `Earlier.spread` of held-out runs; None if the share is any spread
+            itself.
         shares: Those of the training runs, `(n, 1, ...)`.
         real_noise: The part of the inner predictor's noise variance that is real, by channel.
         domain: That of the inputs and the outputs.
@@ -82,9 +83,11 @@ class Corrected(Wrapper):
     def given(self, training: Training) -> Self:
         first = self.first
         if not isinstance(first, Predictor):  # which cannot forget a run, but have seen no new one
-            new = np.arange(len(self.shares), len(training.outputs))
-            means = [predicted(first, training.request(new)).mean] if new.size else []
-            earlier = Earlier(np.concatenate([self._training_means, *means]), None)
+            earlier = Earlier(self._training_means, self.shares.ravel())
+            if (new := np.arange(len(self.shares), len(training.outputs))).size:
+                mean, spread = predicted(first, training.request(new))
+                spread = np.ones(len(new)) if spread is None else spread
+                earlier = Earlier(*map(np.concatenate, zip(earlier, (mean, spread), strict=True)))
         else:
             earlier = held_out(first := first.given(training), training)
         shares = share(earlier.spread, self.typical, training.domain.ndim)
@@ -121,7 +124,7 @@ class Corrected(Wrapper):
 def predicted(first: Predictor | Trained, request: Request) -> Earlier:
     """What an earlier stage gives for new runs."""
     if not isinstance(first, Predictor):
-        return Earlier(first.mean(request.functions, request.scalars), None)
+        return Earlier(*first.predict(request.functions, request.scalars))
     return _summary(part.on_nodes(request.rows) for part in first.components(request))
 
 
@@ -144,7 +147,7 @@ def share(spread: Any, typical: Any, ndim: int) -> Any:
     """That of the correction which runs of this `spread` get, `(count, 1, ...)`."""
     shape = (-1, *[1] * (ndim + 1))
     if typical is None:
-        return np.ones(1).reshape(shape)
+        return (np.ones(1) if spread is None else spread).reshape(shape)
     return array_module(spread, typical).minimum(spread / typical, 1).reshape(shape)
 
 

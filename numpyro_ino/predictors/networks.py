@@ -123,18 +123,18 @@ class Networks(Pytree):
     architecture: Architecture = eqx.field(static=True)
     symmetries: tuple[Symmetry, ...] = eqx.field(static=True)
 
-    def mean(self, functions: Any, scalars: Any) -> Any:
-        """The outputs for runs on the training grid."""
+    def predict(self, functions: Any, scalars: Any) -> tuple[Any, None]:
+        """The outputs for runs on the training grid, with no spread."""
         group, grid = Group(self.symmetries), self.architecture.grid
         if scalars is not None:
             scalars = array_module(scalars).tile(scalars, (group.order, 1))
 
-        def predict(images: Any) -> Any:
+        def outputs_of(images: Any) -> Any:
             inputs = as_channels(*self.scaling.standard_inputs(images, scalars), grid)
             outputs = _mean_output(self.weights, inputs, self.architecture)
             return self.scaling.outputs.restore(to_numpy(outputs))
 
-        return averaged(predict, group, grid, functions)
+        return averaged(outputs_of, group, grid, functions), None
 
 
 @partial(jax.jit, static_argnums=2)

@@ -74,7 +74,7 @@ def _for_integrals(data: TrainingData) -> PerPoint:
 
 # What suits each of the built-in priors.
 PER_POINT = {
-    **dict.fromkeys(("stationary", "position", "deep"), keeping_shifts),
+    **dict.fromkeys(("stationary", "position", "deep", "remainder"), keeping_shifts),
     **dict.fromkeys(("local", "graph"), shrinking_at_walls),
     **dict.fromkeys(("residual", "filter"), _for_residuals),
     **dict.fromkeys(("linear", "pooled"), as_anomalies),

@@ -34,6 +34,8 @@ from numpyro_ino.priors.for_simulations import (
     local_kernel,
     position,
     position_kernel,
+    remainder,
+    remainder_kernel,
     stationary,
     stationary_kernel,
 )
@@ -71,6 +73,8 @@ __all__ = [
     "pooled_kernel",
     "position",
     "position_kernel",
+    "remainder",
+    "remainder_kernel",
     "residual",
     "residual_kernel",
     "stationary",

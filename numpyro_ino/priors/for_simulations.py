@@ -2,18 +2,20 @@
 
 from typing import Unpack
 
+import numpy as np
 from jax.typing import ArrayLike
 
 from numpyro_ino.distributions import InfiniteNO
 from numpyro_ino.domains import Grid, Mesh
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.kernels import Erf, FourierConv, Kernel, Linear
-from numpyro_ino.priors.hyperpriors import amplitude, bounded
+from numpyro_ino.priors.hyperpriors import amplitude, bounded, term_variance
 from numpyro_ino.priors.layers import (
     coordinates_layer,
     global_layer,
     matern_conv,
     output_variance,
+    smooth_residual,
 )
 from numpyro_ino.priors.local_layers import (
     diffusion_hidden_layer,
@@ -75,6 +77,28 @@ def deep_kernel(
     second = matern_conv(setting, "second_", bounded("second_gain", 1e-3, 300))
     second += Linear(amplitude("skip", 1e-3, 100))
     return first >> Erf() >> second >> Erf() >> Linear(output_variance())
+
+
+def remainder(
+    inputs: ArrayLike | None, grid: Domain | None, **options: Unpack[Options]
+) -> InfiniteNO:
+    """For what a good mean leaves, which is nearly all each run's own: a smooth residual.
+
+    Such errors have heavy tails, and a richer prior would spread those of a few runs to the rest.
+    """
+    setting, kernel = Setting.of(inputs, grid, options), remainder_kernel(inputs, grid, **options)
+    residual = smooth_residual(setting, options, "residual_")
+    return operator(kernel, inputs, setting, options, residual=residual)
+
+
+def remainder_kernel(
+    inputs: ArrayLike | None, grid: Domain | None, **options: Unpack[Options]
+) -> Kernel:
+    """`FourierConv(1)`: a linear filter of the longest waves."""
+    setting = Setting.of(inputs, grid, options)
+    setting.require("remainder", functions=True, on=Grid)
+    variance = term_variance("variance", 1e-6, 1) / np.mean(setting.sizes**2)
+    return FourierConv(1, variance / volume(setting.grid) ** 2)
 
 
 def local(inputs: ArrayLike | None, grid: Domain | None, **options: Unpack[Options]) -> InfiniteNO:

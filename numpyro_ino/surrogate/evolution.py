@@ -5,7 +5,13 @@ import numpy as np
 from numpyro_ino.evolution.operator import STEPS
 from numpyro_ino.evolution.training import ROUNDS
 from numpyro_ino.inference.progress import Progress
-from numpyro_ino.posterior.evolving import Evolution, evolution_work, untrained, why_no_evolution
+from numpyro_ino.posterior.evolving import (
+    FOLDS,
+    Evolution,
+    evolution_work,
+    untrained,
+    why_no_evolution,
+)
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.surrogate import judge
 from numpyro_ino.surrogate.budget import Budget, HopelessError
@@ -32,22 +38,21 @@ def trained_step(
     work = evolution_work(data, steps, rounds)
     budget.spend(0, work)
 
-    def watch(errors: list[float]) -> None:
-        budget.spend(work / rounds)
-        # The error is taken to go on falling as a power of the time, and then by half once more.
+    errors: list[float] = []
+
+    def watch(error: float) -> None:
+        # It is taken to go on falling as a power of the time, and at first by half once more.
+        errors.append(error)
+        budget.spend(work / rounds / FOLDS)
         done, half = len(errors), len(errors) // 2
-        power = np.log(errors[-1] / errors[half - 1]) / np.log(done / half) if half else 0
-        expected = errors[-1] * (rounds / done) ** power / RULES.reach ** (1 - done / rounds)
-        if done >= RULES.fewest_rounds and not expected < budget.rival:
-            raise HopelessError(
-                f"after {done} of {rounds} rounds it still errs by {errors[-1]:.3g}"
-            )
+        power = min(np.log(error / errors[half - 1]) / np.log(done / half), 0) if half else 0
+        expected = error * (rounds / done) ** power / RULES.reach ** (1 - done / rounds)
+        if done >= RULES.fewest_rounds and not expected < RULES.close * budget.rival:
+            raise HopelessError(f"after {done} of {rounds} rounds it still errs by {error:.3g}")
 
     options = {"steps": steps, "rounds": rounds, "seed": seed}
     step = Evolution(data, progress=progress.shown, watch=watch, **options)
-    error = judge.score(np.where(data.counted, step.data.values, np.nan), data)
-    if not error < RULES.modest_gain * budget.rival:
-        raise HopelessError(f"on held-out runs it errs by {error:.3g}")
+    budget.spend(work - budget.spent)
     return step
 
 

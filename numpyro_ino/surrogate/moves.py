@@ -31,16 +31,18 @@ def first_priors(selection: Selection) -> Iterator[Proposal]:
 
 
 def evolution(selection: Selection) -> Iterator[Proposal]:
-    """A trained `EvolutionNO` as the mean. The last of those priors learns what it leaves."""
+    """A trained `EvolutionNO` as the mean. If that pays, a richer prior for what it leaves."""
     options, best = selection.options, selection.best
     if not options.may_evolve:
         return
     if reason := why_no_step(selection.data, best.score):
         yield Proposal("evolution", None, reason)
         return
-    last = options.priors[_first_count(selection) - 1]
-    choice = best.recipe.lead if options.named else Choice(last)
-    yield Proposal("evolution", Recipe((choice,), evolves=True))
+    first = best.recipe.lead if options.named else Choice(priors.remainder)
+    yield Proposal("evolution", Recipe((first,), evolves=True))
+    if selection.kept and not options.named:
+        richer = Choice(options.priors[_first_count(selection) - 1])
+        yield Proposal(f"evolution, then {richer.name}", Recipe((richer,), evolves=True))
 
 
 def other_priors(selection: Selection) -> Iterator[Proposal]:
@@ -139,7 +141,9 @@ def averages(selection: Selection) -> Iterator[Proposal]:
     least = min(x.score for x in alone.values())
     for name, other in sorted(alone.items(), key=lambda item: item[1].score):
         first = selection.best.recipe.first
-        alike = (judge.correlation(other.errors, alone[x.name].errors) for x in first)
+        alike = (
+            judge.correlation(other.errors, alone.get(x.name, selection.best).errors) for x in first
+        )
         new = name not in [x.name for x in first] and max(alike) < RULES.same
         if new and len(first) < RULES.most_averaged and other.score < RULES.close * least:
             screening = screening and other.recipe.screening
