@@ -142,7 +142,6 @@ def linear():
         ({"transform": "log"}, "the outputs hold -"),
         ({"stages": 0}, "stages"),
         ({"effort": "great"}, "effort must be"),
-        ({"effort": "thorough", "stages": 1}, "needs two stages"),
         ({"prior": lambda: linear().equivariant(MIRROR)}, "symmetries="),
     ],
 )

@@ -124,7 +124,6 @@ def test_a_lone_zero_on_a_mesh_is_a_failed_run():
     [
         ({"prior": "stationary"}, "on a Grid, not on Mesh.*local"),
         ({"symmetries": [ino.Symmetry(flip=0)]}, "does not map the nodes"),
-        ({"effort": "thorough", "stages": 2}, "on one Grid"),
     ],
 )
 def test_what_a_mesh_refuses(options, message):

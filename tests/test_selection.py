@@ -38,7 +38,9 @@ def test_the_default_search_records_all_that_it_tried_and_its_chains_converge(tm
     posterior = ino.fit(f[:N], u[:N], grid, progress=False)
     table = posterior.decisions.set_index("name")
     assert list(table) == ["error", "standard_error", "work", "kept", "reason"]
-    assert {"stationary", "position", "local", "linear", "logarithm", "stage 2"} < set(table.index)
+    assert {"stationary", "position", "local", "linear", "logarithm", "evolution"} < set(
+        table.index
+    )
     skipped = table["reason"].str.startswith("skipped")
     assert skipped["logarithm"]
     assert (table["error"].isna() == skipped).all()

@@ -1,4 +1,4 @@
-"""Surrogates of several stages, and the finite operators that can be the first."""
+"""Surrogates of several stages, and the filters of the networks that older files hold."""
 
 import jax
 import numpy as np
@@ -6,12 +6,9 @@ import pytest
 from problems import close
 
 import numpyro_ino as ino
-from numpyro_ino.inference.progress import Progress
 from numpyro_ino.predictors.networks import MultiscaleFilter, gaussian_filters
-from numpyro_ino.surrogate import training
 
 N, KEY, GRID = 40, jax.random.key(0), ino.Grid(8)
-ODD = ino.Symmetry(inputs=-1, outputs=-1)
 F = np.random.default_rng(0).normal(size=(80, 8))
 # A global part, which suits the stationary prior, and a local one, which does not.
 U = 2 * np.roll(F, 4, 1) + np.sin(2 * F)
@@ -25,38 +22,24 @@ def error(posterior, rows=slice(N, None)):
     return np.std(posterior.predict(F[rows]).mean - U[rows]) / np.std(U[rows])
 
 
-@pytest.fixture(scope="module", autouse=True)
-def small_networks():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"NETWORKS": 2, "WIDTH": 8, "DEPTH": 1, "EPOCHS": 300}.items():
-            patch.setattr(training, name, value)
-        yield
-
-
 @pytest.fixture(scope="module")
 def single():
     return fit(prior="stationary")
 
 
-@pytest.fixture(scope="module", params=["process", "networks"])
-def staged(request):
-    if request.param == "process":
-        return fit(prior="stationary", stages="auto")
-    return fit(prior="local", symmetries=[ODD], effort="thorough")
+@pytest.fixture(scope="module")
+def staged():
+    return fit(prior="stationary", stages=2)
 
 
-@pytest.mark.slow(after=1)
 def test_a_stage_predicts_better_with_honest_bands(staged, single):
     assert staged.prior == "local"
     assert staged.decisions["kept"].sum() > 1
     assert error(staged) < 0.7 * error(single)
     lower, upper = staged.predict(F[N:]).interval(0.9)
     assert 0.8 < np.mean((lower < U[N:]) & (U[N:] < upper)) < 0.99
-    if staged.symmetries:
-        close(staged.predict(-F[N:]).mean, -staged.predict(F[N:]).mean, 1e-7)
 
 
-@pytest.mark.slow(after=1)
 def test_gradients_pass_through_every_stage(staged, rng):
     direction, step = rng.normal(size=8), 1e-4
 
@@ -68,7 +51,6 @@ def test_gradients_pass_through_every_stage(staged, rng):
     close(jax.grad(upper)(F[N]) @ direction, difference, 1e-4)
 
 
-@pytest.mark.slow(after=1)
 def test_stages_are_rolled_out_updated_and_saved(staged, tmp_path):
     prediction = staged.predict(F[N:])
     first = staged.rollout(F[N], 2, key=KEY, count=500)[:, 0]
@@ -79,25 +61,6 @@ def test_stages_are_rolled_out_updated_and_saved(staged, tmp_path):
     updated.save(tmp_path / "staged.nc")
     loaded, expected = ino.load(tmp_path / "staged.nc").predict(F[N:]), updated.predict(F[N:])
     close((loaded.mean, loaded.std), (expected.mean, expected.std), 1e-6)
-
-
-def test_no_stage_is_kept_to_explain_noise():
-    noise = np.random.default_rng(1).normal(size=F.shape)
-    posterior = fit(np.roll(F, 4, 1) + 0.3 * noise, prior="stationary", stages="auto")
-    assert posterior.decisions.set_index("name").loc["stage 2", "reason"].startswith("dropped")
-    assert posterior.prior == "stationary"
-
-
-def test_no_network_has_seen_the_runs_that_it_holds_out():
-    def held_out(u):
-        data = ino.TrainingData.from_arrays(F[:N], u[:N], GRID)
-        return training.train_networks(data, 0, Progress(False))[1]
-
-    reordered = U.copy()
-    reordered[::2] = np.roll(U[::2], 1, 1)  # one fold's outputs, with the same mean and spread
-    before, after = held_out(U), held_out(reordered)
-    close(after[::2], before[::2], 1e-3)
-    assert np.std(after[1::2] - before[1::2]) > 0.5 * U.std()
 
 
 def test_a_multiscale_filter_is_a_sum_of_gaussians_and_their_derivatives(rng):

@@ -23,6 +23,7 @@ from numpyro_ino.evolution.runs import Objective, Runs, at_once, for_each_run
 from numpyro_ino.evolution.training import ROUNDS, train
 from numpyro_ino.evolution.units import plain_units, units_of
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
+from numpyro_ino.preprocessing.gaps import completed
 
 # The default number of steps in a unit of time.
 STEPS = 8
@@ -158,7 +159,7 @@ class EvolutionNO(eqx.Module):
         counted, axes = observed & self.grid.free[..., None], tuple(range(values.ndim - 1))
         if not counted.any(axes).all():
             raise ValueError("A channel of outputs is all NaN. Give it values, or leave it out.")
-        values = np.where(observed, values, np.mean(values, axes, where=observed))
+        values = completed(values, observed, self.grid)
         images, elements = Action.on(self.grid).apply, Group(self.symmetries).elements
         functions = np.concatenate([images(g, functions) * np.array(g.inputs) for g in elements])
         values = np.concatenate([images(g, values) * np.array(g.outputs) for g in elements])

@@ -41,6 +41,7 @@ class Evolution(Stage):
         data: Its inputs also have, as further channels, each run's prediction by the operator that
             has not seen it. Its outputs are the errors of those, over
             the spread that is expected of each run's.
+        agreement: The correlation between two operators' errors. Only that part can be learnt.
 
     Examples:
         >>> step = Evolution(data)  # doctest: +SKIP
@@ -105,8 +106,8 @@ class Evolution(Stage):
 
     def _set(self, data: TrainingData, members: list[Member]) -> None:
         self._members, unseen = members, [rows for _, rows in _splits(data)]
-        committee, *held_out = Committee.of(members, unseen, _arrays(data))
-        self._follow(data, committee, Earlier(*held_out), None)
+        committee, (mean, spread, self.agreement) = Committee.of(members, unseen, _arrays(data))
+        self._follow(data, committee, Earlier(mean, spread), None)
 
 
 def why_no_evolution(data: TrainingData) -> str | None:

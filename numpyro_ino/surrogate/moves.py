@@ -31,7 +31,7 @@ def first_priors(selection: Selection) -> Iterator[Proposal]:
 
 
 def evolution(selection: Selection) -> Iterator[Proposal]:
-    """A trained `EvolutionNO` as the mean. If that pays, a richer prior for what it leaves."""
+    """A trained `EvolutionNO` as the mean. Then a richer prior for what it leaves."""
     options, best = selection.options, selection.best
     if not options.may_evolve:
         return
@@ -40,9 +40,16 @@ def evolution(selection: Selection) -> Iterator[Proposal]:
         return
     first = best.recipe.lead if options.named else Choice(priors.remainder)
     yield Proposal("evolution", Recipe((first,), evolves=True))
-    if selection.kept and not options.named:
-        richer = Choice(options.priors[_first_count(selection) - 1])
-        yield Proposal(f"evolution, then {richer.name}", Recipe((richer,), evolves=True))
+    if options.named or "evolution" not in selection.tried:
+        return
+    richer = Choice(options.priors[_first_count(selection) - 1])
+    name, agreement = f"evolution, then {richer.name}", selection.builder.steps[()].agreement
+    if agreement < RULES.shared_errors:
+        yield Proposal(name, None, "the operators of the step err in different ways")
+    else:
+        yield Proposal(
+            name, Recipe((richer,), evolves=True), f"errors correlate by {agreement:.2f}"
+        )
 
 
 def other_priors(selection: Selection) -> Iterator[Proposal]:

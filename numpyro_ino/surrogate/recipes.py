@@ -74,6 +74,7 @@ class Builder:
 
     Attributes:
         failure: Why the last NUTS did not converge, if it did not.
+        steps: The learnt step, by its symmetries.
     """
 
     data: TrainingData
@@ -85,7 +86,7 @@ class Builder:
     _rough: dict[Recipe, Posterior] = field(default_factory=dict)
     _modes: dict[Recipe | tuple, dict[str, np.ndarray]] = field(default_factory=dict)
     _layers: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
-    _steps: dict[tuple[Symmetry, ...], Evolution] = field(default_factory=dict)
+    steps: dict[tuple[Symmetry, ...], Evolution] = field(default_factory=dict)
 
     def build(
         self, recipe: Recipe, budget: Budget, sampling: Mapping[str, Any] | None = None
@@ -162,8 +163,8 @@ class Builder:
 
     def _step(self, symmetries: tuple[Symmetry, ...], budget: Budget) -> Evolution:
         """It is trained once, and then averaged over any symmetries."""
-        if not self._steps:
-            self._steps[()] = trained_step(self.data, self.effort, budget, self.seed, self.progress)
-        if symmetries not in self._steps:
-            self._steps[symmetries] = self._steps[()].with_symmetries(symmetries)
-        return self._steps[symmetries]
+        if not self.steps:
+            self.steps[()] = trained_step(self.data, self.effort, budget, self.seed, self.progress)
+        if symmetries not in self.steps:
+            self.steps[symmetries] = self.steps[()].with_symmetries(symmetries)
+        return self.steps[symmetries]

@@ -50,6 +50,8 @@ class Rules:
     # inputs by less than this share of their spread, a local prior may still beat it.
     fewest_rounds: int = 4
     slow_change: float = 0.5
+    # A prior can learn only those errors that the step's operators share: they must correlate so.
+    shared_errors: float = 0.8
     # A logarithm with a smaller standard deviation than this is nearly linear in the outputs.
     least_log_spread: float = 0.1
 
