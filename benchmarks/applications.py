@@ -113,12 +113,14 @@ def rollout_bands(arguments):
         "kdv": simulated(ino.datasets.kdv, 0.03, points=32),
         "kuramoto": simulated(ino.datasets.kuramoto_sivashinsky, 1.0, points=32, length=22.0),
     }
-    numbers = {}
+    numbers, options = {}, QUICKLY if arguments.quick else {"method": "map", "progress": False}
     for name, (train, initial, truth, grid) in problems.items():
         f, u = (x.reshape(-1, grid.size) for x in (train[:, :-1], train[:, 1:]))
-        posterior = ino.fit(f, u, grid, groups=np.repeat(np.arange(40), 4), **QUICKLY)
-        paths = posterior.rollout(initial, 4, key=KEY, count=20 if arguments.quick else 200)
-        numbers[name] = band(paths[:, :, -1], truth)[0]
+        posterior = ino.fit(f, u, grid, groups=np.repeat(np.arange(40), 4), **options)
+        paths = np.asarray(posterior.rollout(initial[:100], 4, key=KEY, count=39))[:, :, -1]
+        lower, upper = np.quantile(paths, [0.05, 0.95], axis=0, method="weibull")
+        numbers[name] = float(np.mean((lower <= truth[:100]) & (truth[:100] <= upper)))
+        numbers[f"{name}_error"] = relative_error(paths.mean(0), truth[:100])
     return numbers
 
 
