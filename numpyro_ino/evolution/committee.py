@@ -8,18 +8,15 @@ from numpyro_ino.evolution.operator import EvolutionNO
 from numpyro_ino.precision import array_module
 from numpyro_ino.pytree import Pytree
 
-# The floors that are tried, beside a typical run's squared change of 1.
-_FLOORS = np.logspace(-2, 3, 26)
+# The floors and the powers that are tried.
+_FLOORS, _POWERS = np.logspace(-2, 3, 26), np.linspace(0.75, 1.5, 4)
 # The variance of the median of three errors that correlate by a half: any two members share
 # half their runs.
 _OF_THE_MEDIAN = 0.72
 
 
-class Member(NamedTuple):
-    """A trained operator, and the same one some rounds before its training ended."""
-
-    final: EvolutionNO
-    earlier: EvolutionNO
+# A trained operator, and the same one some rounds before its training ended.
+Member = tuple[EvolutionNO, EvolutionNO]
 
 
 class HeldOut(NamedTuple):
@@ -38,16 +35,17 @@ class Committee(Pytree):
     """It predicts its `members`' median, which one that fails on some input cannot spoil.
 
     An operator errs most where its last rounds of training changed it most. So a run's errors are
-    taken to have the variance `floor` + `gain` · (the first member's squared change for that run).
+    taken to have the variance factor · ((floor + change) / (floor + 1))^power.
 
     Attributes:
-        earlier: The first member, before those rounds.
+        typical: Each member's median change on its unseen runs, which is the unit of its changes.
     """
 
-    members: tuple[EvolutionNO, ...]
-    earlier: EvolutionNO
+    members: tuple[Member, ...]
+    typical: Any
     floor: Any
-    gain: Any
+    power: Any
+    factor: Any
 
     @classmethod
     def of(
@@ -59,37 +57,51 @@ class Committee(Pytree):
             unseen: The indices of each member's such runs.
             runs: The functions, the scalars, the outputs, and which of those count.
         """
-        functions, scalars, outputs, counted = runs
-        finals, typical = tuple(x.final for x in members), []
-        means, fitted = np.empty((2, *outputs.shape))
-        changes = np.empty(len(outputs))
-        for k, ((final, earlier), rows) in enumerate(zip(members, unseen, strict=True)):
-            means[rows], before, fitted[rows] = (
-                x.mean(functions[rows], scalars[rows]) for x in (final, earlier, finals[k - 1])
-            )
-            own = _squares(final, means[rows] - before)
-            typical.append(np.median(own) or np.inf)
-            changes[rows] = own / typical[-1]
-        errors, left = (
-            _squares(final, (x - outputs) * counted) / _squares(final, counted) + 1e-300
-            for x in (means, fitted)
+        (functions, scalars, outputs, counted), typical = runs, np.empty(len(members))
+        (means, fitted), changes = np.empty((2, *outputs.shape)), np.empty(len(outputs))
+        for k, rows in enumerate(unseen):
+            means[rows], change = _with_change(members[k], functions[rows], scalars[rows])
+            fitted[rows] = members[k - 1][0].mean(functions[rows], scalars[rows])
+            typical[k] = np.median(change) or np.inf
+            changes[rows] = change / typical[k]
+        errors, left, apart = (
+            _squares(members[0][0], x * counted) / _squares(members[0][0], counted) + 1e-300
+            for x in (means - outputs, fitted - outputs, means - fitted)
         )
-        variances = _FLOORS[:, None] + changes  # up to a factor, which is set at its best
-        floor = _FLOORS[np.argmin(np.log(variances).mean(1) + np.log((errors / variances).mean(1)))]
+        floor, power = _most_likely(changes, errors)
         # The part of a member's variance that seeing a run would remove is less in the median.
         lasting = min(np.median(left / errors), 1)
-        numbers = np.array([floor, 1 / typical[0]]) * (lasting + _OF_THE_MEDIAN * (1 - lasting))
-        committee = cls(finals, members[0].earlier, *numbers / (floor + 1))
-        apart = _squares(final, (means - fitted) * counted) / _squares(final, counted)
-        agreement = np.median((errors + left - apart) / 2 / np.sqrt(errors) / np.sqrt(left))
-        return committee, HeldOut(means, np.sqrt((floor + changes) / (floor + 1)), float(agreement))
+        factor = np.array(lasting + _OF_THE_MEDIAN * (1 - lasting))
+        agreement = float(np.median((errors + left - apart) / 2 / np.sqrt(errors) / np.sqrt(left)))
+        held_out = HeldOut(means, np.sqrt(_variance(changes, floor, power)), agreement)
+        return cls(tuple(members), typical, floor, power, factor), held_out
 
     def predict(self, functions: Any, scalars: Any) -> tuple[Any, Any]:
         """The outputs; and the spread of each run's errors, beside a typical held-out one."""
-        outputs = [member.mean(functions, scalars) for member in self.members]
-        change = _squares(self.earlier, outputs[0] - self.earlier.mean(functions, scalars))
-        xp = array_module(outputs)
-        return xp.median(xp.stack(outputs), 0), xp.sqrt(self.floor + self.gain * change)
+        each = [_with_change(member, functions, scalars) for member in self.members]
+        xp = array_module(each, self.typical)
+        outputs, changes = map(xp.stack, zip(*each, strict=True))
+        change = xp.median(changes / self.typical[:, None], 0)
+        variance = self.factor * _variance(change, self.floor, self.power)
+        return xp.median(outputs, 0), xp.sqrt(variance)
+
+
+def _with_change(member: Member, functions: Any, scalars: Any) -> tuple[Any, Any]:
+    """The outputs; and for each run, the mean square by which the last rounds changed them."""
+    outputs, before = (operator.mean(functions, scalars) for operator in member)
+    return outputs, _squares(member[0], outputs - before)
+
+
+def _variance(changes: Any, floor: Any, power: Any) -> Any:
+    return ((floor + changes) / (floor + 1)) ** power
+
+
+def _most_likely(changes: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The floor and the power, for normal errors of these mean squares, up to a common factor."""
+    floors, powers = (x.reshape(-1, 1) for x in np.meshgrid(_FLOORS, _POWERS))
+    variances = _variance(changes, floors, powers)
+    best = np.argmin(np.log(variances).mean(1) + np.log((errors / variances).mean(1)))
+    return floors[best], powers[best]
 
 
 def _squares(operator: EvolutionNO, values: Any) -> Any:

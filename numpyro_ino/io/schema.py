@@ -307,7 +307,14 @@ SCHEMA: dict[str, Row] = {
     "Average": Row(Average, {"members": "members"}),
     "Calibrated": Row(Calibrated, {"inner": "inner", "calibrations": "calibrations"}),
     "Committee": Row(
-        Committee, {"members": "members", "earlier": "earlier", "floor": "floor", "gain": "gain"}
+        Committee,
+        {
+            "members": "members",
+            "typical": "typical",
+            "floor": "floor",
+            "power": "power",
+            "factor": "factor",
+        },
     ),
     "EvolutionNO": Row(
         EvolutionNO,

@@ -74,7 +74,7 @@ class Evolution(Stage):
                     watch(_error(operator, data, unseen[:_WATCHED]))
                 states.append(operator)
                 bar.update()
-            return Member(states[-1], states[int(_EARLIER * rounds)])
+            return states[-1], states[int(_EARLIER * rounds)]
 
         total, stopped = len(splits) * rounds, Event()
         bar = tqdm(None, "Learning the step", total, leave=False, disable=not progress)
@@ -88,20 +88,18 @@ class Evolution(Stage):
     @property
     def operators(self) -> tuple[EvolutionNO, ...]:
         """The trained ones."""
-        return tuple(member.final for member in self._members)
+        return tuple(final for final, _ in self._members)
 
     @in_float64
     def with_symmetries(self, symmetries: tuple[Symmetry, ...]) -> "Evolution":
         """The same weights, averaged over other symmetries."""
         other, data = copy.copy(self), self.given.with_symmetries(symmetries)
         form = untrained(data, self.operators[0].equation.steps)
-        other._set(
-            data,
-            [
-                Member(*(form.with_weights(x.weights, x.units) for x in each))
-                for each in self._members
-            ],
-        )
+
+        def moved(operator: EvolutionNO) -> EvolutionNO:
+            return form.with_weights(operator.weights, operator.units)
+
+        other._set(data, [(moved(final), moved(earlier)) for final, earlier in self._members])
         return other
 
     def _set(self, data: TrainingData, members: list[Member]) -> None:
