@@ -34,13 +34,28 @@ class Earlier(NamedTuple):
     spread: Any
 
 
+class _Shares(Affine):
+    """Its `scale` is that of the spread, and `gain` that of the mean, which `restore` takes."""
+
+    gain: Any
+
+    def restore(self, standard: Any) -> Any:
+        return self.offset + self.gain * standard
+
+    def after(self, inner: Affine) -> Affine:
+        return _Shares(
+            self.restore(inner.offset), self.scale * inner.scale, self.gain * inner.scale
+        )
+
+
 class Corrected(Wrapper):
     """The outputs are the `first` stage's mean, plus a share of what the inner predictor gives.
 
     The inner one reads the input functions and that mean. It learns from held-out means, which err
     as those for new inputs do. Where the first stage is surer than it typically was on those, as at
     a training input, there is less to correct, and the share falls in proportion. Noise that
-    both stages see is real, and does not fall with it.
+    both stages see is real, and does not fall with it. A share above 1 widens only the bands: it
+    is a guess, and would magnify a correction that is wrong.
 
     Attributes:
         typical: The median `Earlier.spread` of held-out runs; None if the share is any spread
@@ -67,7 +82,8 @@ class Corrected(Wrapper):
         both = array_module(functions, mean).concatenate([functions, mean], -1)
         parts = self.inner.components(replace(request, functions=both))
         gain = None if self.typical is None else 1 + self.real_noise * (shares**-2 - 1)
-        parts = [part.rescaled(Affine(mean, shares), domain) for part in parts]
+        units = _Shares(mean, shares, array_module(shares).minimum(shares, 1))
+        parts = [part.rescaled(units, domain) for part in parts]
         return [replace(part, noise_gain=gain) for part in parts]
 
     @property
