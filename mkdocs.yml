@@ -60,10 +60,12 @@ nav:
       - tutorials/13_fit_by_hand.md
       - tutorials/14_repeated_visits.md
       - tutorials/15_calibrating_a_simulator.md
+      - tutorials/16_learning_the_step.md
   - Guide:
       - choosing.md
       - surrogates.md
       - metric.md
+      - evolution.md
       - symmetry.md
       - measured.md
       - models.md

@@ -41,11 +41,6 @@ BASELINES = ["fit", "ridge", "kernel_ridge", "pca_gp"]
 # Each table's rows, the methods whose errors it shows, and the further columns about the first.
 TABLES = {
     "equations": (rows.EQUATIONS, ["fit", "fno", "augmented_fno"], ON_GRIDS),
-    "thorough": (
-        ["burgers_shocks", "kuramoto", "navier_stokes_32"],
-        ["thorough", "augmented_fno"],
-        ["coverage", "steep_coverage"],
-    ),
     "variations": (rows.VARIATIONS, ["fit"], ON_GRIDS),
     "finer": (
         ["darcy_16", "burgers_64_to_128"],

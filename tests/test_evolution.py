@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from problems import close
 from scipy import linalg
 from scipy.integrate import solve_ivp
+from scipy.signal import resample
 
 import numpyro_ino as ino
 from numpyro_ino.evolution.equation import _exponential
@@ -192,6 +193,31 @@ def test_the_surrogate_is_accurate_and_covers(posterior):
     image = posterior.predict(-np.roll(F[60:63, ::-1], 1, 1))
     close(-np.roll(image.mean[:, ::-1], 1, 1), prediction.mean[:3])
     close(np.roll(image.std[:, ::-1], 1, 1), prediction.std[:3], 1e-6)
+
+
+def test_the_steps_own_error_is_no_noise(posterior):
+    whole, without = (posterior.predict(F[60:], include_noise=x).std for x in (True, False))
+    assert np.median(without / whole) > 0.8
+
+
+@pytest.mark.slow
+def test_the_bands_of_effects_hold_the_true_derivative(posterior):
+    slope = 2j * np.pi * np.fft.rfftfreq(128, 1 / 128)
+
+    def rate(_, flat):
+        u = flat.reshape(-1, 128)
+        return np.fft.irfft(
+            0.03 * slope**2 * np.fft.rfft(u) - slope * np.fft.rfft(u**2) / 2
+        ).ravel()
+
+    directions = np.cos(2 * np.pi * np.arange(1, 4)[:, None] * GRID.coordinates[0])
+    starts = resample(F[60] + 1e-4 * np.r_[directions, -directions], 128, axis=1)
+    ends = solve_ivp(rate, (0, 0.5), starts.ravel(), rtol=1e-9, atol=1e-12).y[:, -1]
+    truth = np.subtract(*ends.reshape(2, 3, 128)[..., ::4]) / 2e-4
+    effects = posterior.effects(F[60])
+    errors = directions @ effects.mean.T / 32 - truth
+    assert error(errors + truth, truth) < 0.05
+    assert np.abs(errors).mean() < np.mean(np.abs(directions) @ effects.std.T / 32)
 
 
 def test_files_and_updates_keep_the_step(posterior, tmp_path):

@@ -32,8 +32,8 @@ plt.show()
 # point depends most on the rock nearby, and on how far off the walls are. That is what the local
 # prior describes, with two `LocalConv` windows and the position. `fit` tries each, and keeps the one
 # that best predicts held-out training functions. It then tries the pressure's logarithm and the
-# square's symmetries, and `decisions` says which paid. `stages=1` saves the minutes that it would spend
-# on trying a second operator.
+# square's symmetries, and `decisions` says which paid. `stages=1` saves the time that it would spend
+# on trying a learnt step, as nothing evolves here.
 
 # %%
 train = slice(12 if QUICK else 70)

@@ -33,7 +33,6 @@ from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.distributions.stacks import map_in_turn
 from numpyro_ino.distributions.transforms import Affine, Transform
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.kernels.residual import summed
 from numpyro_ino.memory import at_once, require_memory, split_evenly
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.pytree import Pytree
@@ -311,7 +310,7 @@ class Draw(NamedTuple):
         """`process`, with the residuals that the new functions have."""
         query, residual = self.query, self.process.residual
         if residual is not None and not query.noisy and query.known is None:
-            residual = None if query.groups is None else summed(residual.shared)
+            residual = residual.without_noise(by_group=query.groups is not None)
         return replace(self.process.with_residual(residual), new_groups=query.groups)
 
     def select(self, rows: Array) -> "Draw":

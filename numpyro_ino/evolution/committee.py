@@ -1,5 +1,6 @@
 """Several trained operators as one, which also says how hard each input is."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +76,10 @@ class Committee(Pytree):
         agreement = float(np.median((errors + left - apart) / 2 / np.sqrt(errors) / np.sqrt(left)))
         held_out = HeldOut(means, np.sqrt(_variance(changes, floor, power)), agreement)
         return cls(tuple(members), typical, floor, power, factor), held_out
+
+    def alone(self, number: int) -> "Committee":
+        """With only one of its members."""
+        return replace(self, members=(self.members[number],), typical=self.typical[[number]])
 
     def predict(self, functions: Any, scalars: Any) -> tuple[Any, Any]:
         """The outputs; and the spread of each run's errors, beside a typical held-out one."""

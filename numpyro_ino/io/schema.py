@@ -166,9 +166,10 @@ SCHEMA: dict[str, Row] = {
             "nu": "nu",
             "variance": "variance",
             "groups": "groups",
+            "is_noise": "is_noise",
             "labels": "labels",
         },
-        defaults={"groups": None, "labels": None},
+        defaults={"is_noise": True, "groups": None, "labels": None},
     ),
     "ResidualSum": Row(ResidualSum, {"parts": "parts"}),
     "Group": Row(

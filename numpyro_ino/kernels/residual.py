@@ -63,6 +63,12 @@ class Residuals(Pytree):
         """Whether it is known to be unchanged by every element of `group`."""
         return not (group.swaps and any(np.ndim(x.lengthscale) + np.ndim(x.nu) for x in self.terms))
 
+    def without_noise(self, by_group: bool) -> "Residuals | None":
+        """The terms that are no noise; and if `by_group`, those that have groups."""
+        return summed(
+            x for x in self.terms if not x.is_noise or (by_group and x.groups is not None)
+        )
+
     def regrouped(self, change: Callable[[Any], Any]) -> "Residuals":
         """With `change(groups)` for the `groups` of each term that has any."""
         return summed(x if x.groups is None else x.labelled(change(x.groups)) for x in self.terms)
@@ -99,14 +105,15 @@ class Residual(Residuals):
     """Each function's own smooth deviation, which its input does not explain.
 
     It is a Matérn process, drawn anew for each function and channel, even where inputs are equal.
-    Pass it as `InfiniteNO(..., residual=)`. It meets the outputs' boundary condition, and counts as
-    noise for `include_noise`. Residuals add with `+`.
+    Pass it as `InfiniteNO(..., residual=)`. It meets the outputs' boundary condition. Residuals add
+    with `+`.
 
     Args:
         lengthscale, nu: In the outputs' units of length; one, or one per axis.
         variance: Its variance at a point, away from any wall.
         groups: `(n,)` labels, such as the subject of each visit. Functions with the same label
             share one draw, and so do new ones that `predict(groups=)` gives that label.
+        is_noise: False if it stands for the model's own error, which `include_noise=False` keeps.
 
     Examples:
         >>> Residual(0.3, 1.5, 0.1)
@@ -121,14 +128,21 @@ class Residual(Residuals):
     # Each function's place in `labels`. Labels that came as traced numbers are kept as they are.
     groups: Any = None
     labels: tuple[Label, ...] | None = eqx.field(static=True, default=None)
+    is_noise: bool = eqx.field(static=True, default=True)
 
     def __init__(
-        self, lengthscale: PerAxis, nu: PerAxis, variance: Scalar = 1, *, groups: Any = None
+        self,
+        lengthscale: PerAxis,
+        nu: PerAxis,
+        variance: Scalar = 1,
+        *,
+        groups: Any = None,
+        is_noise: bool = True,
     ) -> None:
         self.lengthscale = check_lengthscale(lengthscale)
         self.nu = check_nu(nu)
         self.variance = check_variance(variance)
-        self.groups, self.labels = None, None
+        self.groups, self.labels, self.is_noise = None, None, bool(is_noise)
         if isinstance(groups, jax.core.Tracer):
             self.groups = as_floats("groups", groups)
         elif groups is not None:
@@ -163,7 +177,8 @@ class Residual(Residuals):
 
     def __repr__(self) -> str:
         values = ", ".join(map(show, (self.lengthscale, self.nu, self.variance)))
-        return f"Residual({values}{', groups=...' * (self.groups is not None)})"
+        values += ", groups=..." * (self.groups is not None)
+        return f"Residual({values}{', is_noise=False' * (not self.is_noise)})"
 
 
 class ResidualSum(Residuals):

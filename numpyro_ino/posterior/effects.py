@@ -26,6 +26,7 @@ from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.distributions.query import Draw
 from numpyro_ino.distributions.transforms import Warp
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.evolution.committee import Committee
 from numpyro_ino.labels import Labels
 from numpyro_ino.linalg.matrices import reciprocal
 from numpyro_ino.memory import require_memory
@@ -163,10 +164,17 @@ def effects(predictor: Predictor, runs: NewRuns, details: Details) -> Effects:
             plain, tuple(x and replace(x, **marginal) for x in calibrations_of(ready))
         )
     arguments = details.loc, details.scale, owners, runs.domain, domain, batch
-    means, variances = (np.moveaxis(x, 0, -1) for x in to_numpy(run(moving, point, *arguments)))
+
+    def derivatives(own: Predictor) -> list[np.ndarray]:
+        return [np.moveaxis(x, 0, -1) for x in to_numpy(run(own, point, *arguments))]
+
+    means, variances = derivatives(moving)
     if plain is not ready:
         factors = np.concatenate([query.map_draws(_calibration) for query in mixture.queries])
         variances = variances * factors[..., None]
+    if members := _by_member(moving):
+        # Any two share half their runs, so they differ by only half of what each errs by.
+        variances = variances + 2 * np.var([derivatives(x)[0] for x in members], 0, ddof=1)
     if not (np.isfinite(means).all() and np.isfinite(variances).all()):
         raise ValueError(
             "The operator has no finite derivative at this input. Take the effects at another, or "
@@ -177,6 +185,16 @@ def effects(predictor: Predictor, runs: NewRuns, details: Details) -> Effects:
     return Effects(
         outputs, inputs, mixture.weights, means / weights, np.maximum(variances, 0) / weights**2
     )
+
+
+def _by_member(predictor: Predictor) -> list[Predictor]:
+    """The `predictor` with each operator of its learnt step alone, if it has one."""
+    parts, structure = jax.tree.flatten(predictor, lambda x: isinstance(x, Committee))
+    counts = [len(x.members) for x in parts if isinstance(x, Committee)]
+    return [
+        structure.unflatten(x.alone(k) if isinstance(x, Committee) else x for x in parts)
+        for k in range(min(counts, default=0))
+    ]
 
 
 def _input_side(runs: NewRuns) -> tuple[Side, np.ndarray, np.ndarray]:

@@ -196,7 +196,8 @@ def _paths(
     def one_draw(draw: Array, keys: Array) -> Array:
         process, factors = ensemble.member(draw)
         for_paths, channels = process.for_paths(factors), process.channels()
-        process = process if include_noise else process.with_residual(None)
+        if process.residual and not include_noise:
+            process = process.with_residual(process.residual.without_noise(by_group=False))
         share = 1 if include_noise else _TRACE_OF_NOISE
         noise = process.noise[:1] ** 2 * share
         noise_by_set = replace(process, noise=process.noise[:1]).noise_by_set(channels) * share

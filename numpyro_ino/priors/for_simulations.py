@@ -87,7 +87,7 @@ def remainder(
     Such errors have heavy tails, and a richer prior would spread those of a few runs to the rest.
     """
     setting, kernel = Setting.of(inputs, grid, options), remainder_kernel(inputs, grid, **options)
-    residual = smooth_residual(setting, options, "residual_")
+    residual = smooth_residual(setting, options, "residual_", is_noise=False)
     return operator(kernel, inputs, setting, options, residual=residual)
 
 

@@ -110,10 +110,8 @@ def residual_and_slope(setting: Setting, options: Options) -> dict[str, Any]:
     return {"residual": residual, "slope": _slope(setting, options, options.get("scale", 1.0))}
 
 
-def smooth_residual(
-    setting: Setting, options: Options, prefix: str, groups: Any = None
-) -> Residual:
-    """One for each function, or for each of some `groups`. Its sites' names have this `prefix`."""
+def smooth_residual(setting: Setting, options: Options, prefix: str, **kind: Any) -> Residual:
+    """Its sites' names have this `prefix`. `kind` has any keywords of `Residual`."""
     scale: Any = options.get("scale", 1.0)
     variance = term_variance(f"{prefix}variance", 1e-4, 10) * scale**2
     # It may not be shorter than a cell: the data could not tell it from the noise.
@@ -122,7 +120,7 @@ def smooth_residual(
     if setting.isotropic and setting.outputs.ndim and not np.ptp(extents(setting.outputs.padded())):
         # One value for all axes shows the solver that exchanging them changes nothing.
         lengthscale, nu = jnp.ravel(lengthscale)[0], jnp.ravel(nu)[0]
-    return Residual(lengthscale, nu, variance, groups=groups)
+    return Residual(lengthscale, nu, variance, **kind)
 
 
 def _slope(setting: Setting, options: Options, scale: Any) -> Array | None:

@@ -74,7 +74,7 @@ def operator(
         invariant = invariant or kernel.is_invariant(group)
         kernel = Equivariant(kernel.amplified(Gain(float(group.order))), group, invariant)
     if (groups := options.get("groups")) is not None:
-        shared_residual = smooth_residual(setting, options, "group_", groups)
+        shared_residual = smooth_residual(setting, options, "group_", groups=groups)
         terms["residual"] = summed(x for x in (terms.get("residual"), shared_residual) if x)
     if view is not None:
         grid, source = view(grid), InputDomain(view(source.given), source.crosses)
