@@ -1,5 +1,7 @@
 """`EvolutionNO` against independent solutions, and as the mean of a surrogate."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -193,6 +195,15 @@ def test_the_surrogate_is_accurate_and_covers(posterior):
     image = posterior.predict(-np.roll(F[60:63, ::-1], 1, 1))
     close(-np.roll(image.mean[:, ::-1], 1, 1), prediction.mean[:3])
     close(np.roll(image.std[:, ::-1], 1, 1), prediction.std[:3], 1e-6)
+
+
+def test_an_operator_that_blows_up_does_not_count(step):
+    committee = step._fields[0]
+    (final, earlier), *others = committee.members
+    wild = final.with_weights(final.weights | {"rates": 1e4 * final.weights["rates"]}, final.units)
+    assert error(wild(F[60:]), U[60:]) > 100
+    mean, _ = replace(committee, members=((wild, earlier), *others)).predict(F[60:, :, None], None)
+    assert error(mean[..., 0], U[60:]) < 0.02
 
 
 def test_the_steps_own_error_is_no_noise(posterior):

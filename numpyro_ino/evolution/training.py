@@ -29,6 +29,9 @@ _STEP_SETBACK, _ROUND_SETBACK, _CHECKED = 1.1, 1.5, 8
 # The damping is a share of the matrix's mean eigenvalue. It falls from the first of these to the
 # least that single precision allows, by this factor after each step that helps.
 _FIRST_DAMPING, _LEAST_DAMPING, _AFTER_SUCCESS = 0.1, 1e-8, 0.87
+# The weights have a normal prior of this scale about their start. Without it, noise would carry
+# those that the runs hardly tell to where new inputs blow up.
+_PRIOR_SCALE = 0.3
 
 
 class Round(NamedTuple):
@@ -63,6 +66,7 @@ def _descend(
     order = np.tile(np.arange(len(runs)), (total * size // len(runs) + 1, 1))
     batches = rng.permuted(order, axis=1).ravel()[: total * size].reshape(total, size)
     position = trial = start
+    values = np.count_nonzero(runs.importance)
     best, momentum, damping, floor = Round(start, np.inf), 0 * start, _FIRST_DAMPING, _LEAST_DAMPING
     for number, batch in enumerate((runs[rows] for rows in batches), start=1):
         probes = rng.choice([-1.0, 1.0], (size, projections, *batch.outputs.shape[1:]))
@@ -71,7 +75,9 @@ def _descend(
         if after <= _STEP_SETBACK * before and np.isfinite(rows).all():
             position, damping = trial, max(damping * _AFTER_SUCCESS ** (after < before), floor)
             gradient, sketch = _without_outliers(rows)
-            curvature.add(sketch, damping)
+            decay = after / (values * _PRIOR_SCALE**2)
+            gradient += decay * (position - start)
+            curvature.add(sketch, damping, decay)
             momentum = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
             step, change = curvature.solve(momentum)
             rate = min(_RATE, _TRUST * np.sqrt(after / max(change, 1e-300)))
@@ -110,14 +116,14 @@ class _Curvature:
     def __init__(self, size: int) -> None:
         self._matrix, self._count, self._waiting = np.zeros((size, size)), 0, list[np.ndarray]()
 
-    def add(self, sketch: np.ndarray, damping: float) -> None:
+    def add(self, sketch: np.ndarray, damping: float, decay: float) -> None:
         self._count, self._latest = self._count + 1, sketch
         self._waiting.append(sketch)
         if self._count < 2 * _REFACTORISING or not self._count % _REFACTORISING:
             share = (1 - _MEMORY ** len(self._waiting)) / (1 - _MEMORY**self._count)
             rows, self._waiting = np.concatenate(self._waiting), []
             self._matrix += share * (rows.T @ rows / len(rows) - self._matrix)
-            ridge = max(damping * np.trace(self._matrix) / len(self._matrix), 1e-300)
+            ridge = max(damping * np.trace(self._matrix) / len(self._matrix), decay)
             self._factor = linalg.cho_factor(self._matrix + ridge * np.eye(len(self._matrix)))
 
     def solve(self, gradient: np.ndarray) -> tuple[np.ndarray, float]:

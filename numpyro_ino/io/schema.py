@@ -315,6 +315,7 @@ SCHEMA: dict[str, Row] = {
             "floor": "floor",
             "power": "power",
             "factor": "factor",
+            "symmetries": "symmetries",
         },
     ),
     "EvolutionNO": Row(

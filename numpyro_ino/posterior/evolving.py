@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from threading import Event
 
+import equinox as eqx
 import jax
 import numpy as np
 from tqdm import tqdm
@@ -28,7 +29,7 @@ _EARLIER = 0.65
 
 
 class Evolution(Stage):
-    """Trains an `EvolutionNO` without each third of the runs, and makes their median the mean.
+    """Trains an `EvolutionNO` without each third of the runs, and makes a weighted mean of them.
 
     Args:
         data: With inputs and outputs on one `Grid`. The first or the last of the inputs' channels
@@ -74,7 +75,7 @@ class Evolution(Stage):
                     watch(_error(operator, data, unseen[:_WATCHED]))
                 states.append(operator)
                 bar.update()
-            return states[-1], states[int(_EARLIER * rounds)]
+            return states[-1], _before(states)
 
         total, stopped = len(splits) * rounds, Event()
         bar = tqdm(None, "Learning the step", total, leave=False, disable=not progress)
@@ -87,24 +88,21 @@ class Evolution(Stage):
 
     @property
     def operators(self) -> tuple[EvolutionNO, ...]:
-        """The trained ones."""
+        """The trained ones, before any averaging over symmetries."""
         return tuple(final for final, _ in self._members)
 
     @in_float64
     def with_symmetries(self, symmetries: tuple[Symmetry, ...]) -> "Evolution":
         """The same weights, averaged over other symmetries."""
-        other, data = copy.copy(self), self.given.with_symmetries(symmetries)
-        form = untrained(data, self.operators[0].equation.steps)
-
-        def moved(operator: EvolutionNO) -> EvolutionNO:
-            return form.with_weights(operator.weights, operator.units)
-
-        other._set(data, [(moved(final), moved(earlier)) for final, earlier in self._members])
+        other = copy.copy(self)
+        other._set(self.given.with_symmetries(symmetries), self._members)
         return other
 
     def _set(self, data: TrainingData, members: list[Member]) -> None:
         self._members, unseen = members, [rows for _, rows in _splits(data)]
-        committee, (mean, spread, self.agreement) = Committee.of(members, unseen, _arrays(data))
+        committee, (mean, spread, self.agreement) = Committee.of(
+            members, unseen, _arrays(data), data.symmetries
+        )
         self._follow(data, committee, Earlier(mean, spread), None)
 
 
@@ -128,7 +126,6 @@ def untrained(data: TrainingData, steps: int, seed: int = 0) -> EvolutionNO:
         forcing=forcing,
         state=max((0, forcing), key=lambda first: likeness(data, first)),
         parameters=_scalars(data).shape[1],
-        symmetries=data.symmetries,
         positional=any(grid.bounded_axes) or has_mean_shape(data.values),
         steps=steps,
     )
@@ -159,6 +156,12 @@ def _error(operator: EvolutionNO, data: TrainingData, rows: np.ndarray) -> float
     return float(
         np.median(np.sqrt(squares.mean(1, where=data.counted[rows].reshape(len(rows), -1))))
     )
+
+
+def _before(states: list[EvolutionNO]) -> EvolutionNO:
+    """One from before the last rounds. If those gained nothing, one from before the last gain."""
+    earlier = states[int(_EARLIER * len(states)) :: -1]
+    return next((x for x in earlier if not eqx.tree_equal(x, states[-1])), states[0])
 
 
 def _arrays(data: TrainingData) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -41,13 +41,13 @@ def trained_step(
     errors: list[float] = []
 
     def watch(error: float) -> None:
-        # It is taken to go on falling as a power of the time, and at first by half once more.
         errors.append(error)
         budget.spend(work / rounds / FOLDS)
-        done, half = len(errors), len(errors) // 2
-        power = min(np.log(error / errors[half - 1]) / np.log(done / half), 0) if half else 0
-        expected = error * (rounds / done) ** power / RULES.reach ** (1 - done / rounds)
-        if done >= RULES.fewest_rounds and not expected < RULES.close * budget.rival:
+        if (done := len(errors)) < RULES.fewest_rounds:
+            return
+        # It is taken to go on falling by the power of the time that the last two rounds show.
+        power = min(np.log(error / errors[-3]) / np.log(done / (done - 2)), 0)
+        if not error * (rounds / done) ** power < RULES.modest_gain * budget.rival:
             raise HopelessError(f"after {done} of {rounds} rounds it still errs by {error:.3g}")
 
     options = {"steps": steps, "rounds": rounds, "seed": seed}

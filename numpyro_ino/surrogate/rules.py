@@ -44,7 +44,8 @@ class Rules:
     most_averaged: int = 3
     # Priors whose errors correlate more than this are one and the same for an average.
     same: float = 0.995
-    # Tuning gains less than this factor, so it is tried only within it of the best.
+    # Tuning gains less than this factor, and so does averaging the step's operators. So each is
+    # tried only within it of the best.
     modest_gain: float = 1.25
     # The step's errors show their trend after so many rounds. Where the outputs differ from the
     # inputs by less than this share of their spread, a local prior may still beat it.
