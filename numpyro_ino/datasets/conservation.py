@@ -71,7 +71,7 @@ def _step(flux: Callable[[Array], Array], size: int, dt: Any, viscosity: Array) 
     dealiased = slope * (np.arange(len(slope)) < size // 3)
 
     def transport(spectrum: Array) -> Array:
-        return -dealiased * jnp.fft.rfft(flux(jnp.fft.irfft(spectrum)))
+        return -jnp.fft.rfft(flux(jnp.fft.irfft(spectrum))) * dealiased
 
     return ETDRK4(dt, viscosity * slope[None] ** 2, cast(Any, transport)).step_fourier
 

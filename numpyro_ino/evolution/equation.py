@@ -141,7 +141,7 @@ class Equation:
         for number, axis in enumerate(axes):
             if self.grid.boundary[axis] == "periodic":
                 cells = np.arange(self.grid.axes[axis].cells)
-                matrix = transport(*(x.take(cells, axis + 1) for x in (before, after)), axis)
+                matrix = transport(before.take(cells, axis + 1), after.take(cells, axis + 1), axis)
                 matrix *= units.frequency * period[axis] / max(period)
                 weights["linear"][:, advection(number), 0] = np.diag(matrix)
                 if self.channels > 1:

@@ -192,7 +192,9 @@ def _by_member(predictor: Predictor) -> list[Predictor]:
     parts, structure = jax.tree.flatten(predictor, lambda x: isinstance(x, Committee))
     counts = [len(x.members) for x in parts if isinstance(x, Committee)]
     return [
-        structure.unflatten(x.alone(k) if isinstance(x, Committee) else x for x in parts)
+        jax.tree.unflatten(
+            structure, [x.alone(k) if isinstance(x, Committee) else x for x in parts]
+        )
         for k in range(min(counts, default=0))
     ]
 

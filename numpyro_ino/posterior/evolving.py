@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from threading import Event
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -40,8 +41,7 @@ class Evolution(Stage):
 
     Attributes:
         data: Its inputs also have, as further channels, each run's prediction by the operator that
-            has not seen it. Its outputs are the errors of those, over
-            the spread that is expected of each run's.
+            has not seen it. Its outputs are the errors of those, over each run's spread.
         agreement: The correlation between two operators' errors. Only that part can be learnt.
 
     Examples:
@@ -67,8 +67,8 @@ class Evolution(Stage):
 
         def trained(number: int) -> Member:
             (present, unseen), states = splits[number], []
-            runs, start = (x[present] for x in _arrays(data)), untrained(data, steps, seed + number)
-            for operator in start.training(*runs, rounds=rounds, seed=seed + number):
+            runs: Any = (*(x[present] for x in _arrays(data)), rounds, seed + number)
+            for operator in untrained(data, steps, seed + number).training(*runs):
                 if stopped.is_set():
                     raise CancelledError
                 if not number:
@@ -110,7 +110,7 @@ def why_no_evolution(data: TrainingData) -> str | None:
     """Why the outputs cannot be the inputs at a later time, if they cannot."""
     if not (data.on_one_domain and isinstance(data.grid, Grid) and 1 <= data.grid.ndim <= 3):
         return "it needs inputs and outputs on one Grid of up to three axes"
-    if np.shape(data.inputs)[-1] < data.values.shape[-1]:
+    if np.asarray(data.inputs).shape[-1] < data.values.shape[-1]:
         return "the inputs have fewer channels than the outputs"
     return None
 
@@ -118,13 +118,13 @@ def why_no_evolution(data: TrainingData) -> str | None:
 def untrained(data: TrainingData, steps: int, seed: int = 0) -> EvolutionNO:
     """An operator of the form that suits `data`."""
     grid, channels = as_grid(data.grid), data.values.shape[-1]
-    forcing = np.shape(data.inputs)[-1] - channels
+    forcing = np.asarray(data.inputs).shape[-1] - channels
     return EvolutionNO(
         grid,
         channels,
         key=jax.random.key(seed),
         forcing=forcing,
-        state=max((0, forcing), key=lambda first: likeness(data, first)),
+        state=max((0, forcing), key=lambda first: _likeness(data, first)),
         parameters=_scalars(data).shape[1],
         positional=any(grid.bounded_axes) or has_mean_shape(data.values),
         steps=steps,
@@ -136,7 +136,7 @@ def evolution_work(data: TrainingData, steps: int, rounds: int) -> float:
     return len(_splits(data)) * training_work(untrained(data, steps).equation, rounds)
 
 
-def likeness(data: TrainingData, first: int) -> float:
+def _likeness(data: TrainingData, first: int) -> float:
     """How alike the outputs are to as many channels of the inputs, from the `first` on: 0 to 1.
 
     It compares their distributions at each frequency, which a shift or a mixing leaves alike.
@@ -152,10 +152,9 @@ def _error(operator: EvolutionNO, data: TrainingData, rows: np.ndarray) -> float
     """The median of the runs' errors, in which one that is unlike the others hardly counts."""
     errors = operator.mean(np.asarray(data.inputs)[rows], _scalars(data)[rows]) - data.values[rows]
     variance = data.values.var(0)[data.grid.free].mean(0)
-    squares = (errors**2 / np.where(data.varying, variance, np.inf)).reshape(len(rows), -1)
-    return float(
-        np.median(np.sqrt(squares.mean(1, where=data.counted[rows].reshape(len(rows), -1))))
-    )
+    squares = errors**2 / np.where(data.varying, variance, np.inf)
+    by_run = squares.mean(tuple(range(1, squares.ndim)), where=data.counted[rows])
+    return float(np.median(np.sqrt(by_run)))
 
 
 def _before(states: list[EvolutionNO]) -> EvolutionNO:

@@ -62,8 +62,8 @@ def is_far_ahead(ours: np.ndarray, theirs: np.ndarray, data: TrainingData) -> bo
     axis = 1 + int(np.argmax(data.grid.shape))
     rough = np.full(ours.shape, np.nan)
     np.moveaxis(rough, axis, 0)[1:-1] = np.moveaxis(np.diff(ours, 2, axis), axis, 0) / np.sqrt(6)
-    noise, ours, theirs = (judge.score(x, data) ** 2 for x in (rough, ours, theirs))
-    return bool(theirs - noise > RULES.reach**2 * (ours - noise))
+    noise, own, other = (judge.score(x, data) ** 2 for x in (rough, ours, theirs))
+    return other - noise > RULES.reach**2 * (own - noise)
 
 
 def is_slow(data: TrainingData) -> bool:

@@ -109,8 +109,8 @@ class Selection:
                 with self.builder.progress.status(f"Trying {name}"):
                     self.tried[name] = self._candidate(proposal.recipe, budget)
                 verdict = self._verdict(self.tried[name], proposal)
-        except HopelessError as reason:
-            verdict = np.nan, np.nan, False, f"dropped early, as {reason}"
+        except HopelessError as sign:
+            verdict = np.nan, np.nan, False, f"dropped early, as {sign}"
         except (OverBudgetError, SingularError, TooLargeError, UnsuitableSolverError) as obstacle:
             if proposal.essential:
                 raise
