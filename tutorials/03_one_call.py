@@ -2,7 +2,8 @@
 # # A surrogate in one call
 #
 # `ino.fit` takes arrays in any units, and returns a surrogate with calibrated error bars. Here it
-# learns Burgers' equation from 60 runs, measured with 2% noise and with some values lost.
+# learns Burgers' equation from 60 runs, measured with 2% noise and with some values lost. `stages=1` keeps
+# it a Gaussian process throughout: a later notebook adds [a learnt step](16_learning_the_step.ipynb).
 
 # %%
 import os
@@ -24,7 +25,7 @@ measured = clean + 0.02 * clean.std() * rng.normal(size=clean.shape)
 training = np.where(rng.random((60, *grid.shape)) < 0.03, np.nan, measured[:60])
 
 method = "map" if QUICK else "nuts"
-posterior = ino.fit(inputs[:60], training, grid, method=method, progress=False)
+posterior = ino.fit(inputs[:60], training, grid, method=method, stages=1, progress=False)
 posterior
 
 # %% [markdown]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from numpyro_ino import priors
+from numpyro_ino.device import relative_speed
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.preprocessing.logarithm import why_no_logarithm
@@ -106,6 +107,12 @@ def found_symmetries(selection: Selection) -> Iterator[Proposal]:
         yield Proposal("symmetries", None, reason)
         return
     best = selection.best
+    if best.recipe.evolves:  # which gains little from them
+        step = next(x.work for x in selection.decisions if x.name == "evolution")
+        # Each axis may double the orbits, whose factors cost their square.
+        if best.posterior.cost / relative_speed() * 4**selection.data.grid.ndim > step:
+            yield Proposal("symmetries", None, "they would take more work than the step did")
+            return
     found = symmetries.search(best, selection.data, selection.builder.progress)
     forget_factors(best.posterior)
     if not found:
