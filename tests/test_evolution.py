@@ -204,6 +204,8 @@ def test_an_operator_that_blows_up_does_not_count(step):
     assert error(wild(F[60:]), U[60:]) > 100
     mean, _ = replace(committee, members=((wild, earlier), *others)).predict(F[60:, :, None], None)
     assert error(mean[..., 0], U[60:]) < 0.02
+    alone = replace(committee.alone(0), members=((wild, earlier),))
+    assert error(alone.predict(F[60:, :, None], None)[0][..., 0], U[60:]) < 1.5
 
 
 def test_the_steps_own_error_is_no_noise(posterior):

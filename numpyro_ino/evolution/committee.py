@@ -114,6 +114,9 @@ def _images(
         scalars = array_module(scalars).tile(scalars, (len(elements), 1))
     outputs, before = (operator.mean(images, scalars) for operator in member)
     changes, count = _squares(member[0], outputs - before), len(functions)
+    # The mean state errs by about 1, so it takes over from outputs that changed by far more.
+    resting, trust = member[0].units.restore(member[0].units.walls), 1 / (1 + changes)
+    outputs, changes = resting + ((outputs - resting).T * trust).T, changes * trust
     for k, g in enumerate(elements):
         own = slice(k * count, (k + 1) * count)
         yield move(g, outputs[own]) * np.array(g.outputs), changes[own]
