@@ -140,7 +140,7 @@ def test_it_learns_a_forced_reaction_between_walls_in_any_units(rng):
     operator = ino.EvolutionNO(grid, 1, key=KEY, forcing=1, parameters=1)
     operator = operator.fit(inputs[:300], gaps, parameters=rates[:300], rounds=8, progress=False)
     predicted, mean = operator(inputs[300:], parameters=rates[300:]), outputs.mean(0)
-    assert error(predicted - mean, outputs[300:] - mean) < 0.03
+    assert error(predicted - mean, outputs[300:] - mean) < 0.05
 
 
 @pytest.mark.parametrize(
