@@ -66,6 +66,14 @@ def is_far_ahead(ours: np.ndarray, theirs: np.ndarray, data: TrainingData) -> bo
     return other - noise > RULES.reach**2 * (own - noise)
 
 
+def outweighs_the_step(conditioning: float, data: TrainingData) -> bool:
+    """Whether the work of `conditioning` would, with symmetries, exceed that of training the step.
+
+    Each axis may double the orbits, whose factors cost their square.
+    """
+    return conditioning * 4**data.grid.ndim > evolution_work(data, STEPS, ROUNDS)
+
+
 def is_slow(data: TrainingData) -> bool:
     """Whether each output value stays near its input's, so that a local prior may be far ahead."""
     state, outputs = untrained(data, STEPS).state, data.values

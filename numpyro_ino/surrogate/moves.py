@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from numpyro_ino import priors
-from numpyro_ino.device import relative_speed
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.preprocessing.logarithm import why_no_logarithm
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Inducing, Spectral
 from numpyro_ino.surrogate import judge, symmetries
-from numpyro_ino.surrogate.evolution import is_far_ahead, is_slow, why_no_step
+from numpyro_ino.surrogate.evolution import is_far_ahead, is_slow, outweighs_the_step, why_no_step
 from numpyro_ino.surrogate.options import AUTO
 from numpyro_ino.surrogate.recipes import Choice, Recipe
 from numpyro_ino.surrogate.rules import RULES
@@ -107,12 +106,9 @@ def found_symmetries(selection: Selection) -> Iterator[Proposal]:
         yield Proposal("symmetries", None, reason)
         return
     best = selection.best
-    if best.recipe.evolves:  # which gains little from them
-        step = next(x.work for x in selection.decisions if x.name == "evolution")
-        # Each axis may double the orbits, whose factors cost their square.
-        if best.posterior.cost / relative_speed() * 4**selection.data.grid.ndim > step:
-            yield Proposal("symmetries", None, "they would take more work than the step did")
-            return
+    if best.recipe.evolves and outweighs_the_step(best.posterior.cost, selection.data):
+        yield Proposal("symmetries", None, "they would take more work than the step did")
+        return
     found = symmetries.search(best, selection.data, selection.builder.progress)
     forget_factors(best.posterior)
     if not found:
