@@ -76,7 +76,9 @@ def rollout(arguments):
     f, u = train[:, :-1].reshape(-1, 16), train[:, 1:].reshape(-1, 16)
     groups = np.repeat(np.arange(len(train)), 16)
     start = time.perf_counter()
-    posterior = ino.fit(f, u, ino.Grid(16, length=1.0), groups=groups, method="map", progress=False)
+    posterior = ino.fit(
+        f, u, ino.Grid(16, length=1.0), groups=groups, method="map", stages=1, progress=False
+    )
     fitted = time.perf_counter()
     paths = np.asarray(posterior.rollout(test[:, 0], 16, key=KEY, count=60))[:, :, -1]
     seconds = time.perf_counter() - fitted
@@ -113,14 +115,12 @@ def rollout_bands(arguments):
         "kdv": simulated(ino.datasets.kdv, 0.03, points=32),
         "kuramoto": simulated(ino.datasets.kuramoto_sivashinsky, 1.0, points=32, length=22.0),
     }
-    numbers, options = {}, QUICKLY if arguments.quick else {"method": "map", "progress": False}
+    numbers = {}
     for name, (train, initial, truth, grid) in problems.items():
         f, u = (x.reshape(-1, grid.size) for x in (train[:, :-1], train[:, 1:]))
-        posterior = ino.fit(f, u, grid, groups=np.repeat(np.arange(40), 4), **options)
-        paths = np.asarray(posterior.rollout(initial[:100], 4, key=KEY, count=39))[:, :, -1]
-        lower, upper = np.quantile(paths, [0.05, 0.95], axis=0, method="weibull")
-        numbers[name] = float(np.mean((lower <= truth[:100]) & (truth[:100] <= upper)))
-        numbers[f"{name}_error"] = relative_error(paths.mean(0), truth[:100])
+        posterior = ino.fit(f, u, grid, groups=np.repeat(np.arange(40), 4), **QUICKLY)
+        paths = posterior.rollout(initial, 4, key=KEY, count=20 if arguments.quick else 200)
+        numbers[name] = band(paths[:, :, -1], truth)[0]
     return numbers
 
 

@@ -57,7 +57,7 @@ def test_the_default_search_records_all_that_it_tried_and_its_chains_converge(tm
 
 
 def test_a_proposal_that_the_budget_does_not_cover_is_skipped(monkeypatch, rng):
-    monkeypatch.setattr(selection, "RULES", replace(RULES, budget=1.0))
+    monkeypatch.setattr("numpyro_ino.surrogate.fit.RULES", replace(RULES, budget=1.0))
     posterior = ino.fit(
         F[:N],
         np.sin(F[:N]) + 0.3 * rng.normal(size=F[:N].shape),

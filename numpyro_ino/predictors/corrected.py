@@ -58,8 +58,8 @@ class Corrected(Wrapper):
     is a guess, and would magnify a correction that is wrong.
 
     Attributes:
-        typical: The median `Earlier.spread` of held-out runs; None if the share is any spread
-            itself.
+        typical: The median `Earlier.spread` of held-out runs. If it is None, the share is a finite
+            operator's own spread, or else 1.
         shares: Those of the training runs, `(n, 1, ...)`.
         real_noise: The part of the inner predictor's noise variance that is real, by channel.
         domain: That of the inputs and the outputs.
@@ -76,7 +76,7 @@ class Corrected(Wrapper):
         request = Request(functions, request.scalars, domain, domain, request.rows)
         if request.rows is None:
             mean, spread = predicted(self.first, request)
-            shares = share(spread, self.typical, domain.ndim)
+            shares = self._share(spread)
         else:
             mean, shares = self._training_means[request.rows], self.shares[request.rows]
         both = array_module(functions, mean).concatenate([functions, mean], -1)
@@ -106,7 +106,7 @@ class Corrected(Wrapper):
                 earlier = Earlier(*map(np.concatenate, zip(earlier, (mean, spread), strict=True)))
         else:
             earlier = held_out(first := first.given(training), training)
-        shares = share(earlier.spread, self.typical, training.domain.ndim)
+        shares = self._share(earlier.spread)
         shares = np.broadcast_to(shares, (len(training.outputs), *shares.shape[1:]))
         left = replace(
             training,
@@ -125,6 +125,10 @@ class Corrected(Wrapper):
     def must_refit(self, folds: Folds) -> bool:
         """The first stage's held-out means have seen the other runs, and would give them away."""
         return isinstance(self.first, Predictor) or self.inner.must_refit(folds)
+
+    def _share(self, spread: Any) -> Any:
+        always_one = self.typical is None and isinstance(self.first, Predictor)
+        return share(None if always_one else spread, self.typical, self.domain.ndim)
 
     def _new_shares(self, shares: np.ndarray) -> Any:
         """What to divide the noise of further runs by. One that all runs share stays as it is."""
