@@ -32,7 +32,7 @@ class FiniteNO(eqx.Module):
         key: A JAX random key. For many operators, use `jax.vmap` over keys.
 
     Examples:
-        >>> import jax
+        >>> import jax, numpy as np
         >>> from numpyro_ino import FourierConv, Linear, ReLU
         >>> kernel = FourierConv(3, 1 / 7) + Linear() >> ReLU() >> Linear()
         >>> operator = FiniteNO(kernel, Grid(16), 100, key=jax.random.key(0))

@@ -113,9 +113,21 @@ def found_symmetries(selection: Selection) -> Iterator[Proposal]:
     forget_factors(best.posterior)
     if not found:
         yield Proposal("symmetries", None, "no mirror, exchange of axes or sign fits the runs")
-    for count in range(len(found), 0, -1):  # one that does harm must not take the simpler ones too
-        recipe = replace(best.recipe, symmetries=found[:count])
-        yield Proposal("symmetries", recipe, " and ".join(map(repr, recipe.symmetries)))
+        return
+    # Priors gain unequally from them, so the runner-up may overtake one that gains nothing.
+    others = (
+        x for x in selection.by_prior().values() if x.recipe.lead.name != best.recipe.lead.name
+    )
+    near = [x for x in others if x.score < RULES.reach * best.score and not best.recipe.evolves]
+    runner_up = [
+        replace(best.recipe, first=x.recipe.first) for x in sorted(near, key=lambda x: x.score)[:1]
+    ]
+    # One that does harm must not take the simpler ones too.
+    fewer = [replace(best.recipe, symmetries=found[:k]) for k in range(len(found) - 1, 0, -1)]
+    for recipe in [replace(x, symmetries=found) for x in (best.recipe, *runner_up)] + fewer:
+        detail = " and ".join(map(repr, recipe.symmetries))
+        detail += f", with {recipe.lead.name}" * (recipe.first != best.recipe.first)
+        yield Proposal("symmetries", recipe, detail)
         if selection.kept:
             return
 
