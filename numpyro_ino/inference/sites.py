@@ -45,8 +45,8 @@ def operator_site(sites: Mapping[str, Any], name: str | None) -> tuple[str, Oper
     found = dict(member for item in found.items() for member in _members(*item))
     if not found:
         raise ValueError(
-            "The model has no InfiniteNO site outside a mask, and does not call sample_operator, "
-            "so there is no operator to predict with."
+            "The model has no InfiniteNO site outside a false mask, and does not call "
+            "sample_operator, so there is no operator to predict with."
         )
     if name not in found and (name is not None or len(found) > 1):
         raise ValueError(f"The model's operators are {list(found)}: pass one of them as site=.")
