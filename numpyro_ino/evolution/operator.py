@@ -24,6 +24,7 @@ from numpyro_ino.evolution.training import ROUNDS, train
 from numpyro_ino.evolution.units import plain_units, units_of
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.preprocessing.gaps import completed
+from numpyro_ino.preprocessing.training_data import images
 
 # The default number of steps in a unit of time.
 STEPS = 8
@@ -160,11 +161,10 @@ class EvolutionNO(eqx.Module):
         if not counted.any(axes).all():
             raise ValueError("A channel of outputs is all NaN. Give it values, or leave it out.")
         values = completed(values, observed, self.grid)
-        images, elements = Action.on(self.grid).apply, Group(self.symmetries).elements
-        functions = np.concatenate([images(g, functions) * np.array(g.inputs) for g in elements])
-        values = np.concatenate([images(g, values) * np.array(g.outputs) for g in elements])
-        counted = np.concatenate([images(g, 1.0 * counted) > 0 for g in elements])
-        scalars = np.tile(scalars, (len(elements), 1))
+        functions = images(functions, self.grid, self.symmetries, "inputs")
+        values = images(values, self.grid, self.symmetries, "outputs")
+        counted = images(1.0 * counted, self.grid, self.symmetries, "outputs") != 0
+        scalars = np.tile(scalars, (Group(self.symmetries).order, 1))
         rounds, seed = checks.check_count("rounds", rounds), checks.check_count("seed", seed, 0)
         each = self.training(functions, scalars, values, counted, rounds, seed)
         shown = tqdm(each, "Learning the step", rounds, disable=not progress, leave=False)
@@ -198,14 +198,14 @@ class EvolutionNO(eqx.Module):
         scalars = array_module(scalars).tile(scalars, (group.order, 1))
         advance = partial(_advance, self.equation, time, self.weights, self.units)
 
-        def of_images(images: Any) -> Any:
-            images = array_module(images).roll(images, -self.state, -1)
+        def of_images(moved: Any) -> Any:
+            moved = array_module(moved).roll(moved, -self.state, -1)
             if is_tracing():
-                return advance(images, scalars)
+                return advance(moved, scalars)
             # Batches of one size share a program.
             size = 4 * at_once(self.equation)
-            rows = np.resize(np.arange(len(images)), (-(-len(images) // size), size))
-            return np.concatenate([advance(images[k], scalars[k]) for k in rows])[: len(images)]
+            rows = np.resize(np.arange(len(moved)), (-(-len(moved) // size), size))
+            return np.concatenate([advance(moved[k], scalars[k]) for k in rows])[: len(moved)]
 
         outputs = averaged(of_images, group, self.grid, to_numpy(functions))
         if is_concrete(outputs) and not np.isfinite(outputs).all():

@@ -58,7 +58,7 @@ class Objective:
     units: Units
 
     def errors(self, position: np.ndarray, runs: Runs) -> np.ndarray:
-        """Each run's root mean square error."""
+        """Each run's relative error."""
         return self._call(_errors, position, runs)
 
     def linearised(self, position: np.ndarray, runs: Runs, probes: np.ndarray) -> tuple[Any, Any]:

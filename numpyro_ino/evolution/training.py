@@ -1,6 +1,6 @@
 """Fitting an equation's weights to runs, by stochastic Levenberg-Marquardt steps.
 
-They minimise the mean of the runs' root mean square errors. With under a thousand weights the
+They minimise the mean of the runs' relative errors. With under a thousand weights the
 Gauss-Newton matrix is cheap to factorise, and a few random projections of each batch estimate it.
 """
 
