@@ -15,6 +15,7 @@ from numpyro_ino.kernels import (
     GELU,
     Activation,
     Bias,
+    CausalConv,
     Coordinates,
     Cos,
     Erf,
@@ -41,8 +42,9 @@ from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, a
 from numpyro_ino.posterior.effects import Effects
 from numpyro_ino.posterior.evolving import Evolution
 from numpyro_ino.posterior.infer import ConvergenceError, infer
+from numpyro_ino.posterior.signals import Signals
 from numpyro_ino.preprocessing.training_data import TrainingData
-from numpyro_ino.solvers import Components, Dense, Inducing, Kronecker, Spectral
+from numpyro_ino.solvers import Components, Dense, Inducing, Kronecker, Spectral, Weights
 from numpyro_ino.surrogate.fit import fit
 
 __all__ = [
@@ -50,6 +52,7 @@ __all__ = [
     "GELU",
     "Activation",
     "Bias",
+    "CausalConv",
     "Components",
     "Conditioned",
     "ConvergenceError",
@@ -85,6 +88,7 @@ __all__ = [
     "Residual",
     "Scale",
     "Sigmoid",
+    "Signals",
     "Sin",
     "Spectral",
     "Stage",
@@ -92,6 +96,7 @@ __all__ = [
     "Symmetry",
     "Tanh",
     "TrainingData",
+    "Weights",
     "average",
     "calibrate",
     "datasets",

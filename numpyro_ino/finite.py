@@ -9,8 +9,9 @@ from numpyro_ino.checks import as_floats, as_inputs, check_count, check_domain, 
 from numpyro_ino.covariance.layers import checked_structure, space_of
 from numpyro_ino.domains.action import Action, averaged
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.grid import Grid
+from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.symmetry import Group
+from numpyro_ino.domains.timeline import Timeline
 from numpyro_ino.kernels.base import Kernel, check_kernel
 from numpyro_ino.kernels.twins import Slot, Twin, Whitened
 
@@ -46,6 +47,7 @@ class FiniteNO(eqx.Module):
     in_channels: int = eqx.field(static=True)
     out_channels: int | None = eqx.field(static=True)
     group: Group | None = eqx.field(static=True)
+    is_causal: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -65,7 +67,8 @@ class FiniteNO(eqx.Module):
             raise ValueError(
                 f'parameterization must be "standard" or "ntk", not {parameterization!r}.'
             )
-        self.grid = grid
+        kernel, grid = kernel.on_domain(grid)
+        self.grid, self.is_causal = grid, bool(kernel.causal_layers)
         self.width = check_count("width", width, hint=" For infinite width, use InfiniteNO.")
         self.in_channels = check_count("in_channels", in_channels)
         self.out_channels = (
@@ -76,9 +79,10 @@ class FiniteNO(eqx.Module):
             Action.on(grid).check(self.group)
             self.group.check_channels("inputs", self.in_channels)
             self.group.check_channels("outputs", self.out_channels or 1)
-        checked_structure(kernel, self.in_channels, space_of(grid), grid)
-        walls = sum(axis.walled for axis in grid.axes) if isinstance(grid, Grid) else 0
-        slot = Slot(space_of(grid), self.width, self.in_channels * 2**walls, self.out_channels or 1)
+        space = Timeline.of(as_grid(grid)) if self.is_causal else space_of(grid)
+        checked_structure(kernel, self.in_channels, space, grid)
+        walls = sum(axis.walled for axis in as_grid(grid).axes) if self._on_torus else 0
+        slot = Slot(space, self.width, self.in_channels * 2**walls, self.out_channels or 1)
         whitened = parameterization == "ntk"
         self.body = Whitened.draw(kernel, slot, key) if whitened else kernel.twin(slot, key)
 
@@ -104,10 +108,15 @@ class FiniteNO(eqx.Module):
         outputs = outputs[..., 0] if self.out_channels is None else outputs
         return outputs[0] if single else outputs
 
+    @property
+    def _on_torus(self) -> bool:
+        return isinstance(self.grid, Grid) and not self.is_causal
+
     def _apply(self, inputs: Array) -> Array:
-        if isinstance(self.grid, Grid):
-            return self.grid.fold(self.body(self.grid.extend(inputs)), first=1)
-        return self.body(inputs) * self.grid.free[:, None]
+        if self._on_torus:
+            grid = as_grid(self.grid)
+            return grid.fold(self.body(grid.extend(inputs)), first=1)
+        return self.body(inputs) * ~self.grid.fixed[..., None]
 
     def _is_one_function(self, shape: tuple[int, ...]) -> bool:
         if self.in_channels == 1 and shape[1:] == self.grid.shape:

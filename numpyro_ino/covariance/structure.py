@@ -9,6 +9,7 @@ from jax import Array
 
 from numpyro_ino.covariance.forms import Form
 from numpyro_ino.covariance.nodes import NodeCovariance
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.spectral.torus import Torus
@@ -66,6 +67,12 @@ class Layers(Protocol):
     @property
     def own_channels(self) -> int | None: ...
 
+    @property
+    def is_linear(self) -> bool: ...
+
+    @property
+    def causal_layers(self) -> list[Any]: ...
+
     def for_channel(self, index: Array) -> "Layers": ...
 
     def output_structure(self, channels: int, space: Space) -> Structure: ...
@@ -85,6 +92,8 @@ class Deviation(Protocol):
     def shared(self) -> tuple[Any, ...]: ...
 
     def lags(self, torus: Torus) -> Array: ...
+
+    def between_points(self, rows: Grid, columns: Grid) -> Array: ...
 
     def between_nodes(self, mesh: Mesh) -> NodeCovariance: ...
 

@@ -10,6 +10,7 @@ from numpyro_ino.datasets.flows import navier_stokes
 from numpyro_ino.datasets.meshes import mesh_poisson, mesh_reaction_diffusion
 from numpyro_ino.datasets.periodic import burgers, kdv, kuramoto_sivashinsky, reaction_diffusion
 from numpyro_ino.datasets.shocks import burgers_shocks
+from numpyro_ino.datasets.signals import hysteresis
 from numpyro_ino.datasets.walled import darcy, heat, poisson
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "burgers_shocks",
     "darcy",
     "heat",
+    "hysteresis",
     "kdv",
     "kuramoto_sivashinsky",
     "mesh_poisson",

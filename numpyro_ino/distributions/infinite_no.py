@@ -70,7 +70,7 @@ class InfiniteNO(FunctionDistribution):
             interpolated. From another one, each branch crosses at its first `MaternIntegral` or
             `MaternPool`.
         solver: `"auto"` (the fastest exact one), `"spectral"`, `"kronecker"`, `"dense"`,
-            `"inducing"`, `"components"`, or an object with options, such as `Spectral(band=16)`.
+            `"weights"`, `"inducing"`, `"components"`, or an object with options, such as `Spectral(band=16)`.
             `.solver.name` is the one in use.
 
     Examples:
@@ -107,7 +107,9 @@ class InfiniteNO(FunctionDistribution):
         require_float64("InfiniteNO")
         check_kernel(kernel)
         grid = output_domain(grid, input_grid, inputs is not None)
-        source = InputDomain.of(input_grid, grid)
+        source, declared = InputDomain.of(input_grid, grid), grid
+        kernel, grid = kernel.on_domain(declared)
+        source = source.following(declared, grid)
         dimensions = Dimensions().joined("inputs", inputs, input_roles(inputs, source))
         dimensions = dimensions.joined("parameters", parameters, parameter_roles(parameters))
         channels, scalars = read_channels(inputs, parameters, source, grid)

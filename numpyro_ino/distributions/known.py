@@ -76,6 +76,18 @@ class Conditional:
         )
 
 
+def repeating(gaussian: Gaussian, known: Array, transform: Transform) -> Gaussian:
+    """`gaussian`, but that it equals the outputs `known` wherever those are not NaN."""
+    seen, columns = jnp.isfinite(known), gaussian.columns
+    values = transform.inverse(jnp.where(seen, known, transform(gaussian.mean)))
+    return replace(
+        gaussian,
+        mean=jnp.where(seen, values, gaussian.mean),
+        output_scale=gaussian.output_scale * ~seen,
+        columns=None if columns is None else columns * ~seen[..., None],
+    )
+
+
 def check_known(known: Array | None, transform: Transform) -> None:
     """Refuse `known` outputs that `transform` cannot produce."""
     if known is None or not is_concrete((known, transform)):

@@ -44,7 +44,8 @@ class Mixture(Pytree):
         same = not others or (
             is_concrete(transforms) and all(eqx.tree_equal(first, x) for x in others)
         )
-        if (known := queries[0].known) is not None and queries[0].noisy:  # those have no density
+        known = queries[0].repeated if queries[0].known is None else queries[0].known
+        if known is not None and queries[0].noisy:  # those have no density
             observed = array_module(known).isnan(known) & (
                 True if inside is None else inside[..., None]
             )

@@ -28,7 +28,7 @@ from numpyro_ino.distributions.arguments import (
 )
 from numpyro_ino.distributions.ensemble import Ensemble, all_positive_definite
 from numpyro_ino.distributions.gaussian import Gaussian
-from numpyro_ino.distributions.known import Conditional
+from numpyro_ino.distributions.known import Conditional, repeating
 from numpyro_ino.distributions.process import Process, singular_error
 from numpyro_ino.distributions.stacks import map_in_turn
 from numpyro_ino.distributions.transforms import Affine, Transform
@@ -51,7 +51,7 @@ _MOST_PADDING, _PADDING_WORK = 64, 2e9
 # that may differ by function.
 _BY_DRAW = "loc", "noise", "scale"
 
-_FOR_EACH_FUNCTION = "inputs", "groups", "known", "by_draw", "widening", "columns"
+_FOR_EACH_FUNCTION = "inputs", "groups", "known", "repeated", "by_draw", "widening", "columns"
 _BY_FUNCTION = (*_BY_DRAW, *_FOR_EACH_FUNCTION, "noise_gain", "units")
 
 # Called as task(gaussian, transform, the draw's number, arrays by function, shared arrays).
@@ -89,6 +89,7 @@ class Query(Pytree):
         weight: Its share of a mixture.
         groups: `(count, shared residuals)`, as those number them; None if each function is alone.
         known: Outputs `(count, *domain.shape, channels)` to condition on, with NaN for the rest.
+        repeated: As `known`, for outputs that `inputs` already feed back. It only repeats them.
         by_draw: Other fields that differ between draws, each array `(count, draws, ...)`.
         rescaled: Whether its correlation between points may differ from the model's.
     """
@@ -117,6 +118,7 @@ class Query(Pytree):
     known: Array | None = None
     by_draw: dict[str, Any] | None = None
     rescaled: bool = eqx.field(static=True, default=False)
+    repeated: Array | None = None
 
     @classmethod
     def of(
@@ -286,7 +288,14 @@ class Query(Pytree):
     def _if_regular(self, results: Any, regular: Array) -> Any:
         if is_concrete(regular) and not np.asarray(regular).all():
             raise singular_error(self.ensemble.processes)
-        return to_numpy(results)
+        results, message = to_numpy(results), self.ensemble.processes.solver.why_not_finite
+        if (
+            message
+            and is_concrete(results)
+            and any(np.isnan(x).any() for x in jax.tree.leaves(results))
+        ):
+            raise FloatingPointError(message)
+        return results
 
     def for_user(self, gaussian: Gaussian) -> Gaussian:
         """The process's prediction, through `noise_gain`, `units`, `adjust` and `columns`."""
@@ -295,7 +304,12 @@ class Query(Pytree):
             scale = units.scale * gaussian.output_scale
             gaussian = replace(gaussian, mean=units.restore(gaussian.mean), output_scale=scale)
         gaussian = gaussian if self.adjust is None else self.adjust(gaussian, self.widening)
-        return replace(gaussian, columns=self.columns)
+        gaussian = replace(gaussian, columns=self.columns)
+        return (
+            gaussian
+            if self.repeated is None
+            else repeating(gaussian, self.repeated, self.transform)
+        )
 
 
 class Draw(NamedTuple):

@@ -214,9 +214,7 @@ class GridAction(Action):
         """The grid with the far wall of each padded axis in `walls`: it has every node's image."""
         return Grid.from_axes(
             [
-                replace(x, size=x.size + 1, points="both")
-                if k in self.walls and x.boundary == "padded"
-                else x
+                replace(x, size=x.size + 1, points="both") if k in self.walls and x.is_padded else x
                 for k, x in enumerate(self.grid.axes)
             ]
         )
@@ -230,7 +228,7 @@ class GridAction(Action):
         for k in self.walls:
             axis, xp = self.grid.axes[k], array_module(inputs)
             inputs = xp.take(inputs, np.maximum(np.arange(axis.size), 1), k + 1)
-            if axis.boundary == "padded":
+            if axis.is_padded:
                 inputs = inputs * (np.arange(axis.size) > 0).reshape(
                     -1, *[1] * (inputs.ndim - k - 2)
                 )

@@ -2,7 +2,7 @@
 
 Layers act on a circle. A periodic axis is that circle already. An axis with walls is one half of
 a circle, whose other half is its mirror image. A padded axis is an arc of a circle, on the rest of
-which the inputs are zero.
+which the inputs are zero. A causal axis is time: a padded one, which may also run on for longer.
 """
 
 import math
@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-BOUNDARIES = ("periodic", "open", "dirichlet", "neumann", "padded")
+BOUNDARIES = ("periodic", "open", "dirichlet", "neumann", "padded", "causal")
 POINTS = ("left", "center", "both")
+# Steps that differ by less than this share are one and the same, as rounded coordinates give it.
+_SAME_STEP = 1e-3
 
 
 def along(vector: np.ndarray | Array, position: int, ndim: int) -> Array:
@@ -79,17 +81,30 @@ class Axis:
     def covers(self, other: "Axis") -> bool:
         """Whether `other` has points on the same interval, with the same boundary."""
         # An open axis has no ends to speak of, and a periodic one may start anywhere.
-        loose = self.boundary in ("open", "padded")
+        loose = self.boundary == "open" or self.is_padded
         slack = max(self.spacing, other.spacing) if loose else 1e-6 * self.length
         return (
-            (self.boundary == other.boundary or (self.boundary == "padded" and other.walled))
+            (self.boundary == other.boundary or (self.is_padded and other.boundary != "periodic"))
             and abs(self.length - other.length) <= slack
             and (self.boundary == "periodic" or abs(self.origin - other.origin) <= slack)
         )
 
+    def continues(self, other: "Axis") -> bool:
+        """Whether this is time, and `other` is a record with the same step, of any length."""
+        alike = abs(other.spacing - self.spacing) <= _SAME_STEP * self.spacing
+        return self.is_causal and alike and other.boundary != "periodic"
+
+    @property
+    def is_causal(self) -> bool:
+        return self.boundary == "causal"
+
+    @property
+    def is_padded(self) -> bool:
+        return self.boundary in ("padded", "causal")
+
     @property
     def walled(self) -> bool:
-        return self.boundary not in ("periodic", "padded")
+        return self.boundary != "periodic" and not self.is_padded
 
     @property
     def shift(self) -> float:
@@ -99,7 +114,7 @@ class Axis:
     @property
     def cells(self) -> int:
         """The number of cells between the walls, or in one period."""
-        if self.boundary == "padded":
+        if self.is_padded:
             return self.size + self.size // 2
         return self.size - (self.points == "both" and self.boundary != "open")
 
@@ -141,7 +156,7 @@ class Axis:
     def extend(self, values: Array, position: int, parity: int) -> Array:
         """Continue `values` round the circle along axis `position`, evenly or oddly."""
         index = np.arange(self.circle_size)
-        if self.boundary == "padded":
+        if self.is_padded:
             inside = along(index < self.size, position, values.ndim)
             return jnp.take(values, np.minimum(index, self.size - 1), position) * inside
         if not self.walled:

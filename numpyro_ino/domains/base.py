@@ -170,15 +170,30 @@ class Domain(NodeSet):
         """What each axis of `shape` is called, where the data gave it no name."""
         return list("xyz")[: self.ndim] if self.ndim <= 3 else [f"x{k}" for k in range(self.ndim)]
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether one of its axes is time."""
+        return False
+
+    def continues(self, other: "Domain") -> bool:
+        """Whether `other` differs only in the start and the length of its time."""
+        return False
+
     def check_same_domain(self, other: Any) -> None:
-        """Raise unless this domain `covers` the `other`."""
+        """Raise unless this domain `covers` or `continues` the `other`."""
         if not isinstance(other, Domain):
             raise TypeError(f"grid must be a Grid or a Mesh, not {type(other).__name__}.")
-        if not self.covers(other):
+        if self.covers(other) or self.continues(other):
+            return
+        if self.is_causal:
             raise ValueError(
-                f"{other} is not on the domain of {self}. Give both the same length, origin and "
-                "boundary; only the number and kind of points may differ."
+                f"{other} has another step in time than {self}, or is periodic. A causal operator "
+                "takes records of any length, but only with its own step: resample them."
             )
+        raise ValueError(
+            f"{other} is not on the domain of {self}. Give both the same length, origin and "
+            "boundary; only the number and kind of points may differ."
+        )
 
     def same_points(self, other: "Domain") -> bool:
         """Whether `other` has these very nodes and boundaries, however it describes them."""

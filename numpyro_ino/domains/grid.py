@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -38,6 +38,8 @@ class Grid(Domain):
         boundary: `"periodic"`, `"open"` (no condition), or the condition that the outputs meet:
             `"dirichlet"` (a fixed value) or `"neumann"` (zero slope). `"padded"` sets no condition
             and takes the inputs to be zero outside: it suits `LocalConv`, but is not spectral.
+            `"causal"` is time. An operator with `CausalConv` makes its axis so, and then predicts
+            records of any length that have the same step.
         points: `"left"` (x = origin + jL/m), `"center"` (cell centres) or `"both"` (both ends).
 
     Examples:
@@ -161,9 +163,19 @@ class Grid(Domain):
     def fixed_axes(self) -> list[bool]:
         return [axis.boundary == "dirichlet" for axis in self.axes]
 
+    @property
+    def is_causal(self) -> bool:
+        return "causal" in self.boundary
+
     def covers(self, other: Domain) -> bool:
         alike = isinstance(other, Grid) and self.ndim == other.ndim
         return alike and all(map(Axis.covers, self.axes, as_grid(other).axes))
+
+    def continues(self, other: Domain) -> bool:
+        if not (isinstance(other, Grid) and self.ndim == other.ndim and self.is_causal):
+            return False
+        axes = zip(self.axes, other.axes, strict=True)
+        return all(a.continues(b) if a.is_causal else a == b for a, b in axes)
 
     def same_points(self, other: Domain) -> bool:
         return (
@@ -241,6 +253,12 @@ class Grid(Domain):
         """The same points with no walls: beyond its ends a layer sees zeros, not a mirror image."""
         return Grid.from_axes([replace(a, boundary="padded") if a.walled else a for a in self.axes])
 
+    def opened(self) -> "Grid":
+        """The same points, with an open axis in place of each causal one."""
+        return Grid.from_axes(
+            [replace(a, boundary="open") if a.is_causal else a for a in self.axes]
+        )
+
     @property
     def torus(self) -> Torus:
         """The periodic domain on which layers act: twice as long on axes with walls."""
@@ -264,7 +282,7 @@ class Grid(Domain):
         """As `extend`, for `inputs` on the grid `source` and a refinement `torus` of this one's."""
         axes = list(source.axes)
         for k, (given, axis) in enumerate(zip(source.axes, self.axes, strict=True)):
-            if axis.boundary == "padded":
+            if axis.is_padded:
                 axes[k] = axis
             elif given.boundary == "open" and given != axis:
                 # Its walls lie half a cell out, and so move with the resolution: adopt these.
@@ -317,6 +335,26 @@ def as_grid(domain: Domain) -> Grid:
     if not isinstance(domain, Grid):
         raise TypeError(f"This needs a uniform Grid, not {type(domain).__name__}.")
     return domain
+
+
+def in_time(domain: Domain, axes: Iterable[int] = (0,)) -> Grid:
+    """The same points, with these `axes` causal. It refuses those that cannot be time."""
+    if not isinstance(domain, Grid):
+        raise ValueError(
+            "A causal operator needs an evenly spaced time axis, and a Mesh has none. Interpolate "
+            "uneven samples to a Grid; leave missing ones as NaN."
+        )
+    own = list(domain.axes)
+    for k in axes:
+        if k >= len(own):
+            raise ValueError(f"Time is to be axis {k}, but {domain} has {len(own)} axes.")
+        if own[k].boundary == "periodic":
+            raise ValueError(
+                f"Axis {k} of {domain} is periodic, so it has no past and no future, and cannot be "
+                'the time of a causal operator. Give it boundary="open".'
+            )
+        own[k] = replace(own[k], boundary="causal")
+    return Grid.from_axes(own)
 
 
 @jit(static_argnums=(1, 2, 3))

@@ -92,11 +92,13 @@ class InputDomain:
 
 
 def opened_like(trained: Domain, other: Any) -> Any:
-    """The grid `other`, open along the axes on which `trained` is. Anything else is unchanged."""
+    """The grid `other`, open or causal along the axes on which `trained` is. Else it is unchanged."""
     if not (isinstance(trained, Grid) and isinstance(other, Grid) and trained.ndim == other.ndim):
         return other
     axes = zip(trained.boundary, other.axes, strict=True)
-    return Grid.from_axes([replace(x, boundary="open") if own == "open" else x for own, x in axes])
+    return Grid.from_axes(
+        [replace(x, boundary=b) if b in ("open", "causal") else x for b, x in axes]
+    )
 
 
 def _are_probes(points: Domain, mesh: Domain) -> bool:

@@ -22,8 +22,13 @@ def snap(cells: np.ndarray) -> np.ndarray:
 
 
 def split_factor(axis: Axis, new: Axis) -> int:
-    """How many times to split the cells of `axis` so that it is as fine as `new`."""
-    return 1 if axis.boundary == "padded" else math.ceil(axis.spacing / new.spacing - _SNAP)
+    """How many times to split the cells of `axis` so that it is as fine as `new`.
+
+    In time it is how many times as long the axis must be.
+    """
+    if axis.continues(new):
+        return math.ceil(new.size / axis.size)
+    return 1 if axis.is_padded else math.ceil(axis.spacing / new.spacing - _SNAP)
 
 
 def interpolation(size: int, cells: np.ndarray) -> np.ndarray:
@@ -61,10 +66,18 @@ def interpolate(circle: Array, position: int, cells: np.ndarray) -> Array:
 def resample_axis(functions: Array, position: int, axis: Axis, new: Axis) -> Array:
     """Evaluate `functions`, whose axis `position` lies on `axis`, at the points of `new`.
 
-    Between walls it uses cubic splines, as a function's mirror image would give it a kink.
+    Between walls it uses cubic splines, as a function's mirror image would give it a kink. Two
+    records in time are laid side by side from their starts.
     """
     if axis == new or functions.shape[position] == 1:
         return functions
+    if axis.continues(new) or new.continues(axis):
+        if new.size > axis.size:
+            raise ValueError(
+                f"A loc, noise or scale that varies in time is known for {axis.size} steps, but "
+                f"the new record has {new.size}. Pass its own to predict."
+            )
+        return jax.lax.slice_in_dim(functions, 0, new.size, axis=position)
     if axis.boundary == "periodic":
         circle = axis.extend(functions, position, 1)
         return interpolate(circle, position, cells_from_start(axis, new.coordinates))

@@ -37,6 +37,7 @@ from numpyro_ino.solvers import (
     Kronecker,
     Solver,
     Spectral,
+    Weights,
     adapted,
     fastest_exact,
 )
@@ -121,6 +122,12 @@ class Plan:
             return cls(solver, functions, total, False, compressed.work(functions, plain))
         if isinstance(solver, Inducing):
             return cls._of_values(budget, solver, plain)
+        if isinstance(solver, Weights):
+            each = 2 * (rank := solver.rank(covariance)) ** 2 / relative_speed()
+            subset = min(max(int(budget / each), 8 * rank), covariance.size)
+            return cls(
+                replace(solver, subset=subset), total, total, False, each * (subset + 8 * rank)
+            )
 
         def work(solver: Solver, functions: int, gaps: bool) -> float:
             some = covariance.with_inputs(
@@ -199,7 +206,8 @@ class Plan:
                 "Hyperparameters are those of the prior without its symmetries, whose likelihood "
                 "is cheaper. Predictions are conditioned with them."
             )
-        if isinstance(solver, Inducing) and solver.subset < (size := process.covariance.size):
+        size = process.covariance.size
+        if isinstance(solver, Inducing | Weights) and (solver.subset or size) < size:
             yield f"Hyperparameters come from {solver.subset} of the {size} values."
         if self.functions < self.total:
             yield (

@@ -38,12 +38,14 @@ from numpyro_ino.predictors.calibrated import Calibrated
 from numpyro_ino.predictors.calibration import Calibration
 from numpyro_ino.predictors.conditioned import ConditionedDraws
 from numpyro_ino.predictors.corrected import Corrected
+from numpyro_ino.predictors.delayed import Delayed
 from numpyro_ino.predictors.networks import Architecture, Networks
 from numpyro_ino.predictors.transformed import Standardised, Transformed
 from numpyro_ino.preprocessing.folds import Folds
 from numpyro_ino.preprocessing.input_gaps import InputGaps
 from numpyro_ino.preprocessing.layout import Layout
 from numpyro_ino.preprocessing.scaling import Scaling
+from numpyro_ino.solvers.recurrent.solver import Recurrent
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,17 @@ SCHEMA: dict[str, Row] = {
     "Tangent": Row(Tangent, {"kernel": "kernel", "gains": "gains"}),
     "Gain": Row(Gain, {"variance": "variance"}),
     "Bias": Row(kernels.Bias, {"variance": "variance"}),
+    "CausalConv": Row(
+        kernels.CausalConv,
+        {
+            "memory": "memory",
+            "lengthscale": "lengthscale",
+            "nu": "nu",
+            "variance": "variance",
+            "axis": "axis",
+            "lags": "lags",
+        },
+    ),
     "Coordinates": Row(kernels.Coordinates),
     "Linear": Row(kernels.Linear, {"variance": "variance"}),
     "Scale": Row(kernels.Scale, {"weights": "weights"}),
@@ -206,8 +219,19 @@ SCHEMA: dict[str, Row] = {
             "subset": "subset",
             "seed": "seed",
             "coarse_nodes": "coarse_nodes",
+            "candidates": "candidates",
         },
-        {"coarse_nodes": 1200},
+        {"coarse_nodes": 1200, "candidates": 0},
+    ),
+    "Weights": Row(solvers.Weights, {"lapack": "lapack", "subset": "subset"}),
+    "Recurrent": Row(
+        Recurrent,
+        {
+            "lapack": "lapack",
+            "one_step": "one_step",
+            "fed_back": "fed_back",
+            "from_rest": "from_rest",
+        },
     ),
     "Kronecker": Row(solvers.Kronecker, {"lapack": "lapack"}, unsaved=("truncated",)),
     # Where tags share a class, the first is written.
@@ -305,6 +329,10 @@ SCHEMA: dict[str, Row] = {
             "domain": "domain",
         },
     ),
+    "Delayed": Row(
+        Delayed,
+        {"inner": "inner", "observed": "observed", "warm_up": "warm_up", "feedback": "feedback"},
+    ),
     "Average": Row(Average, {"members": "members"}),
     "Calibrated": Row(Calibrated, {"inner": "inner", "calibrations": "calibrations"}),
     "Committee": Row(
@@ -399,7 +427,9 @@ SCHEMA: dict[str, Row] = {
             "positional": "positional",
         },
     ),
-    "InputGaps": Row(InputGaps, {"typical": "typical", "inside": "inside"}),
+    "InputGaps": Row(
+        InputGaps, {"typical": "typical", "inside": "inside", "causal": "causal"}, {"causal": False}
+    ),
     "Names": Row(
         Names,
         {

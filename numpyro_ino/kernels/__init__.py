@@ -13,6 +13,7 @@ from numpyro_ino.kernels.activations import (
     Tanh,
 )
 from numpyro_ino.kernels.base import Kernel
+from numpyro_ino.kernels.causal import CausalConv
 from numpyro_ino.kernels.convolutions import FourierConv, LocalConv, MaternConv
 from numpyro_ino.kernels.graph import GraphConv
 from numpyro_ino.kernels.integrals import KernelIntegral, MaternIntegral, MaternPool
@@ -25,6 +26,7 @@ __all__ = [
     "GELU",
     "Activation",
     "Bias",
+    "CausalConv",
     "Coordinates",
     "Cos",
     "Erf",

@@ -1,7 +1,7 @@
 """The kernel algebra: layers, in sequence and in parallel."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial, reduce
 from typing import Any, ClassVar
@@ -31,6 +31,7 @@ from numpyro_ino.covariance.tangent import (
     through_random_layer,
 )
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid, in_time
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.symmetry import Group, Symmetry
@@ -63,6 +64,8 @@ class Kernel(Pytree):
     # True for a layer whose prior mirrors and signs leave as it is, and also an exchange of axes
     # if no hyperparameter is given for each axis.
     isotropic: ClassVar[bool] = False
+    # False for a layer whose output at one point does not depend on its input at any later one.
+    reads_the_future: ClassVar[bool] = True
 
     @abstractmethod
     def structure(self, incoming: Structure, space: Space) -> Structure:
@@ -97,6 +100,11 @@ class Kernel(Pytree):
     def reads_input(self) -> bool:
         """False if the output is the same whatever comes in."""
         return True
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is known to be linear in its input, up to a constant."""
+        return False
 
     @property
     def integrates(self) -> bool:
@@ -158,13 +166,30 @@ class Kernel(Pytree):
 
     def for_channel(self, index: Array) -> "Kernel":
         """The kernel of one of those channels."""
+        return self._with_each_layer(lambda layer: layer.for_channel(index))
 
-        def is_layer(node: Any) -> bool:
-            return isinstance(node, Kernel) and node is not self
+    @property
+    def causal_layers(self) -> list[Any]:
+        """Each `CausalConv` in it."""
+        return [x for layer in self.layers() if layer is not self for x in layer.causal_layers]
 
-        return jax.tree.map(
-            lambda x: x.for_channel(index) if is_layer(x) else x, self, is_leaf=is_layer
-        )
+    def with_lags(self, grid: Grid) -> "Kernel":
+        """With as many lags in each causal filter as its memory needs on `grid`."""
+        return self._with_each_layer(lambda layer: layer.with_lags(grid))
+
+    def on_domain(self, domain: Domain) -> tuple["Kernel", Domain]:
+        """The kernel and the domain as they see each other. Only causal layers change either."""
+        if not (causal := self.causal_layers):
+            return self, domain
+        grid = in_time(domain, {layer.axis for layer in causal})
+        if other := next((x for x in self.layers() if x.reads_the_future), None):
+            raise ValueError(
+                f"{other} reads the future, and mirrors the axis of time, so it cannot be in one "
+                "kernel with CausalConv. Use only causal and pointwise layers."
+            )
+        if (group := self.averaged_over) and any(g.flip or g.swap for g in group.symmetries):
+            raise ValueError("A kernel with CausalConv takes only symmetries that change signs.")
+        return self.with_lags(grid), grid
 
     @property
     def averaged_over(self) -> Group | None:
@@ -256,7 +281,10 @@ class Kernel(Pytree):
         input_domain: Domain | None = None,
     ) -> CovarianceOperator:
         """Its covariance on some inputs, with any `residual`. The rest are fields of `Given`."""
-        covariance = self._operator(Given(self, inputs, domain, refinement, input_domain))
+        kernel, domain = self.on_domain(domain)
+        if kernel.causal_layers and input_domain is not None:
+            raise _never_crosses(kernel)
+        covariance = kernel._operator(Given(kernel, inputs, domain, refinement, input_domain))
         return covariance if residual is None else WithResidual(covariance, residual)
 
     def _operator(self, given: Given) -> CovarianceOperator:
@@ -324,6 +352,14 @@ class Kernel(Pytree):
         if "__repr__" not in vars(cls):  # or the dataclass machinery would write its own
             cls.__repr__ = Kernel.__repr__  # type: ignore[method-assign]
 
+    def _with_each_layer(self, change: Callable[["Kernel"], "Kernel"]) -> "Kernel":
+        """After `change` on each kernel that it is directly made of."""
+
+        def is_layer(node: Any) -> bool:
+            return isinstance(node, Kernel) and node is not self
+
+        return jax.tree.map(lambda x: change(x) if is_layer(x) else x, self, is_leaf=is_layer)
+
     def _check_axes(self, space: Space, *names: str) -> None:
         for name in names:
             check_axes(self, name, getattr(self, name), space)
@@ -333,6 +369,8 @@ class Gain(Kernel):
     """A fixed factor on the covariance, with no weights: what `Kernel.normalized` appends."""
 
     variance: Scalar
+    is_linear: ClassVar[bool] = True
+    reads_the_future: ClassVar[bool] = False
 
     def structure(self, incoming: Structure, space: Space) -> Structure:
         return incoming
@@ -366,6 +404,10 @@ class Composite(Kernel):
 
     def is_invariant(self, group: Group) -> bool:
         return all(part.is_invariant(group) for part in self.parts)
+
+    @property
+    def is_linear(self) -> bool:
+        return all(part.is_linear for part in self.parts)
 
     @property
     def integrates(self) -> bool:
@@ -523,6 +565,7 @@ class Product(Branches):
     """What `*` builds."""
 
     _join, _join_tangents = staticmethod(product), staticmethod(product_of_branches)
+    is_linear: ClassVar[bool] = False
 
     def structure(self, incoming: Structure, space: Space) -> Structure:
         own = Branches.structure(self, incoming, space)
@@ -552,6 +595,10 @@ class Whole(Kernel):
 
     def structure(self, incoming: Structure, space: Space) -> Structure:
         return self.kernel.describe(incoming, space)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.kernel.is_linear
 
     @property
     def integrates(self) -> bool:

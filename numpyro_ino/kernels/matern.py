@@ -1,6 +1,6 @@
-"""The spectrum of a Matérn process on a circle.
+"""A Matérn process: its spectrum on a circle, and its correlation on the open line.
 
-Both functions need the sum of a slowly decaying density over an infinite lattice. A smooth window
+Both spectra need the sum of a slowly decaying density over an infinite lattice. A smooth window
 splits that sum in two. The part near the origin is added term by term. The rest varies slowly
 between lattice points, so by Poisson summation it equals its integral, which the trapezoidal rule
 gives on a logarithmic axis. All nodes and weights are positive constants.
@@ -23,6 +23,9 @@ _ALIASES = 16
 _WINDOW_WIDTH = 1.15
 _TAIL_END = 1e9
 _TAIL_LOG_STEP = 0.1
+# The nodes at which `correlation` takes its mixture, in the mixture's own width.
+_MIXTURE_STEP = 0.25
+_MIXTURE = np.arange(-48, 9, _MIXTURE_STEP)
 
 
 def spectrum(
@@ -56,6 +59,28 @@ def aliased_spectrum(
     sums = _lattice_sums(size, period, *as_floats(lengthscale, nu))
     multiplicity = np.where(2 * np.arange(size // 2 + 1) % size == 0, 1, 2)
     return sums / jnp.sum(sums * multiplicity.astype(sums.dtype))
+
+
+def correlation(
+    distances: Float[np.ndarray, " count"], lengthscale: ScalarLike, nu: ScalarLike
+) -> Float[Array, " count"]:
+    """Return the correlation on the open line, for any ν and with a derivative in it.
+
+    It is the mean of exp(−r²/2ℓ²s), where νs has a Gamma distribution of shape ν. The trapezoidal
+    rule in log s gives that to rounding.
+
+    Examples:
+        >>> bool(np.isclose(correlation(np.array([2.0]), 1.0, 0.5)[0], np.exp(-2)))
+        True
+    """
+    lengthscale, nu = as_floats(lengthscale, nu)
+    width = jax.lax.stop_gradient((1 + nu) ** -0.5)
+    logs = width * _MIXTURE
+    weights = jnp.exp(nu * (logs - jnp.expm1(logs)))
+    # Below the first node the weights are a geometric series, and no distance but 0 correlates.
+    total = weights[1:].sum() + weights[0] / -jnp.expm1(-nu * width * _MIXTURE_STEP)
+    terms = jnp.exp(-0.5 * (distances[:, None] / lengthscale) ** 2 * jnp.exp(-logs))
+    return jnp.where(distances > 0, terms @ weights / total, 1)
 
 
 def as_floats(lengthscale: Any, nu: Any) -> tuple[Array, Array]:

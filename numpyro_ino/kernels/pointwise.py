@@ -13,9 +13,11 @@ from numpyro_ino.covariance.layers import inputs_form
 from numpyro_ino.covariance.pairs import Diagonal
 from numpyro_ino.covariance.patches import Patches, Point
 from numpyro_ino.covariance.structure import CovarianceMap, Separability, Structure
+from numpyro_ino.covariance.windows import Windows
 from numpyro_ino.domains.space import Nodes, Space
 from numpyro_ino.domains.spectral.torus import as_torus
 from numpyro_ino.domains.symmetry import Group
+from numpyro_ino.domains.timeline import Timeline
 from numpyro_ino.kernels import twins
 from numpyro_ino.kernels.base import Kernel, keeping_stationarity
 from numpyro_ino.kernels.parameters import PerAxis, Scalar, check_variance, parameter
@@ -24,6 +26,8 @@ from numpyro_ino.kernels.twins import Slot, Twin
 
 class Pointwise(Kernel):
     """A layer that acts on each point alone, and so on single entries of a covariance."""
+
+    reads_the_future: ClassVar[bool] = False
 
     def has_entries(self, incoming: Structure) -> bool:
         return True
@@ -37,6 +41,8 @@ class Pointwise(Kernel):
 
 class PointwiseLinear(Pointwise):
     """A random linear layer that acts on each point alone. It keeps stationarity."""
+
+    is_linear: ClassVar[bool] = True
 
     def structure(self, incoming: Structure, space: Space) -> Structure:
         return replace(keeping_stationarity(self, incoming), factored=False)
@@ -82,6 +88,7 @@ class Bias(Pointwise):
         self.variance = check_variance(variance)
 
     reads_input: ClassVar[bool] = False
+    is_linear: ClassVar[bool] = True
 
     def structure(self, incoming: Structure, space: Space) -> Structure:
         return Structure(stationary=True, gaussian=True)
@@ -108,6 +115,7 @@ class Scale(Pointwise):
     """
 
     weights: PerAxis
+    is_linear: ClassVar[bool] = True
 
     def __init__(self, weights: PerAxis) -> None:
         self.weights = parameter("weights", weights, "finite", vector_over="channel")
@@ -126,7 +134,7 @@ class Scale(Pointwise):
         return incoming
 
     def bind(self, diagonal: Form) -> CovarianceMap:
-        assert isinstance(diagonal, Features | Expansion | Patches)
+        assert isinstance(diagonal, Features | Expansion | Patches | Windows)
         # Walls repeat the channels, once for each extension.
         squares = jnp.resize(jnp.square(jnp.asarray(self.weights)), diagonal.weights.shape)
         return lambda form: form.scaled(squares)
@@ -156,7 +164,8 @@ class Coordinates(Pointwise):
             raise ValueError("Scalars have no position, so leave Coordinates out here.")
         if not (count := self.channel_count(space)):
             raise ValueError("A graph's nodes have no position, so leave Coordinates out here.")
-        return Structure(channels=count, factored=True)
+        obstacle = self if isinstance(space, Timeline) else None  # a window has no position
+        return Structure(channels=count, factored=True, without_entries=obstacle)
 
     def separability(self, incoming: Separability) -> Separability:
         return Separability.GENERAL
@@ -193,6 +202,7 @@ class Coordinates(Pointwise):
         if isinstance(space, Nodes):
             angles = list(space.angles.T)
         else:
-            axes = zip(np.indices(space.shape), as_torus(space).shift, space.shape, strict=True)
+            torus = as_torus(space)
+            axes = zip(np.indices(space.shape), torus.shift, torus.turns, strict=True)
             angles = [2 * np.pi * (index + shift) / size for index, shift, size in axes]
         return np.stack([wave(angle) for angle in angles for wave in (np.cos, np.sin)], axis=-1)

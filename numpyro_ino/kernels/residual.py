@@ -10,6 +10,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas
 from jax import Array
@@ -18,9 +19,11 @@ from numpyro_ino.checks import as_floats
 from numpyro_ino.covariance.layers import space_of
 from numpyro_ino.covariance.nodes import NodeCovariance
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.domains.spectral.torus import Torus
 from numpyro_ino.domains.symmetry import Group
+from numpyro_ino.kernels import matern
 from numpyro_ino.kernels.parameters import (
     PerAxis,
     Scalar,
@@ -28,6 +31,7 @@ from numpyro_ino.kernels.parameters import (
     check_lengthscale,
     check_nu,
     check_variance,
+    on_axis,
     show,
 )
 from numpyro_ino.kernels.spectra import matern_correlation, mesh_matern
@@ -52,6 +56,20 @@ class Residuals(Pytree):
     def lags(self, torus: Torus) -> Array:
         """A function's covariance by lag, `(*torus.lag_shape, 1, 1)`."""
         parts = (x.variance * matern_correlation(torus, x.lengthscale, x.nu) for x in self.terms)
+        return reduce(operator.add, parts)
+
+    def between_points(self, rows: Grid, columns: Grid) -> Array:
+        """A function's covariance `(rows.size, columns.size)` where the axes have no ends."""
+
+        def along(term: "Residual", k: int) -> Array:
+            steps = np.abs(rows.coordinates[k][:, None] - columns.coordinates[k])
+            steps = (steps / (unit := rows.axes[k].spacing)).round(9)
+            distinct, index = np.unique(steps, return_inverse=True)
+            own = on_axis(term.lengthscale, k), on_axis(term.nu, k)
+            return matern.correlation(unit * distinct, *own)[index.reshape(steps.shape)]
+
+        axes = range(rows.ndim)
+        parts = (x.variance * reduce(jnp.kron, [along(x, k) for k in axes]) for x in self.terms)
         return reduce(operator.add, parts)
 
     def between_nodes(self, mesh: Mesh) -> NodeCovariance:

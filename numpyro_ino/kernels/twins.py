@@ -209,7 +209,7 @@ class Position(Twin):
             angles = space.angles
         else:
             torus = as_torus(space)
-            turns = [torus.cells(k, x) / torus.shape[k] for k, x in enumerate(torus.coordinates)]
+            turns = [torus.cells(k, x) / torus.turns[k] for k, x in enumerate(torus.coordinates)]
             angles = 2 * np.pi * np.stack(np.meshgrid(*turns, indexing="ij"), axis=-1)
         waves = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(*space.shape, -1)
         return jnp.broadcast_to(waves.astype(values.dtype), (len(values), *waves.shape))

@@ -10,6 +10,7 @@ import xarray
 
 from numpyro_ino.checks import as_floats
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.coordinates import POSITION_TOLERANCE
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.labels import axes
 from numpyro_ino.labels.runs import Runs, is_default, labels_along
@@ -92,6 +93,35 @@ class Labels:
             indexes[k] = axes.resampled(index, own.dims[k], *points) if on_axis else None
         coordinates, dtypes = _stored(indexes)
         return replace(own, coordinates=coordinates, dtypes=dtypes)
+
+    def at_times(self, times: pandas.Index | None = None) -> "Labels":
+        """With other `times` along the first dimension, or its own. They are put in order.
+
+        Raises:
+            ValueError: If they are uneven, or have another step than its own.
+        """
+        if (
+            not (self.dims and self.coordinates[0])
+            or axes.as_numbers(own := self._index(0)) is None
+        ):
+            return self
+        dim, times = self.dims[0], own if times is None else times
+        order, positions = axes.axis_positions(times, dim)
+        step, found = np.mean(np.diff(axes.axis_positions(own, dim)[1])), np.diff(positions)
+        if np.abs(found - step).max(initial=0) > 2 * POSITION_TOLERANCE * step:
+            raise ValueError(
+                f"The steps of {dim!r} run from {found.min():.6g} to {found.max():.6g}, but a causal "
+                f"operator needs an even time axis, with the step {step:.6g}. Resample the record, "
+                "with NaN where a sample is missing."
+            )
+        coordinates, dtypes = _stored([times])
+        ascending = () if np.all(np.diff(order) == 1) else tuple(order.tolist())
+        return replace(
+            self,
+            coordinates=coordinates + self.coordinates[1:],
+            dtypes=dtypes + self.dtypes[1:],
+            order=(ascending, *self.order[1:]),
+        )
 
     def laid_out_like(self, other: "Labels", ndim: int) -> "Labels":
         """These labels, with an `order` that puts each point where `other` has it on the grid.

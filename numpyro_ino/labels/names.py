@@ -1,6 +1,6 @@
 """All the labels of a surrogate's training data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpyro_ino.domains.base import Domain
@@ -49,6 +49,17 @@ class Names:
             of_inputs = of_inputs.laid_out_like(of_outputs, grid.ndim)
         names, categories = columns_of(parameters, of_outputs.run or of_inputs.run)
         return cls(of_inputs, of_outputs, names, categories=categories)
+
+    def moved(self, trained: Domain, domain: Domain) -> "Names":
+        """`Labels.moved`, of inputs and outputs that lie on one domain."""
+        inputs, outputs = (x.moved(trained, domain) for x in (self.inputs, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs)
+
+    def at_times(self, times: Any = None) -> "Names":
+        """Likewise for `Labels.at_times`."""
+        return replace(
+            self, inputs=self.inputs.at_times(times), outputs=self.outputs.at_times(times)
+        )
 
     def read_parameters(self, parameters: Any) -> Runs:
         """Parameters as numbers, with their columns as in training, and their runs' labels."""

@@ -24,6 +24,7 @@ from numpyro_ino.predictors.transformed import Standardised, Transformed
 from numpyro_ino.preprocessing.logarithm import logarithmic, why_no_logarithm
 from numpyro_ino.preprocessing.scaling import PER_POINT, Scaling, standardised, unlearnt_spread
 from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.priors.setting import Options
 
 
 class _Step:
@@ -44,6 +45,8 @@ class _Step:
                 f"{name}.restore takes a posterior whose outputs have no transform. Put the "
                 "Logarithm first, and restore it last."
             )
+        if isinstance(self, Logarithm) and posterior.layout.is_record:  # which keeps it so
+            given = given.in_time()
         draws, run = posterior.draws, given.layout.names.outputs.run
         restored = replace(
             posterior,
@@ -68,6 +71,7 @@ class Standardisation(_Step):
 
     Attributes:
         data: The standardised data.
+        options: Any keywords that a prior needs for them.
 
     Examples:
         >>> import numpyro_ino as ino
@@ -84,6 +88,7 @@ class Standardisation(_Step):
             raise ValueError(f"prior must be one of {list(PER_POINT)}, not {prior!r}.")
         self.given, self.scaling = checked_data(data), Scaling.of(data, PER_POINT[prior](data))
         self.data = standardised(data, self.scaling)
+        self.options: Options = {}
 
     def _wrap(self, inner: Predictor) -> Predictor:
         return Standardised(inner, self.scaling, unlearnt_spread(self.given, self.scaling.outputs))

@@ -142,7 +142,7 @@ class Groups:
         """An approximate solver samples from the whole covariance matrix."""
         process = self._checks.ensemble.abstract_process
         whole = Dense().cost(process.covariance, process.noise_structure).density_bytes
-        return process.solver.name != "inducing" or whole < memory_limit() / 2
+        return process.solver.name not in ("inducing", "recurrent") or whole < memory_limit() / 2
 
     def _fits(self, draws: Draws) -> bool:
         return 8 * len(draws) * math.prod(self._shape) <= kept_bytes()

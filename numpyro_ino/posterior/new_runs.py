@@ -51,6 +51,13 @@ class TrainingInputs:
         examples = None if functions is None else functions[evenly(len(functions), _EXAMPLES)]
         return cls(layout, examples, fills[0], fills[1], len(training.outputs), callback)
 
+    def on(self, layout: Layout) -> "TrainingInputs":
+        """For `Layout.for_record`. The examples are cut, or repeated, to that length."""
+        if self.examples is None or layout.domain == self.layout.domain:
+            return replace(self, layout=layout)
+        examples = np.take(self.examples, np.arange(layout.domain.size), 1, mode="wrap")
+        return replace(self, layout=layout, examples=examples)
+
     @property
     def width(self) -> int:
         """The number of scalars in a run, counting each category as one."""

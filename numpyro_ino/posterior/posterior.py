@@ -29,6 +29,7 @@ from numpyro_ino.inference.prior import PriorDraws
 from numpyro_ino.inference.replay import Replay
 from numpyro_ino.io import storage
 from numpyro_ino.kernels import Kernel
+from numpyro_ino.labels.records import like_training
 from numpyro_ino.posterior import report, updating
 from numpyro_ino.posterior.by_draw import aligned, at_first_draw
 from numpyro_ino.posterior.effects import Effects, effects
@@ -290,7 +291,7 @@ class Posterior:
                 from `fit` interpolates the inputs to the training grid. Where the inputs have a
                 domain of their own, it moves only the outputs. After training on a mesh it may be
                 another mesh, or `Mesh(points)` for any points within; the inputs may then stay on
-                the training mesh.
+                the training mesh. A causal operator takes records of any length, and needs none.
             input_grid: That of the new inputs, if it is not the one that `grid` implies.
             loc, noise: Those of the new outputs, before any transform. They are required where they
                 varied by function in training. A surrogate from `fit` has no `loc`.
@@ -300,16 +301,22 @@ class Posterior:
                 that group's residual, and a new one draws another. By default each function is a
                 new group. Residuals with different groups take a column each.
             known: Of the outputs' shape, with NaN where a value is unknown. Each function is
-                conditioned on its own known values, which have noise and its residual.
+                conditioned on its own known values, which have noise and its residual. With
+                feedback they are fed back, and so tell only of later values.
             include_noise: False for the outputs without noise, and without any residual that
                 neither `groups` nor `known` tells of.
             calibrate: False for the model's own bands.
             screen: False to take the inputs as they are. A fill value such as -9999 is then no gap,
                 and under `jit` they must be complete, which compiles about twice as fast.
         """
-        grid, names, given = self.layout.requested(grid), self.layout.names, (inputs, parameters)
-        self.grid.check_same_domain(domain := self.grid if grid is None else grid)
-        read = partial(NewRuns.of, self._inputs, grid=grid, input_grid=input_grid, screen=screen)
+        if self.layout.is_record:
+            inputs = like_training(inputs, self.layout.names.inputs)
+            known = like_training(known, self.layout.names.outputs)
+        training = self._inputs_like(at_first_draw(inputs, self.samples), grid)
+        layout, given = training.layout, (inputs, parameters)
+        grid, names = layout.requested(grid), layout.names
+        self.grid.check_same_domain(domain := layout.domain if grid is None else grid)
+        read = partial(NewRuns.of, training, grid=grid, input_grid=input_grid, screen=screen)
 
         def runs_at(draw: Any) -> NewRuns:
             return read(*(x(draw) if callable(x) else x for x in given))
@@ -320,9 +327,9 @@ class Posterior:
         by_draw = runs_at if any(map(callable, given)) else None
         found = queries(predictor, self.samples, runs, domain, details, by_draw)
         self._warn_if_far(found[0].inputs, found[0].input_domain)
-        mixture, labels = Mixture.of(found, self.layout.inside(domain)), names.outputs
+        mixture, labels = Mixture.of(found, layout.inside(domain)), names.outputs
         return Prediction(
-            mixture, labels.moved(self.grid, domain), runs.labels if names.same_runs else None
+            mixture, labels.moved(layout.domain, domain), runs.labels if names.same_runs else None
         )
 
     @in_float64
@@ -377,7 +384,8 @@ class Posterior:
         """
         if self._inputs.examples is None and parameters is None:
             at, parameters = None, at
-        runs = NewRuns.of(self._inputs, at, parameters, name="at")
+        at = like_training(at, self.layout.names.inputs) if self.layout.is_record else at
+        runs = NewRuns.of(self._inputs_like(at, None), at, parameters, name="at")
         first = self._as_read(runs)
         self._warn_if_far(first.inputs, first.input_domain)
         predictor = self.predictor if calibrate else uncalibrated(self.predictor)
@@ -454,8 +462,9 @@ class Posterior:
             `(n_new,)`, or a scalar for one function. Up to about 1 an input is like the training
             ones. Above 2, `predict` and `rollout` warn that the bands cannot be trusted.
         """
-        grid = self.layout.requested(grid)
-        runs = NewRuns.of(self._inputs, inputs, parameters, grid, input_grid, screen=False)
+        training = self._inputs_like(inputs, grid)
+        grid = training.layout.requested(grid)
+        runs = NewRuns.of(training, inputs, parameters, grid, input_grid, screen=False)
         distances = self._input_range.distance(np.asarray(self._as_read(runs).inputs))
         return distances[0] if runs.single else distances
 
@@ -643,7 +652,13 @@ class Posterior:
     def _as_read(self, runs: NewRuns) -> Component:
         """The first component for `runs`, whose inputs are like the process's own."""
         on_nodes = replace(runs, functions=runs.interpolated(), domain=runs.read_on)
-        return self.predictor.components(on_nodes.request(self.grid))[0]
+        return self.predictor.components(on_nodes.request(runs.training.layout.domain))[0]
+
+    def _inputs_like(self, inputs: Any, grid: Domain | None) -> TrainingInputs:
+        """What new `inputs` are set against. A signal may have another length than in training."""
+        if (examples := self._inputs.examples) is None or not self.layout.is_record:
+            return self._inputs
+        return self._inputs.on(self.layout.for_record(inputs, grid, examples.shape[-1]))
 
     def _require_observed(self, feature: str) -> None:
         if self.is_latent:
@@ -677,10 +692,12 @@ class Posterior:
         return ones if kept[horizon] is None else kept[horizon]
 
     def _warn_if_far(self, inputs: Array, domain: Domain) -> None:
-        if is_concrete(inputs):
+        if not is_concrete(inputs):
+            return
+        if not (own := self._input_range.domain).continues(domain):
             with jax.core.eval_context():
-                inputs = domain.interpolate(inputs, self._input_range.domain)
-            self._input_range.warn_if_far(np.asarray(inputs))
+                inputs = domain.interpolate(inputs, own)
+        self._input_range.warn_if_far(np.asarray(inputs))
 
     @cached_property
     def _arviz(self) -> Groups:

@@ -69,7 +69,7 @@ def with_spectrum(gaussian: Gaussian, spectrum: Array, noise: Array, total: Arra
     assert gaussian.predictive is not None
     if gaussian.is_coupled:  # the spectrum knows nothing of the correlation between channels
         return gaussian
-    grid = as_grid(gaussian.domain)
+    grid = as_grid(gaussian.domain).opened()
     modes, by_mode = fourier_modes(grid), spectrum_by_mode(spectrum, grid)
     by_mode /= jnp.average(by_mode, 0, modes.multiplicity)
     shares = (noise / jnp.where(total > 0, total, 1))[:, grid.free].mean(1)  # `(count, channels)`

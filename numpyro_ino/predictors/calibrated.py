@@ -56,7 +56,7 @@ class Calibrated(Wrapper):
 
     def components(self, request: Request) -> list[Component]:
         parts = zip(self.inner.components(request), self.calibrations, strict=True)
-        return [replace(part, calibration=calibration) for part, calibration in parts]
+        return [replace(part, calibration=x and x.for_record(part.trained)) for part, x in parts]
 
 
 def _metric_size(kernel: Kernel) -> int:

@@ -14,6 +14,8 @@ from scipy.special import ndtri, softmax
 from numpyro_ino.compiling import jit
 from numpyro_ino.domains.action import Action, averaged
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import as_grid
+from numpyro_ino.domains.pairing import opened_like
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.precision import array_module, to_numpy
 from numpyro_ino.predictors.error_patterns import error_spectrum, variance_by_position
@@ -41,7 +43,8 @@ class Calibration(eqx.Module):
     The variance becomes scale² · shape · (the model's) + noise_scale² · (the noise's), where
     shape = (1 − slope − nearby) + slope · s + nearby · (s averaged over a neighbourhood), and s is
     the squared slope of the predicted function over its own mean. Where errors depend on position,
-    both terms are also multiplied by a factor for each.
+    both terms are also multiplied by a factor for each. In time the shape is 1 and there is no
+    `reach`, as each would look at the future.
 
     Attributes:
         coverage_before, coverage_after: The share of held-out values inside their 90% bands.
@@ -96,6 +99,8 @@ class Calibration(eqx.Module):
         """The calibration for functions on `target`, if this one is for those on `domain`."""
         if domain == target:
             return self
+        if domain.continues(target):
+            return self.for_record(opened_like(domain, target))
 
         def moved(factor: Any) -> Any:
             logarithm = to_numpy(domain.interpolate(array_module(factor).log(factor), target))
@@ -105,6 +110,27 @@ class Calibration(eqx.Module):
             moved, {"position": self.position, "noise_position": self.noise_position}
         )
         return replace(self, **places)
+
+    def for_record(self, domain: Domain) -> "Calibration":
+        """For a `domain` whose time may have another length than it had in training."""
+        if not domain.is_causal:
+            return self
+        axis = as_grid(domain).boundary.index("causal")
+        size = domain.shape[axis]
+
+        def continued(factor: Any) -> Any:
+            xp, had = array_module(factor), factor.shape[axis + 1]
+            late = xp.take(factor, np.arange(had // 2, had), axis + 1).mean(axis + 1, keepdims=True)
+            both = xp.concatenate([factor, late], axis + 1)
+            return xp.take(both, np.minimum(np.arange(size), had), axis + 1)
+
+        def stretched(spectrum: Any) -> Any:
+            frequencies = np.arange(size) * spectrum.shape[axis] // size
+            return array_module(spectrum).take(spectrum, frequencies, axis)
+
+        places = {"position": self.position, "noise_position": self.noise_position}
+        spectrum = jax.tree.map(stretched, self.spectrum)
+        return replace(self, spectrum=spectrum, **jax.tree.map(continued, places))
 
     def for_the_operator(self, has_residual: bool) -> "Calibration":
         """The calibration without noise. `spectrum` stays only if the errors had next to none."""
@@ -188,6 +214,8 @@ def fit_calibration(
     mean, errors, latent, noise = held_out
     mirrored = Action.on(domain).lopsided(group) if group else ()
     flat, steep = to_numpy(_flat_and_steepness(mean, domain, mirrored))
+    if domain.is_causal:
+        steep = (np.ones(mean.shape),) * 2
     position = variance_by_position(_scores(errors, latent + noise), domain)
     if group and position is not None:
         position = np.mean([Action.on(domain).apply(g, position) for g in group.elements], 0)
@@ -206,6 +234,8 @@ def fit_calibration(
         channels.append(_fit_channel(values, len(mean), keep_noise))
     fields: Any = map(np.array, [*zip(*channels, strict=True), flat])
     marginal = replace(Calibration(*fields), position=position, noise_position=noise_position)
+    if domain.is_causal:
+        marginal = replace(marginal, slope=0 * marginal.slope, nearby=0 * marginal.nearby)
 
     latent, noise = marginal._terms(latent, noise, *steep)
     scores = _scores(errors, latent + noise)
@@ -225,7 +255,7 @@ def fit_calibration(
         spectrum=spectrum,
         noise_share=noise_share,
         white=white,
-        reach=np.array(widening),
+        reach=None if domain.is_causal else np.array(widening),
         mirrored=mirrored,
     )
 

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from numpyro_ino.distributions.arguments import Details
+from numpyro_ino.distributions.arguments import Details, as_known
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.distributions.held_out import LeftOut
 from numpyro_ino.distributions.known import check_known
@@ -35,6 +36,7 @@ class Component:
         transform, calibration: Both are for `trained`, the domain of the training outputs.
         unlearnt_spread, noise_gain: As in `Bands`, and in `Query`.
         weight: Its share of the mixture.
+        fed_back: The channels of `inputs` that take the process's own values of one step before.
     """
 
     factorise: Callable[[], Ensemble]
@@ -48,6 +50,7 @@ class Component:
     unlearnt_spread: Any = None
     noise_gain: Any = None
     weight: float = 1.0
+    fed_back: slice | None = None
 
     @property
     def ensemble(self) -> Ensemble:
@@ -75,6 +78,8 @@ class Component:
         Args:
             by_draw: If the inputs depend on the draw, the component of each one's runs in turn.
         """
+        if self.fed_back and details.known is not None and self.nodes.same_points(domain):
+            return self._starting_from_known(domain, details, inside, by_draw)
         calibration, others, noise = self.calibration, None, details.noise
         if calibration and noise is not None:
             calibration = calibration.with_given_noise()
@@ -140,6 +145,19 @@ class Component:
             scale=scale,
             **fields,
         )
+
+    def _starting_from_known(self, domain: Domain, details: Details, *others: Any) -> Query:
+        """`query`, in which known outputs are fed back in place of predicted ones."""
+        assert self.units is not None
+        channels = self.ensemble.processes.out_channels
+        shape = (len(self.inputs), *domain.shape, *[channels] * bool(channels))
+        check_known(known := as_known(details.known, shape, domain), self.transform)
+        values = self.units.standardise(self.transform.inverse(known))
+        inputs = jnp.asarray(self.inputs).at[:, 1:, self.fed_back].set(values[:, :-1])
+        query = replace(self, inputs=to_numpy(inputs)).query(
+            domain, details._replace(known=None), *others
+        )
+        return replace(query, repeated=known if details.include_noise else None)
 
     def _as_draws(self, count: int, reach: Any) -> dict[str, Any]:
         """`Query.by_draw`, if its runs are `count` for each draw in turn."""

@@ -82,7 +82,7 @@ def error_spectrum(scores: np.ndarray, noise_share: np.ndarray, grid: Domain) ->
         return None, None
     if not grid.ndim or "padded" in grid.boundary:
         return None, None
-    seen = np.isfinite(scores)
+    seen, grid = np.isfinite(scores), grid.opened()
     if not seen.reshape(-1, scores.shape[-1]).any(0).all():
         return None, None
     # Zeros in scattered gaps would pass for noise. Nodes that no function has count for nothing.

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from numpyro_ino.distributions.transforms import Warp
+from numpyro_ino.domains.pairing import opened_like
 from numpyro_ino.precision import to_numpy
 from numpyro_ino.predictors.base import Request, Training, Wrapper
 from numpyro_ino.predictors.component import Component
@@ -15,7 +16,8 @@ from numpyro_ino.preprocessing.scaling import Scaling, standard_noise
 
 
 class Standardised(Wrapper):
-    """It predicts at the training nodes, where its offsets and scales are known.
+    """It predicts at the training nodes, where its offsets and scales are known. In time those
+    are the same throughout, so it predicts on any record.
 
     Attributes:
         unlearnt_spread: As in `Bands`.
@@ -25,13 +27,12 @@ class Standardised(Wrapper):
     unlearnt_spread: Any = None
 
     def components(self, request: Request) -> list[Component]:
-        scaling = self.scaling
-        functions = on_nodes(request, scaling.read_on)
-        standard = scaling.standard_inputs(functions, request.scalars)
-        parts = self.inner.components(
-            Request(*standard, scaling.read_on, scaling.domain, request.rows)
-        )
-        parts = [part.rescaled(scaling.outputs, scaling.domain) for part in parts]
+        scaling, read_on, nodes = self.scaling, self.scaling.read_on, self.scaling.domain
+        if nodes.continues(request.on):
+            read_on = nodes = opened_like(nodes, request.on)
+        standard = scaling.standard_inputs(on_nodes(request, read_on), request.scalars)
+        parts = self.inner.components(Request(*standard, read_on, nodes, request.rows))
+        parts = [part.rescaled(scaling.outputs, nodes) for part in parts]
         return [replace(part, unlearnt_spread=self.unlearnt_spread) for part in parts]
 
     @property
@@ -47,7 +48,7 @@ class Standardised(Wrapper):
 
     def given(self, training: Training) -> Self:
         scaling, observed = self.scaling, training.observed
-        if training.present is not None:
+        if training.present is not None and not scaling.domain.is_causal:
             outputs = np.where(observed, training.outputs, scaling.outputs.offset)
             scaling = scaling.recentred(training.functions, outputs, training.present)
         functions, scalars = scaling.standard_inputs(training.functions, training.scalars)
@@ -61,8 +62,12 @@ class Standardised(Wrapper):
         return replace(self, inner=self.inner.given(standard), scaling=scaling)
 
     def must_refit(self, folds: Folds) -> bool:
-        """Among few groups, each is a large part of the mean that was subtracted."""
-        return folds.count <= FEW_GROUPS or self.inner.must_refit(folds)
+        """Among few groups, each is a large part of the mean that was subtracted.
+
+        One mean over all the steps of a signal gives none of them away.
+        """
+        few = folds.count <= FEW_GROUPS and not self.scaling.domain.is_causal
+        return few or self.inner.must_refit(folds)
 
 
 class Transformed(Wrapper):

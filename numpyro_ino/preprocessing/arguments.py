@@ -10,11 +10,14 @@ import pandas
 from numpyro_ino.checks import as_inputs, as_outputs, as_parameters, check_counts
 from numpyro_ino.distributions.arguments import as_noise
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid, as_grid, in_time
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.labels import Names
 from numpyro_ino.labels.dimensions import stacked
 from numpyro_ino.labels.groups import as_group_labels
+from numpyro_ino.labels.records import as_one_run
 from numpyro_ino.labels.runs import Runs, is_default, paired
+from numpyro_ino.preprocessing import records
 from numpyro_ino.preprocessing.boundaries import as_the_data_show
 from numpyro_ino.preprocessing.coordinates import read_domains
 from numpyro_ino.preprocessing.failed_runs import Pairs, check_runs, without_fill_values
@@ -57,12 +60,22 @@ class Arguments:
         noise: Any,
         groups: Any,
         order: Any,
+        causal: bool | None,
     ) -> "Arguments":
+        """One record along a line is taken for signals, unless `causal` is False."""
         if inputs is None and parameters is None:
             raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
         inputs, outputs = stacked("inputs", inputs), stacked("outputs", outputs)
+        if inputs is not None and causal is not False and _is_one_record(outputs, grid, causal):
+            inputs, outputs = as_one_run(inputs), as_one_run(outputs)
         inputs, outputs, grid, source, read = read_domains(inputs, outputs, grid, input_grid)
         names = Names.of(inputs, outputs, parameters, grid, source.given, read)
+        alone = np.shape(outputs)[:2] == (1, grid.size) and grid.ndim == 1 and inputs is not None
+        if causal or (causal is None and alone and not source.crosses):
+            check_signals(grid, source, inputs is not None)
+            names, source = names.at_times(), InputDomain(grid := in_time(grid))
+        elif isinstance(grid, Grid) and grid.is_causal:
+            source = source.following(grid, grid := grid.opened())
 
         # Shapes come first, as transposed data would also have the wrong labels for their runs.
         outputs = names.outputs.read("outputs", outputs, grid)
@@ -100,6 +113,25 @@ class Arguments:
             names,
         )
 
+    def in_windows(self, screen: bool, say: Callable[[str], None]) -> "Arguments":
+        """A few records as overlapping windows. No rule for failed runs suits those."""
+        inputs, parameters, outputs = self.pairs
+        if screen:
+            inputs = without_fill_values("inputs", inputs, say)
+            outputs = without_fill_values("outputs", outputs, say)
+        steps = records.window_steps(len(outputs), self.grid.size)
+        say(f"Each record is held out in {len(steps)} stretches.")
+        grid, noise = records.with_length(as_grid(self.grid), steps.shape[1]), self.noise
+        if noise is not None and max(noise.shape[:2]) > 1:
+            noise = records.in_windows(noise * np.ones((len(outputs), 1, 1)), steps)
+        pairs = Pairs._make(records.in_windows(x, steps) for x in (inputs, parameters, outputs))
+        check_learnable(pairs.outputs, grid)
+        unused: Any = dict.fromkeys(("groups", "order", "group_labels", "labels"))
+        names, source = self.names.moved(self.grid, grid), InputDomain(grid)
+        return replace(
+            self, pairs=pairs, noise=noise, grid=grid, source=source, names=names, **unused
+        )
+
     def screened(self, say: Callable[[str], None]) -> "Arguments":
         """With gaps for fill values, and the boundary that the outputs have. `say` is told of both.
 
@@ -114,6 +146,26 @@ class Arguments:
         kept = np.isfinite(outputs[:, self.grid.free]).any((1, 2))
         grid = as_the_data_show(self.grid, outputs[kept], say)
         return replace(self, pairs=pairs, grid=grid, source=self.source.following(self.grid, grid))
+
+
+def check_signals(grid: Domain, source: InputDomain, has_inputs: bool) -> None:
+    """Refuse data that are not signals on one even axis of time."""
+    in_time(grid)
+    if grid.ndim != 1 or not has_inputs or not grid.same_nodes(source.given):
+        raise ValueError(
+            "Signals need input and output functions at the same times, on a Grid of one axis. Give "
+            "several of them as channels. For a field in space and time, use CausalConv(axis=)."
+        )
+
+
+def _is_one_record(outputs: Any, grid: Any, causal: bool | None) -> bool:
+    """Whether `outputs` lack an axis of runs. A table is one record only if that is asked for."""
+    shape = np.shape(outputs)
+    if grid is ...:
+        return len(shape) == 1 or (bool(causal) and isinstance(outputs, pandas.DataFrame))
+    if not (isinstance(grid, Grid) and shape[:1] == grid.shape):
+        return False
+    return len(shape) == 1 or (bool(causal) and len(shape) == 2 and shape[1] != shape[0])
 
 
 def check_learnable(outputs: np.ndarray, grid: Domain) -> None:

@@ -22,6 +22,8 @@ def has_mean_shape(functions: np.ndarray | None) -> bool:
 
 def completed(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndarray:
     """As `interpolate_gaps`; but where the mean has a shape, of the deviations from it."""
+    if grid.is_causal and grid.ndim == 1:  # a gap may be long, and no curve is to be thrown across
+        return bridged(np.where(observed, values, np.nan))
     filled = interpolate_gaps(values, observed, grid)
     if observed.all() or not has_mean_shape(filled):
         return filled
@@ -31,6 +33,16 @@ def completed(values: np.ndarray, observed: np.ndarray, grid: Domain) -> np.ndar
         mean = filled.mean(0, keepdims=True)
         deviations = interpolate_gaps((values - mean) * observed, observed, grid)
         filled = np.where(observed, values, mean + deviations)
+    return filled
+
+
+def bridged(signals: np.ndarray) -> np.ndarray:
+    """`signals` `(n, m, channels)` with straight lines across their NaN, and level ends."""
+    gaps, times = np.isnan(signals), np.arange(signals.shape[1])
+    filled = np.where(gaps, np.nanmean(signals, (0, 1)), signals)
+    for run, channel in np.argwhere(gaps.any(1) & ~gaps.all(1)):
+        seen = ~gaps[run, :, channel]
+        filled[run, :, channel] = np.interp(times, times[seen], signals[run, seen, channel])
     return filled
 
 

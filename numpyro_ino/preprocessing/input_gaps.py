@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,15 +27,19 @@ class InputGaps(Pytree):
     Attributes:
         typical: The mean training input, `(1, *trained.shape, channels)`.
         inside: False at the nodes that lie outside the domain, such as land; None if none does.
+        causal: Whether a gap holds the last value before it, so that no later one counts.
     """
 
     typical: Any
     inside: Any
+    causal: bool = eqx.field(static=True, default=False)
 
     @classmethod
     def of(cls, inputs: np.ndarray, inside: np.ndarray | None, grid: Domain) -> "InputGaps":
         """From the training inputs, `(n, *grid.shape, channels)` with NaN for each gap."""
         _check_some_values((known := np.isfinite(inputs)).any(0, keepdims=True))
+        if grid.is_causal:
+            return cls(np.nanmean(inputs, (0, 1), keepdims=True), None, causal=True)
         filled = completed(np.where(known, inputs, 0), known, grid)
         return cls(filled.mean(0, keepdims=True), inside)
 
@@ -54,9 +59,9 @@ class InputGaps(Pytree):
         if is_concrete(gaps := to_numpy(xp.isnan(inputs))) and not gaps.any():
             return inputs, None
         typical, known = self._typical(trained, domain), ~gaps & self._inside(trained, domain)
-        if is_concrete(known):
+        if is_concrete(known) and not self.causal:
             _check_some_values(known)
-        deviations = _least_bent(
+        deviations = self._filled(
             xp.where(known, inputs - typical, 0)[..., None], known, domain, callback
         )
         return xp.where(gaps, typical + deviations[..., 0], inputs), gaps
@@ -71,7 +76,7 @@ class InputGaps(Pytree):
         """
         xp, known = array_module(examples, gaps), ~gaps & self._inside(trained, domain)
         columns = xp.moveaxis(examples - self._typical(trained, domain), 0, -1)
-        filled = _least_bent(columns * known[..., None], known, domain, callback)
+        filled = self._filled(columns * known[..., None], known, domain, callback)
         return xp.moveaxis((columns - filled) * gaps[..., None], -1, 1)
 
     def with_outside(self, inputs: Any, trained: Domain, domain: Domain) -> Any:
@@ -80,6 +85,9 @@ class InputGaps(Pytree):
             return inputs
         parts = self._inside(trained, domain), inputs, self._typical(trained, domain)
         return array_module(parts).where(*parts)
+
+    def _filled(self, values: Any, known: Any, domain: Domain, callback: bool) -> Any:
+        return _held(values, known) if self.causal else _least_bent(values, known, domain, callback)
 
     def _typical(self, trained: Domain, domain: Domain) -> Any:
         return to_numpy(trained.interpolate(self.typical, domain))
@@ -100,6 +108,14 @@ def _check_some_values(known: np.ndarray) -> None:
             f"Channel {channel} of input {function} is NaN throughout. Inputs must be complete "
             "enough to interpolate their gaps: drop that function."
         )
+
+
+def _held(values: Any, known: Any) -> Any:
+    """As `_least_bent`, with the last known value along the first axis; 0 before there is one."""
+    xp = array_module(values, known)
+    times = xp.where(known, np.arange(known.shape[1])[:, None], 0)
+    latest = np.maximum.accumulate(times, 1) if xp is np else jax.lax.cummax(times, 1)
+    return xp.take_along_axis(values, latest[..., None], 1)
 
 
 def _least_bent(values: Any, known: Any, domain: Domain, callback: bool) -> Any:

@@ -72,6 +72,10 @@ def _for_integrals(data: TrainingData) -> PerPoint:
     return as_anomalies(data)._replace(input_offset=centred)
 
 
+def _for_signals(data: TrainingData) -> PerPoint:
+    return PerPoint([False] * data.layout.read_on.ndim, *[[False] * data.grid.ndim] * 2)
+
+
 # What suits each of the built-in priors.
 PER_POINT = {
     **dict.fromkeys(("stationary", "position", "deep", "remainder"), keeping_shifts),
@@ -80,6 +84,7 @@ PER_POINT = {
     **dict.fromkeys(("linear", "pooled"), as_anomalies),
     **dict.fromkeys(("metric", "metric_by_channel"), _for_metrics),
     "integral": _for_integrals,
+    **dict.fromkeys(("causal", "causal_filter"), _for_signals),
 }
 
 
@@ -173,8 +178,11 @@ def standard_noise(noise: Any, scaling: Scaling) -> Any:
 
 
 def noise_floor(domain: Domain) -> float:
-    """The least standardised noise. The covariance's largest eigenvalue grows with the domain."""
-    return 1e-4 * max(1, np.sqrt(domain.size / 128).item())
+    """The least standardised noise. The covariance's largest eigenvalue grows with the domain.
+
+    In time it does not, as a filter reads only so far back.
+    """
+    return 1e-4 * (1 if domain.is_causal else max(1, np.sqrt(domain.size / 128).item()))
 
 
 def wall_spread(data: TrainingData) -> np.ndarray:
@@ -198,7 +206,7 @@ def unlearnt_spread(data: TrainingData, outputs: Affine) -> np.ndarray | None:
     unseen = ~data.observed.any(0, keepdims=True) & data.grid.free[..., None]
     if layout.gaps is not None and layout.gaps.inside is not None and not layout.source.crosses:
         unseen &= mask_on(layout.gaps.inside, layout.source.given, data.grid)[..., None]
-    if unseen.any():
+    if unseen.any() and not data.grid.is_causal:  # in time, every step has the same units
         maps = np.concatenate([x * np.ones(unseen.shape) for x in (outputs.offset, outputs.scale)])
         spread += np.linalg.norm(refilling_error(maps, unseen, data.grid), axis=0, keepdims=True)
     return spread if spread.any() else None

@@ -155,7 +155,7 @@ class InputRange:
     """How far the training inputs reach from their mean, in size and in roughness.
 
     Attributes:
-        centre: The mean input, `(*grid.shape, channels)`.
+        centre: The mean input, `(*grid.shape, channels)`; or in time, `(channels,)`.
         reach: `(2, channels)`, the largest root mean square of the deviation and of its steps.
         count: The number of training inputs.
     """
@@ -168,14 +168,15 @@ class InputRange:
     @classmethod
     def of(cls, inputs: np.ndarray, domain: Domain) -> "InputRange":
         """From the process's inputs, `(n, *grid.shape, channels)`."""
-        centre = inputs.mean(0)
+        centre = inputs.mean(tuple(range(1 + domain.ndim * domain.is_causal)))
         reach = _size_and_roughness(inputs - centre, domain).max(0)
         least = _ROUNDING * np.maximum(reach[0], 1)
         return cls(centre, np.maximum(reach, least), len(inputs), domain)
 
     def distance(self, inputs: np.ndarray) -> np.ndarray:
-        """`(n_new,)`, in units of the furthest training input's distance."""
-        return (_size_and_roughness(inputs - self.centre, self.domain) / self.reach).max((1, 2))
+        """`(n_new,)`, in units of the furthest training input's distance. NaN does not count."""
+        sizes = _size_and_roughness(inputs - self.centre, self.domain)
+        return np.fmax.reduce(sizes / self.reach, (1, 2))
 
     def warn_if_far(self, inputs: np.ndarray) -> None:
         distances = self.distance(inputs)

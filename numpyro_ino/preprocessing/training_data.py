@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import EllipsisType
 from typing import Any
 
@@ -11,13 +12,15 @@ from jax.typing import ArrayLike
 
 from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
+from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.pairing import InputDomain
 from numpyro_ino.domains.symmetry import Group, Symmetry
 from numpyro_ino.labels.groups import Label
 from numpyro_ino.precision import in_float64
-from numpyro_ino.preprocessing.arguments import Arguments, check_learnable
+from numpyro_ino.preprocessing import records
+from numpyro_ino.preprocessing.arguments import Arguments, check_learnable, check_signals
 from numpyro_ino.preprocessing.failed_runs import Pairs
-from numpyro_ino.preprocessing.folds import Folds
+from numpyro_ino.preprocessing.folds import FOLDS, Folds
 from numpyro_ino.preprocessing.gaps import completed
 from numpyro_ino.preprocessing.input_gaps import InputGaps
 from numpyro_ino.preprocessing.layout import Layout
@@ -77,15 +80,22 @@ class TrainingData:
         input_grid: Domain | None = None,
         symmetries: Sequence[Symmetry] = (),
         screen: bool = True,
+        causal: bool | str = "auto",
     ) -> "TrainingData":
         """From the arguments that `fit` takes under these names.
 
         It aligns labels, screens for failed runs and false boundaries, drops runs without outputs,
         fills gaps, and groups the runs whose inputs repeat. It does not test the `symmetries`.
+        Fewer than four signals are cut into overlapping windows, which are then the runs.
         """
         notes: list[str] = []
-        given = Arguments.of(inputs, outputs, grid, input_grid, parameters, noise, groups, order)
-        if screen:
+        if not (isinstance(causal, bool | np.bool_) or causal == "auto"):
+            raise ValueError(f'causal must be True, False or "auto", not {causal!r}.')
+        details = parameters, noise, groups, order, None if causal == "auto" else bool(causal)
+        given = Arguments.of(inputs, outputs, grid, input_grid, *details)
+        if given.grid.is_causal and len(given.pairs.outputs) < FOLDS:
+            given = given.in_windows(screen, notes.append)
+        elif screen:
             given = given.screened(notes.append)
         else:
             check_learnable(given.pairs.outputs, given.grid)
@@ -135,6 +145,20 @@ class TrainingData:
         """Which `values` are observed, and not set by the boundary."""
         return np.asarray(self.observed & self.grid.free[..., None])
 
+    @cached_property
+    def scored(self) -> np.ndarray:
+        """Those `counted` values that no other run has too, as windows of one record do."""
+        if not (self.on_one_domain and self.grid.ndim == 1 and isinstance(self.grid, Grid)):
+            return self.counted
+        if self.grid.boundary == ("periodic",):
+            return self.counted
+        return np.asarray(self.counted & ~records.repeated(self.pairs)[..., None])
+
+    @property
+    def pairs(self) -> Pairs:
+        """The runs, with NaN at the gaps."""
+        return Pairs(self.inputs, self.parameters, np.where(self.observed, self.values, np.nan))
+
     @property
     def varying(self) -> np.ndarray:
         """Which output channels differ between functions."""
@@ -150,6 +174,13 @@ class TrainingData:
 
     def __repr__(self) -> str:
         return "\n".join([f"TrainingData of {len(self)} runs on {self.grid}.", *self.notes])
+
+    def in_time(self) -> "TrainingData":
+        """The same runs as signals, so that a surrogate of them takes records of any length."""
+        if self.grid.is_causal:
+            return self
+        check_signals(self.grid, self.layout.source, self.inputs is not None)
+        return replace(self, layout=self.layout.in_time())
 
     def with_symmetries(self, symmetries: tuple[Symmetry, ...]) -> "TrainingData":
         """With these symmetries. Runs that are images of one another are held out together."""
@@ -204,12 +235,13 @@ def _completed(
     given, inside = source.given, np.isfinite(inputs).any((0, -1))
     shared = not source.crosses and grid.same_points(given)
     inside = inside | observed.any((0, -1)) if shared else inside
-    if outside := np.sum(~inside):
+    if outside := np.sum(~inside) * (not grid.is_causal):
         where = "input and output" if shared else "input"
         say(f"{outside} points are NaN in every {where}, and lie outside the domain.")
     gaps = InputGaps.of(inputs[kept], inside if outside else None, given)
     dropped = ~kept.reshape(-1, *[1] * (inputs.ndim - 1)) & np.isnan(inputs)
     inputs, filled = gaps.fill(np.where(dropped, gaps.typical, inputs), given, given)
     if filled is not None:
-        say(f"Filled {filled.sum()} missing values of the inputs by interpolation.")
+        how = "with the last value before each" if gaps.causal else "by interpolation"
+        say(f"Filled {filled.sum()} missing values of the inputs {how}.")
     return np.asarray(given.interpolate(inputs, source.read_on(grid))), gaps

@@ -25,6 +25,12 @@ from numpyro_ino.priors.for_measurements import (
     residual,
     residual_kernel,
 )
+from numpyro_ino.priors.for_signals import (
+    causal,
+    causal_filter,
+    causal_filter_kernel,
+    causal_kernel,
+)
 from numpyro_ino.priors.for_simulations import (
     deep,
     deep_kernel,
@@ -51,6 +57,10 @@ from numpyro_ino.priors.setting import Options
 
 __all__ = [
     "Options",
+    "causal",
+    "causal_filter",
+    "causal_filter_kernel",
+    "causal_kernel",
     "deep",
     "deep_kernel",
     "filter",

@@ -15,14 +15,14 @@ from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid
 from numpyro_ino.domains.pairing import InputDomain
-from numpyro_ino.kernels import GraphConv, Kernel, LocalConv
+from numpyro_ino.kernels import CausalConv, GraphConv, Kernel, LocalConv
 from numpyro_ino.kernels.base import Equivariant, Gain, check_kernel
 from numpyro_ino.kernels.residual import summed
 from numpyro_ino.preprocessing.scaling import noise_floor
 from numpyro_ino.priors.hyperpriors import amplitude
 from numpyro_ino.priors.layers import smooth_residual
 from numpyro_ino.priors.setting import Options, Setting
-from numpyro_ino.solvers import Inducing, Kronecker, Solver, Spectral, fastest_exact
+from numpyro_ino.solvers import Inducing, Kronecker, Solver, Spectral, Weights, fastest_exact
 
 # As a share of the outputs' size.
 LARGEST_NOISE = 1.5
@@ -65,7 +65,7 @@ def operator(
     if "scale" in options:
         kernel = kernel.amplified(Gain(scale**2))
     if (noise := options.get("noise")) is None:
-        noise = amplitude("noise", noise_floor(grid), LARGEST_NOISE) * scale
+        noise = amplitude("noise", noise_floor(kernel.on_domain(grid)[1]), LARGEST_NOISE) * scale
     if jitter is not None:
         noise = (as_deviation(noise) ** 2 + jitter * scale**2) ** 0.5
     if group.symmetries:
@@ -108,8 +108,8 @@ def _affordable_solver(requested: str | Solver, process: Process) -> str | Solve
 def _too_slow(exact: Solver, process: Process) -> bool:
     if isinstance(exact, Spectral):
         return (process.missing or 0) > _MOST_SPECTRAL_GAPS
-    if isinstance(exact, Kronecker):
+    if isinstance(exact, Kronecker | Weights):
         return False
-    local = any(isinstance(x, LocalConv | GraphConv) for x in process.kernel.layers())
+    local = any(isinstance(x, LocalConv | GraphConv | CausalConv) for x in process.kernel.layers())
     slow = local or process.kernel.averaged_over or not isinstance(process.domain, Grid)
     return bool(slow) and (process.kept or process.covariance.size) > _MOST_DENSE_VALUES

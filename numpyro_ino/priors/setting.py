@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
         solver: As in `InfiniteNO`; but `"auto"` takes `Inducing` where exact ones are too slow.
         slope_unit: Where the outputs were scaled point by point, the typical scale over each one's,
             `(*grid.shape, out_channels)`. A slope is then the same everywhere in the data's units.
+        lags, feedback: For the causal priors, as in `Signals`. With feedback, the last of the
+            inputs' channels are the outputs of one step before.
     """
 
     parameters: ArrayLike | None
@@ -48,6 +50,8 @@ class Options(TypedDict, total=False):
     symmetries: Sequence[Symmetry]
     solver: str | Solver
     slope_unit: ArrayLike | None
+    lags: int
+    feedback: int
 
 
 @dataclass(frozen=True, eq=False)

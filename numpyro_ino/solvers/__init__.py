@@ -12,6 +12,7 @@ from numpyro_ino.solvers.inducing.solver import Inducing
 from numpyro_ino.solvers.kronecker.solver import Kronecker
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 from numpyro_ino.solvers.spectral import Spectral
+from numpyro_ino.solvers.weights import Weights
 
 __all__ = [
     "SOLVERS",
@@ -26,6 +27,7 @@ __all__ = [
     "Observations",
     "Solver",
     "Spectral",
+    "Weights",
     "adapted",
     "choose_solver",
     "fastest_exact",
@@ -35,7 +37,7 @@ __all__ = [
 _CLOSE_FACTOR, _CLOSE_WORK = 2, 1e7
 
 SOLVERS: dict[str, Callable[[], Solver]] = {
-    kind.name: kind for kind in (Spectral, Kronecker, Dense, Inducing, Components)
+    kind.name: kind for kind in (Spectral, Kronecker, Weights, Dense, Inducing, Components)
 }
 
 
@@ -48,9 +50,12 @@ def fastest_exact(covariance: CovarianceOperator, noise_structure: NoiseStructur
     """The first that can do the job, of the spectral, the Kronecker and the dense solver.
 
     Gaps cost the first two more and the last one less. So where values are missing, it is the first
-    whose work is close to the least.
+    whose work is close to the least. A linear causal kernel takes `Weights`, if those are fewer
+    than the values.
     """
     job, order = (covariance, noise_structure), (Spectral(), Kronecker(), Dense())
+    if Weights().obstacle(*job) is None and Weights().rank(covariance) < covariance.size:
+        return Weights()
     able = [adapted(x, covariance) for x in order if x.obstacle(*job) is None]
     if not noise_structure.missing:
         return able[0]

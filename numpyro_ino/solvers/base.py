@@ -55,6 +55,11 @@ class Solver(ABC):
         """Whether it leaves nothing out, in the form that `choose_solver` gives it for a job."""
         return True
 
+    @property
+    def why_not_finite(self) -> str | None:
+        """If its predictions can fail on some inputs, and are then NaN: the message."""
+        return None
+
     @abstractmethod
     def cost(self, covariance: CovarianceOperator, noise_structure: NoiseStructure) -> Cost:
         """The work and the memory of a job."""

@@ -90,7 +90,7 @@ class Spectral(Solver):
             )
         if not covariance.domain.ndim:
             return 'scalar outputs have no frequencies. Use solver="auto"'
-        if "padded" in covariance.grid.boundary:
+        if any(axis.is_padded for axis in covariance.grid.axes):
             return 'the grid is padded. Use boundary="open"'
         if varies_in_space(noise_structure.shape):
             return 'noise varies in space. Give one per function or channel, or use solver="dense"'

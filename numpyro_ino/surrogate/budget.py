@@ -60,6 +60,7 @@ def planned(
     fixed: Mapping[str, Any] | None = None,
     start: Mapping[str, Any] | None = None,
     by_group: bool = False,
+    **options: Any,
 ) -> tuple[Callable[[], None], dict[str, Any]]:
     """The model of standardised `data`, and arguments for `infer`. `budget` pays for its search.
 
@@ -68,6 +69,7 @@ def planned(
         fixed: Latent sites that are held at these values.
         start: Latent sites from which to search. Any that the model lacks are left out.
         by_group: Whether the runs of a group share a residual.
+        options: Further keywords of the prior.
 
     Raises:
         OverBudgetError, TooLargeError, UnsuitableSolverError: If it cannot be done.
@@ -76,7 +78,7 @@ def planned(
     groups: Any = {"groups": data.groups} if by_group else {}
 
     def problem(solver: str | Solver) -> tuple[Callable[[], None], Problem]:
-        model = priors.model(prior, data, fixed, solver=solver, **groups)
+        model = priors.model(prior, data, fixed, solver=solver, **groups, **options)
         return model, Problem.of(Bound.of(model, (), {}).with_free_params(), None, 0)
 
     if fixed and Group(data.symmetries).swaps:  # which tie the axes' hyperparameters together

@@ -22,7 +22,7 @@ from numpyro_ino.solvers import Solver
 from numpyro_ino.surrogate import judge
 from numpyro_ino.surrogate.budget import Budget
 from numpyro_ino.surrogate.moves import MOVES
-from numpyro_ino.surrogate.options import Options
+from numpyro_ino.surrogate.options import Options, names_causal
 from numpyro_ino.surrogate.recipes import Builder, Recipe
 from numpyro_ino.surrogate.rules import RULES
 from numpyro_ino.surrogate.selection import Selection
@@ -46,6 +46,7 @@ def fit(
     symmetries: Sequence[Symmetry] | str | EllipsisType | None = ...,
     stages: int | str | EllipsisType = ...,
     transform: str | EllipsisType | None = ...,
+    causal: bool | str = "auto",
     effort: str = "normal",
     parameters: ArrayLike | None = None,
     noise: ArrayLike | None = None,
@@ -88,6 +89,10 @@ def fit(
         transform: `"log"` to model positive outputs by their logarithm, or None. `"auto"` does if
             that predicts better. These three are `"auto"` by default; but with a `prior`, or in a
             quick fit, they add nothing unless they are given.
+        causal: True for signals in time, along a line: no prediction then depends on a later input.
+            `"auto"` tries the causal priors, with and without feedback, wherever a filter of the
+            past predicts about as well as the rest; False never does. One long record, `(m,)` or
+            `(1, m[, channels])`, is a signal, and is held out in stretches.
         effort: `"quick"` tries up to three priors, stops at the mode, and adds nothing unasked.
             `"thorough"` has four times the budget. It trains the `EvolutionNO` twice as long, with
             twice the steps, and tries it with a `prior` too.
@@ -131,9 +136,11 @@ def fit(
         order=order,
         input_grid=input_grid,
         screen=screen,
+        causal=True if causal == "auto" and names_causal(prior) else causal,
     )
-    options = Options.of(data, prior, symmetries, stages, transform, effort, solver)
-    log.show(f"Fitting {len(data)} runs. Priors: {', '.join(x.__name__ for x in options.priors)}.")
+    options = Options.of(data, prior, symmetries, stages, transform, effort, solver, causal)
+    names = ", ".join(x.__name__ for x in options.priors or options.causal)
+    log.show(f"Fitting {len(data)} runs. Priors: {names}.")
     for note in data.notes:
         log.say(note)
 

@@ -14,7 +14,7 @@ def held_out_errors(posterior: Posterior, data: TrainingData) -> np.ndarray:
     mean = data.layout.names.outputs.to_grid(np.asarray(posterior.cross_validate().mean))
     errors = data.values - mean.reshape(data.values.shape)
     return np.where(
-        data.counted, np.nan_to_num(errors, nan=np.inf, posinf=np.inf, neginf=np.inf), np.nan
+        data.scored, np.nan_to_num(errors, nan=np.inf, posinf=np.inf, neginf=np.inf), np.nan
     )
 
 
@@ -28,15 +28,19 @@ def errors_of_the_mean(data: TrainingData) -> np.ndarray:
     else:
         for present, rows in data.folds.splits():
             means[rows] = data.values[present].mean(0)
-    return np.where(data.counted, data.values - means, np.nan)
+    return np.where(data.scored, data.values - means, np.nan)
+
+
+def variance(data: TrainingData) -> np.ndarray:
+    """That of each varying channel of the outputs, between the functions."""
+    seen = data.observed.any((0, -1)) & data.grid.free
+    return data.values.var(0)[seen].mean(0)[data.varying]
 
 
 def by_function(errors: np.ndarray, data: TrainingData) -> np.ndarray:
     """Each function's root mean square error, over the outputs' spread."""
-    seen = data.observed.any((0, -1)) & data.grid.free
-    variance = data.values.var(0)[seen].mean(0)[data.varying]
     with np.errstate(over="ignore"):
-        squares = (errors[..., data.varying] ** 2 / variance).reshape(len(errors), -1)
+        squares = (errors[..., data.varying] ** 2 / variance(data)).reshape(len(errors), -1)
         return np.sqrt(np.nansum(squares, 1) / np.maximum(np.sum(~np.isnan(squares), 1), 1))
 
 

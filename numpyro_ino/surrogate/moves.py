@@ -11,7 +11,7 @@ from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.preprocessing.logarithm import why_no_logarithm
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Inducing, Spectral
-from numpyro_ino.surrogate import judge, symmetries
+from numpyro_ino.surrogate import judge, signals, symmetries
 from numpyro_ino.surrogate.evolution import is_far_ahead, is_slow, outweighs_the_step, why_no_step
 from numpyro_ino.surrogate.options import AUTO
 from numpyro_ino.surrogate.recipes import Choice, Recipe
@@ -25,9 +25,61 @@ Move = Callable[[Selection], Iterator[Proposal]]
 _RELATIVES = {"linear": "filter", "pooled": "filter", "local": "graph"}
 
 
+def first_prior(selection: Selection) -> Iterator[Proposal]:
+    """The user's first, or else the quickest."""
+    return _each_prior(selection, range(len(selection.options.priors))[:1])
+
+
+def the_past(selection: Selection) -> Iterator[Proposal]:
+    """Causal operators: a linear filter, a nonlinear one, and one that also reads its own outputs."""
+    options, data = selection.options, selection.data
+    if not options.causal or ((reason := signals.why_not_signals(data)) and not options.named):
+        return
+    if reason:
+        raise ValueError(f"A causal prior cannot take these data, as {reason}.")
+    linear = signals.best_filter(data)
+    if selection.tried and not options.named and linear.error > RULES.reach * selection.best.score:
+        yield Proposal("causal", None, f"a linear filter of the past errs by {linear.error:.3g}")
+        return
+    lags = min(RULES.fewest_lags, data.grid.size)
+    choices = [Choice(prior, lags=linear.lags) for prior in options.causal]
+    choices += [Choice(priors.causal, lags=lags, feedback=lags)] * (priors.causal in options.causal)
+    for choice in choices:
+        logarithm = options.transform == "log" or (
+            bool(selection.tried) and selection.best.recipe.logarithm
+        )
+        recipe = Recipe((choice,), logarithm=logarithm)
+        yield Proposal(choice.name, recipe, essential=not selection.tried)
+        if (
+            choice.prior is priors.causal
+            and not choice.feedback
+            and not _why_no_logarithm(selection)
+        ):
+            yield Proposal(f"{choice.name}, logarithm", replace(recipe, logarithm=True))
+        yield from _longer_memories(selection, choice)
+
+
+def _longer_memories(selection: Selection, choice: Choice) -> Iterator[Proposal]:
+    """Four times the lags, for as long as the memory outgrows them and that pays."""
+    own = [x for x in selection.tried.values() if x.recipe.lead == choice]
+    last, most = min(own, key=lambda x: x.score, default=None), signals.longest_lags(selection.data)
+    while (
+        last
+        and (lags := last.recipe.lead.lags) < most
+        and last.score < RULES.reach * selection.best.score
+    ):
+        if selection.options.effort == "quick" or not signals.has_outgrown(last.posterior, lags):
+            return
+        longer = replace(last.recipe.lead, lags=min(4 * lags, most))
+        name = f"{longer.name}, with {longer.lags} lags"
+        yield Proposal(name, replace(last.recipe, first=(longer,)))
+        new = selection.tried.get(name)
+        last = new if new and new.score < last.score else None
+
+
 def first_priors(selection: Selection) -> Iterator[Proposal]:
-    """Those that the step must beat: the user's, or else the quickest."""
-    return _each_prior(selection, range(_first_count(selection)))
+    """The others that the step must beat."""
+    return _each_prior(selection, range(1, _first_count(selection)))
 
 
 def evolution(selection: Selection) -> Iterator[Proposal]:
@@ -35,7 +87,7 @@ def evolution(selection: Selection) -> Iterator[Proposal]:
     options, best = selection.options, selection.best
     if not options.may_evolve:
         return
-    if reason := why_no_step(selection.data, best.score):
+    if reason := _why_signals_suffice(selection) or why_no_step(selection.data, best.score):
         yield Proposal("evolution", None, reason)
         return
     first = best.recipe.lead if options.named else Choice(priors.remainder)
@@ -84,23 +136,18 @@ def _each_prior(selection: Selection, indices: range) -> Iterator[Proposal]:
 
 def logarithm(selection: Selection) -> Iterator[Proposal]:
     """The same operator, on the logarithm of the outputs."""
-    options, data = selection.options, selection.data
-    if options.transform != AUTO:
+    if selection.options.transform != AUTO or selection.best.recipe.logarithm:
         return
-    stated = () if isinstance(options.symmetries, str) else options.symmetries
-    if reason := why_no_logarithm(replace(data, symmetries=stated)):
-        yield Proposal("logarithm", None, reason.partition(". ")[0])
-    elif np.log(data.values[data.counted]).std() < RULES.least_log_spread:
-        yield Proposal("logarithm", None, "the outputs vary too little for it to matter")
-    elif _step_has_won(selection):
-        yield Proposal("logarithm", None, "the step is far ahead")
-    else:
-        yield Proposal("logarithm", replace(selection.best_plain.recipe, logarithm=True))
+    recipe = replace(selection.best_plain.recipe, logarithm=True)
+    if reason := _why_no_logarithm(selection):
+        yield Proposal("logarithm", None, reason)
+    elif all(x.recipe != recipe for x in selection.tried.values()):
+        yield Proposal("logarithm", recipe)
 
 
 def found_symmetries(selection: Selection) -> Iterator[Proposal]:
     """Those whose images the best operator predicts as well as it does held-out runs."""
-    if selection.options.symmetries != AUTO:
+    if selection.options.symmetries != AUTO or selection.best.recipe.is_causal:
         return
     if reason := symmetries.why_no_search(selection.data):
         yield Proposal("symmetries", None, reason)
@@ -191,7 +238,7 @@ def group_residuals(selection: Selection) -> Iterator[Proposal]:
     priors, the best first, until one keeps a quick solver.
     """
     name, groups, best = "group residual", selection.data.groups, selection.best
-    if groups is None:
+    if groups is None or best.recipe.is_causal:
         return
     if len(set(groups)) == len(groups):
         yield Proposal(name, None, "no two runs share a group")
@@ -209,6 +256,8 @@ def group_residuals(selection: Selection) -> Iterator[Proposal]:
 
 # The cheapest come first, and those that are judged on single runs last.
 MOVES: tuple[Move, ...] = (
+    first_prior,
+    the_past,
     first_priors,
     evolution,
     other_priors,
@@ -224,6 +273,8 @@ MOVES: tuple[Move, ...] = (
 def _why_needless(name: str, selection: Selection) -> str | None:
     """Why a prior cannot be expected to win."""
     data, error = selection.data, selection.best_plain.score
+    if reason := _why_signals_suffice(selection):
+        return reason
     if _step_has_won(selection) and not (name == "local" and is_slow(data)):
         return "the step is far ahead"
     unlike_the_metric, for_measurements = (
@@ -242,6 +293,26 @@ def _why_needless(name: str, selection: Selection) -> str | None:
     ):
         return f"its quicker relative, {relative}, is far behind"
     return None
+
+
+def _why_no_logarithm(selection: Selection) -> str | None:
+    options, data = selection.options, selection.data
+    if options.transform != AUTO:
+        return "the transform was given"
+    stated = () if isinstance(options.symmetries, str) else options.symmetries
+    if reason := why_no_logarithm(replace(data, symmetries=stated)):
+        return reason.partition(". ")[0]
+    if np.log(data.values[data.counted]).std() < RULES.least_log_spread:
+        return "the outputs vary too little for it to matter"
+    return "the step is far ahead" if _step_has_won(selection) else None
+
+
+def _why_signals_suffice(selection: Selection) -> str | None:
+    if not selection.best.recipe.is_causal:
+        return None
+    others = [x.errors for x in selection.tried.values() if not x.recipe.is_causal]
+    ahead = all(is_far_ahead(selection.best.errors, x, selection.data) for x in others)
+    return "a causal operator is far ahead" if ahead else None
 
 
 def _first_count(selection: Selection) -> int:

@@ -21,6 +21,7 @@ from numpyro_ino.priors.models import SITE, Prior
 from numpyro_ino.surrogate.rules import RULES
 
 AUTO = "auto"
+CAUSAL: list[Prior] = [priors.causal_filter, priors.causal]
 _REPLACED = {
     "layered": ' In place of "layered", pass prior="local", stages=2.',
     "interpolating": ' In place of "interpolating", pass prior="metric".',
@@ -35,6 +36,7 @@ class OwnPrior:
         # Concrete values let the layers' own checks speak before anything is traced.
         with handlers.trace() as sites, handlers.seed(rng_seed=0):
             check_kernel(example := kernel(), "What prior returns")
+        self.is_causal = bool(example.causal_layers)
         if example.averaged_over:
             raise ValueError(
                 "prior returns an equivariant kernel, but fit must standardise the data in a way "
@@ -58,6 +60,7 @@ class Options:
     Attributes:
         priors: Those to try, in order.
         named: Whether the user chose them.
+        causal: The causal priors to try. Those are not among `priors`.
     """
 
     priors: tuple[Prior, ...]
@@ -66,6 +69,7 @@ class Options:
     stages: int | str
     transform: str | None
     effort: str
+    causal: tuple[Prior, ...]
 
     @property
     def may_evolve(self) -> bool:
@@ -83,6 +87,7 @@ class Options:
         transform: Any,
         effort: Any,
         solver: Any,
+        causal: Any,
     ) -> "Options":
         """Nothing is added unasked to a quick fit, or to a prior that is given."""
         if effort not in ("quick", "normal", "thorough"):
@@ -92,6 +97,8 @@ class Options:
         def asked(value: Any, plain: Any) -> Any:
             return value if value is not ... else AUTO if decides else plain
 
+        if data.grid.is_causal:
+            symmetries, stages = _for_signals(symmetries, stages)
         symmetries, transform = _symmetries(asked(symmetries, ())), asked(transform, None)
         if transform not in (AUTO, "log", None):
             raise ValueError(f'transform must be "auto", "log" or None, not {transform!r}.')
@@ -107,7 +114,37 @@ class Options:
         shared |= {"noise": data.noise, "symmetries": stated, "solver": solver}
         learnt = learns_outputs(data.grid, len(data), shared)
         chosen = _defaults(data, effort == "quick", learnt) if prior is None else _named(prior)
-        return cls(tuple(chosen), prior is not None, symmetries, stages, transform, effort)
+        plain = stated or (stages != AUTO and stages > 1) or solver != AUTO or effort == "quick"
+        wanted = data.grid.is_causal or not (plain or causal is False)
+        of_time = [x for x in chosen if x in CAUSAL] if prior is not None else CAUSAL * wanted
+        if of_time and causal is False:
+            raise ValueError(
+                f"causal=False forbids the prior {of_time[0].__name__}. Leave one out."
+            )
+        chosen = [
+            x for x in chosen if x not in CAUSAL and (prior is not None or not data.grid.is_causal)
+        ]
+        if data.grid.is_causal and (
+            other := [x for x in chosen if not getattr(x, "is_causal", False)]
+        ):
+            raise ValueError(
+                f"The prior {other[0].__name__} reads later inputs, which causal=True and a single "
+                'record forbid. Use "causal", "causal_filter", or a kernel with CausalConv.'
+            )
+        options = symmetries, stages, transform, effort, tuple(of_time)
+        return cls(tuple(chosen), prior is not None, *options)
+
+
+def _for_signals(symmetries: Any, stages: Any) -> tuple[tuple, int]:
+    if symmetries not in (..., AUTO, None, [], ()) or stages not in (..., AUTO, 1):
+        raise ValueError("A causal surrogate has no symmetries and no stages. Leave those out.")
+    return (), 1
+
+
+def names_causal(prior: Any) -> bool:
+    """Whether the argument `prior` has only causal ones, which makes the data signals."""
+    given = prior if isinstance(prior, list | tuple) and prior else [prior]
+    return all(x in CAUSAL or x in [y.__name__ for y in CAUSAL] for x in given)
 
 
 def _symmetries(given: Any) -> tuple[Symmetry, ...] | str:

@@ -12,7 +12,7 @@ from numpyro_ino.posterior.posterior import Posterior
 _DIMS = {"weights": ["input_channel"], "slope": ["input_function", "channel"], "noise": ["channel"]}
 _DIMS |= {"gains": ["radius"], "narrow_gains": ["narrow"]}
 _DIMS |= {name: ["parameter"] for name in ("exponents", "relevance", "linear_relevance")}
-_DIMS |= {"channel_relevance": ["channel", "parameter"]}
+_DIMS |= {"channel_relevance": ["channel", "parameter"], "hidden_weights": ["input_channel"]}
 
 
 def in_user_units(posterior: Posterior, units: Standardisation, built_in: bool) -> Posterior:

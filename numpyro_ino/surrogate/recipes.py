@@ -14,6 +14,7 @@ from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, a
 from numpyro_ino.posterior.evolving import Evolution
 from numpyro_ino.posterior.infer import ConvergenceError, infer
 from numpyro_ino.posterior.posterior import Posterior
+from numpyro_ino.posterior.signals import Signals
 from numpyro_ino.preprocessing.folds import FOLDS
 from numpyro_ino.preprocessing.scaling import PER_POINT
 from numpyro_ino.preprocessing.training_data import TrainingData
@@ -32,14 +33,20 @@ _ROUGHLY = _AT_THE_MODE | {"rough": True}
 
 @dataclass(frozen=True)
 class Choice:
-    """One operator: its prior, and whether its hidden layer is `tuned` on held-out error."""
+    """One operator: its prior, and whether its hidden layer is `tuned` on held-out error.
+
+    Attributes:
+        lags, feedback: For a causal prior, as in `Signals`. Any other has no lags.
+    """
 
     prior: Prior
     tuned: bool = False
+    lags: int = 0
+    feedback: int = 0
 
     @property
     def name(self) -> str:
-        return self.prior.__name__
+        return "feedback" if self.feedback else self.prior.__name__
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,10 @@ class Recipe:
     screening: bool = True
     by_group: bool = False
     evolves: bool = False
+
+    @property
+    def is_causal(self) -> bool:
+        return bool(self.first[0].lags)
 
     @property
     def lead(self) -> Choice:
@@ -96,7 +107,11 @@ class Builder:
         Args:
             sampling: Arguments of `infer`.
         """
-        data = self.data.with_symmetries(recipe.symmetries)
+        data = (
+            self.data.in_time()
+            if recipe.is_causal
+            else self.data.with_symmetries(recipe.symmetries)
+        )
         logarithm = Logarithm(data) if recipe.logarithm else None
         outer = self._step(recipe.symmetries, budget) if recipe.evolves else logarithm
         data = outer.data if outer else data
@@ -135,14 +150,22 @@ class Builder:
         self, part: Recipe, data: TrainingData, funds: Budget, /, **options: Any
     ) -> Posterior:
         """The lead of `part`: its prior on the standardised `data`, inferred with `options`."""
-        choice, built_in = part.lead, part.lead.name in PER_POINT
-        units = Standardisation(data, choice.name if built_in else "stationary")
+        choice, built_in = part.lead, part.lead.prior.__name__ in PER_POINT
+        units: Standardisation
+        if choice.lags:
+            units = Signals(data, lags=choice.lags, feedback=choice.feedback)
+        else:
+            units = Standardisation(data, choice.name if built_in else "stationary")
         plan = partial(
             planned,
             *(choice.prior, units.data, self.solver, funds),
             corrects=bool(part.stages),
+            **units.options,
         )
-        place, key = (choice.prior, len(part.stages), part.evolves), replace(part, screening=True)
+        place, key = (
+            (choice.prior, choice.feedback, len(part.stages), part.evolves),
+            replace(part, screening=True),
+        )
         if choice.tuned and place not in self._layers:
             self._layers[place] = tuned_layer(
                 plan()[0], units.data, self.seed, funds, self.progress
@@ -151,7 +174,9 @@ class Builder:
         start = self._modes.get(key) or self._modes.get(place, {})
         fixed = self._layers[place] if choice.tuned else None
         model, settings = plan(fixed=fixed, start=start, by_group=part.by_group)
-        if part.evolves:  # what is left is too small for its hyperparameters to be worth more work
+        # What a step leaves is too small for its hyperparameters to be worth more work, and a signal
+        # is judged by more than its one-step likelihood.
+        if part.evolves or choice.lags:
             settings["budget"] = SAMPLING_WORK
         settings["progress"] = self.progress.shown and "num_samples" in options
         try:

@@ -8,6 +8,7 @@ import numpy as np
 from numpyro_ino.distributions.process import SingularError
 from numpyro_ino.memory import TooLargeError
 from numpyro_ino.posterior.posterior import Posterior
+from numpyro_ino.posterior.signals import TooFewStepsError
 from numpyro_ino.preprocessing.folds import Folds
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers.base import UnsuitableSolverError
@@ -90,12 +91,17 @@ class Selection:
         return self.decisions[-1].kept
 
     def by_prior(self) -> dict[str, Candidate]:
-        """For each prior, the best candidate that has it alone, with nothing added unasked."""
-        plain = next(iter(self.tried.values())).recipe
+        """For each prior, the best candidate that has it alone, with nothing added unasked.
+
+        They are causal, and then have its transform, only if the best one is.
+        """
+        best = self.best.recipe
+        plain = best if best.is_causal else next(iter(self.tried.values())).recipe
         alone = [
             x
             for x in self.tried.values()
             if len(x.recipe.first) == 1
+            and x.recipe.is_causal == best.is_causal
             and replace(x.recipe, first=plain.first, screening=True) == plain
         ]
         return {x.recipe.lead.name: x for x in sorted(alone, key=lambda x: -x.score)}
@@ -111,7 +117,13 @@ class Selection:
                 verdict = self._verdict(self.tried[name], proposal)
         except HopelessError as sign:
             verdict = np.nan, np.nan, False, f"dropped early, as {sign}"
-        except (OverBudgetError, SingularError, TooLargeError, UnsuitableSolverError) as obstacle:
+        except (
+            OverBudgetError,
+            SingularError,
+            TooLargeError,
+            UnsuitableSolverError,
+            TooFewStepsError,
+        ) as obstacle:
             if proposal.essential:
                 raise
             verdict = np.nan, np.nan, False, f"skipped: {obstacle}"
@@ -143,6 +155,8 @@ class Selection:
         if len(self.tried) == 1:
             return new.score, np.nan, True, "kept, as the first" + detail
         best = self.best
+        if new.recipe.lead.feedback and not np.isfinite(new.score):
+            return new.score, np.nan, False, "dropped, as it runs away on held-out runs" + detail
         if _by_fold(new.posterior) and not _by_fold(best.posterior):  # they must see the same runs
             folds = replace(best.posterior.folds, by_fold=True)
             best = self._judged(best.recipe, replace(best.posterior, folds=folds))

@@ -37,6 +37,11 @@ class Torus(Space):
         return math.prod(self.period)
 
     @property
+    def turns(self) -> tuple[int, ...]:
+        """How many cells make one turn of `Coordinates`."""
+        return self.shape
+
+    @property
     def coordinates(self) -> tuple[np.ndarray, ...]:
         return tuple(
             start + np.arange(size) * period / size

@@ -12,7 +12,7 @@ from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
-from numpyro_ino.memory import require_memory
+from numpyro_ino.memory import require_memory, split_evenly
 from numpyro_ino.solvers.dense import Nodes
 from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments
 from numpyro_ino.solvers.inducing.points import InducingPoints
@@ -22,6 +22,8 @@ from numpyro_ino.solvers.problem import Observations
 
 # Smaller matrix products lose more speed than symmetry saves.
 _LEAST_BLOCK = 256
+# Matrix products reach their speed with about this many points at a time.
+TILE = 1024
 
 
 class InducingFactor(Factor):
@@ -36,6 +38,54 @@ class InducingFactor(Factor):
     whitened: Array
     noise_variance: Array
 
+    @classmethod
+    def of(
+        cls,
+        inducing: InducingPoints,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        typical: Array,
+    ) -> "InducingFactor":
+        """Condition on all the values, of which the points leave a `typical` variance unexplained."""
+        backend, count = inducing.backend, len(inducing.real)
+        noise, residuals, kept = observations.flatten(covariance.domain)
+
+        def add_tile(totals: tuple, tile: Array, features: Array, unexplained: Array) -> tuple:
+            at = jnp.minimum(tile, len(kept) - 1)
+            # Weighing by a value's own share alone would ignore all but the inducing points.
+            variance = noise[at] + (unexplained + typical) / 2
+            both = jnp.concatenate([features.T, residuals[at]], 1)
+            both = whiten_noise(backend, covariance, variance, kept[at] & (tile < len(kept)), both)
+            features, values = jnp.split(both, [count], 1)
+            return (totals[0] + gram(features), totals[1] + features.T @ values), variance
+
+        by_function = covariance.count, covariance.domain.size  # which a residual ties together
+        tiles, size = by_function if covariance.residual else split_evenly(len(kept), 2 * TILE)
+        start = jnp.eye(count), jnp.zeros((count, residuals.shape[-1]))
+        (precision, projected), variance = inducing.scan(
+            covariance, add_tile, start, np.arange(tiles * size).reshape(tiles, size)
+        )
+        factor = backend.cholesky(precision[None])
+        whitened = backend.solve(factor, projected[None])[0]
+        return cls(inducing, factor, whitened, variance.ravel()[: len(kept)])
+
+    @staticmethod
+    def prediction_size(
+        covariance: CovarianceOperator, domain: Domain, width: int, joint: bool
+    ) -> int:
+        """As `Solver.prediction_size`, where each value takes arrays of this `width`."""
+        if covariance.domain.continues(domain):
+            return domain.size * max(width, joint * domain.size)
+        own = covariance.domain.size
+        return max(own * width, domain.size * (domain.size if joint else own))
+
+    def weights(self, whitened: Array) -> Array:
+        """Those by which `InducingPoints.cross` gives the operator, for these `whitened` ones."""
+        backend = self.inducing.backend
+        weights = backend.solve(self.factor, whitened[None], transpose=True)
+        weights = backend.solve(self.inducing.root, weights, transpose=True)[0]
+        return weights * self.inducing.real[:, None]
+
     def is_positive_definite(self) -> Array:
         return jnp.isfinite(diagonals(self.factor)).all()
 
@@ -48,21 +98,19 @@ class InducingFactor(Factor):
         joint: bool,
     ) -> Moments:
         """The operator acts on the training grid: other inputs and outputs are interpolated."""
+        covariance, at = self.inducing.with_new(covariance, inputs, input_domain)
         training, count, backend = covariance.domain, len(inputs), self.inducing.backend
-        covariance, at = _with_new(covariance, input_domain.interpolate(inputs, training))
         cross, prior = self.inducing.cross(covariance, at)
         features, unexplained = self.inducing.whiten(cross, prior)
         uncertain = backend.solve(self.factor, features[None])[0]
-        # By way of these weights, a program that needs only the mean skips both large solves.
-        weights = backend.solve(self.factor, self.whitened[None], transpose=True)
-        weights = backend.solve(self.inducing.root, weights, transpose=True)[0]
 
         def interpolated(values: Array) -> Array:
             """`(count, *domain.shape, k)` from `(count, training.size, k)`; 0 at fixed nodes."""
             values = training.interpolate(values.reshape(count, *training.shape, -1), domain)
             return values * ~domain.fixed[..., None]
 
-        mean = interpolated(cross.T @ (weights * self.inducing.real[:, None]))
+        # By way of these weights, a program that needs only the mean skips both large solves.
+        mean = interpolated(cross.T @ self.weights(self.whitened))
         if not joint and training.same_nodes(domain):
             own = interpolated(unexplained + jnp.sum(uncertain**2, 0))[..., 0]
             return Moments(mean, own + covariance.residual_variance(training) * ~domain.fixed)
@@ -86,8 +134,8 @@ class InducingFactor(Factor):
         domain: Domain,
         joint: bool,
     ) -> Array:
+        covariance, at = self.inducing.with_new(covariance, inputs, input_domain)
         training, count = covariance.domain, len(inputs)
-        covariance, at = _with_new(covariance, input_domain.interpolate(inputs, training))
         features = self.inducing.features(covariance, at)[0]
         uncertain = self.inducing.backend.solve(self.factor, features[None])[0]
         if not joint and training.same_nodes(domain):
@@ -106,7 +154,8 @@ class InducingFactor(Factor):
         return Nodes(covariance.domain, self.inducing.backend)
 
     def posterior_update(self, covariance: CovarianceOperator, inputs: Array) -> LowRankUpdate:
-        features = self.inducing.features(*_with_new(covariance, inputs))[0]
+        new = self.inducing.with_new(covariance, inputs, covariance.domain)
+        features = self.inducing.features(*new)[0]
         uncertain = self.inducing.backend.solve(self.factor, features[None])[0]
         mean = (uncertain.T @ self.whitened).reshape(*inputs.shape[:-1], -1)
         both = jnp.concatenate([features, uncertain]).reshape(
@@ -115,6 +164,18 @@ class InducingFactor(Factor):
         return LowRankUpdate(
             mean, jnp.moveaxis(both, 2, 0), jnp.repeat(jnp.array([1.0, -1.0]), len(features))
         )
+
+    def left_out(
+        self,
+        covariance: CovarianceOperator,
+        observations: Observations,
+        groups: Array | None,
+        joint: bool,
+    ) -> Moments:
+        """A function that has more values than there are points is taken out of their precision."""
+        if groups is None and covariance.domain.size > 2 * len(self.whitened):
+            groups = jnp.arange(covariance.count)
+        return self._leave_out(covariance, observations, groups, joint)[1]
 
     def _leave_out(
         self,
@@ -129,24 +190,21 @@ class InducingFactor(Factor):
         errors. The mean moves by −C (D − C)⁻¹ e, and C gains C (D − C)⁻¹ C.
         """
         backend, size = self.inducing.backend, covariance.domain.size
+        if groups is not None:
+            inputs, leaving = jnp.asarray(covariance.inputs), self.leaving(covariance, observations)
+            domains = covariance.inputs_on, covariance.domain
+
+            def without(group: Array) -> Callable[[Array], Moments]:
+                factor = leaving(group)
+                return lambda i: factor.predict(covariance, inputs[i][None], *domains, joint)
+
+            return None, by_group(groups, without)
         require_memory(
             32 * size**2,
             f"Leaving out a function of {size} points with the inducing solver",
             "Use a coarser grid, or a stationary kernel.",
         )
         _, residuals, counted = observations.flatten(covariance.domain)
-        if groups is not None:
-            totals = gram(self.factor[0].T), self.factor[0] @ self.whitened
-            inputs, domains = (
-                jnp.asarray(covariance.inputs),
-                (covariance.inputs_on, covariance.domain),
-            )
-
-            def without(group: Array) -> Callable[[Array], Moments]:
-                factor = self._without(covariance, residuals, counted, totals, group)
-                return lambda i: factor.predict(covariance, inputs[i][None], *domains, joint)
-
-            return None, by_group(groups, without)
         residual = covariance.residual_matrix()
 
         def one(_: None, at: Array, features: Array, unexplained: Array) -> tuple[None, tuple]:
@@ -173,16 +231,13 @@ class InducingFactor(Factor):
         log_prob, *moments = self.inducing.scan(covariance, one, None, rows)[1]
         return log_prob, from_free_nodes(covariance.domain, backend, *moments)
 
-    def _without(
-        self,
-        covariance: CovarianceOperator,
-        residuals: Array,
-        kept: Array,
-        totals: tuple[Array, Array],
-        group: Array,
-    ) -> "InducingFactor":
-        """Subtract the mask `group` `(n,)` from `totals`: the precision, and it times the mean."""
+    def leaving(
+        self, covariance: CovarianceOperator, observations: Observations
+    ) -> Callable[[Array], "InducingFactor"]:
+        """From a mask `(n,)`, the factor without those functions, on the same inducing points."""
         backend, size = self.inducing.backend, covariance.domain.size
+        _, residuals, kept = observations.flatten(covariance.domain)
+        totals = gram(self.factor[0].T), self.factor[0] @ self.whitened
 
         def subtract(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
             at = i * size + jnp.arange(size)
@@ -191,9 +246,12 @@ class InducingFactor(Factor):
             features, values = jnp.split(both, [len(self.whitened)], 1)
             return totals[0] - gram(features), totals[1] - features.T @ values
 
-        precision, projected = for_each(group, subtract, totals)
-        factor = backend.cholesky(precision[None])
-        return replace(self, factor=factor, whitened=backend.solve(factor, projected[None])[0])
+        def without(group: Array) -> "InducingFactor":
+            precision, projected = for_each(group, subtract, totals)
+            factor = backend.cholesky(precision[None])
+            return replace(self, factor=factor, whitened=backend.solve(factor, projected[None])[0])
+
+        return without
 
 
 def whiten_noise(
@@ -216,9 +274,3 @@ def gram(columns: Array) -> Array:
     first, second = jnp.split(columns, [half], 1)
     corner = first.T @ second
     return jnp.block([[gram(first), corner], [corner.T, gram(second)]])
-
-
-def _with_new(covariance: CovarianceOperator, inputs: Array) -> tuple[CovarianceOperator, Array]:
-    """The covariance among the training and new functions, and the rows of the new ones."""
-    both, size = jnp.concatenate([covariance.inputs, inputs]), covariance.domain.size
-    return covariance.with_inputs(both), jnp.arange(covariance.count * size, len(both) * size)

@@ -1,6 +1,6 @@
 """The inducing points, and the features through which they see every other value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.covariance.causal import CausalOperator, in_windows
 from numpyro_ino.covariance.mesh import MeshOperator
 from numpyro_ino.covariance.operator import CovarianceOperator
+from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
 from numpyro_ino.memory import at_once, split_evenly
 from numpyro_ino.pytree import Pytree
@@ -31,6 +33,33 @@ class InducingPoints(Pytree):
     real: Array
     root: Array
 
+    @staticmethod
+    def at(
+        backend: Backend, covariance: CovarianceOperator, rows: Array, real: Array, root: Array
+    ) -> "InducingPoints":
+        """Those at some `rows` of a covariance without a residual."""
+        if isinstance(covariance, CausalOperator) and covariance.has_windows:
+            index = covariance.locate(rows)
+            return WindowPoints(backend, covariance.windows(index), real, root)
+        return InducingPoints(backend, rows, real, root)
+
+    def against(self, covariance: CovarianceOperator, at: Array) -> Callable:
+        """`cross`, as a function of some positions in `at`."""
+        return covariance.without_residual.entries_against(self.points, at)
+
+    def with_new(
+        self, covariance: CovarianceOperator, inputs: Array, domain: Domain
+    ) -> tuple[CovarianceOperator, Array]:
+        """A covariance that has new `inputs` on `domain` and that these points can read; their rows."""
+        own = covariance.domain
+        if own.continues(domain) and own.shape != domain.shape:
+            raise ValueError(
+                "For this kernel the inducing solver predicts only records of the training length. "
+                'Use solver="dense", or let every CausalConv act on the inputs.'
+            )
+        both = jnp.concatenate([covariance.inputs, domain.interpolate(inputs, own)])
+        return covariance.with_inputs(both), jnp.arange(covariance.size, len(both) * own.size)
+
     def features(self, covariance: CovarianceOperator, at: Array) -> tuple[Array, Array]:
         """Whitened features `(points, len(at))`, and the variance that they leave unexplained.
 
@@ -40,7 +69,7 @@ class InducingPoints(Pytree):
 
     def cross(self, covariance: CovarianceOperator, at: Array) -> tuple[Array, Array]:
         """The operator's covariance `(points, len(at))` with the rows `at`, and their variance."""
-        return covariance.without_residual.entries_against(self.points, at)(jnp.arange(len(at)))
+        return self.against(covariance, at)(jnp.arange(len(at)))
 
     def whiten(self, cross: Array, variance: Array) -> tuple[Array, Array]:
         """`features`, from `cross`."""
@@ -64,7 +93,7 @@ class InducingPoints(Pytree):
         def batch(state: Any, rows: Array) -> tuple[Any, Any]:
             # Padding runs on through the nodes, as the layers prefer them evenly visited.
             at = jnp.where(rows > last, np.arange(rows.size).reshape(rows.shape) % (last + 1), rows)
-            entries = covariance.without_residual.entries_against(self.points, at.ravel())
+            entries = self.against(covariance, at.ravel())
 
             def real(state: Any, k: Array) -> tuple[Any, Any]:
                 return step(state, rows[k], *self.whiten(*entries(k * size + jnp.arange(size))))
@@ -77,3 +106,77 @@ class InducingPoints(Pytree):
 
         state, results = jax.lax.scan(batch, start, jnp.reshape(padded, (batches, each, size)))
         return state, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+
+
+class WindowPoints(InducingPoints):
+    """Those of a causal operator. The `points` are windows, so they serve a record of any length."""
+
+    @property
+    def lags(self) -> int:
+        return self.points.shape[1]
+
+    def against_windows(self, causal: CausalOperator, lags: int) -> Callable:
+        """`cross`, as a function of windows that have so many `lags`."""
+        kernel = causal.on_windows(lags)
+        own = kernel.filtered(self.points)
+
+        def cross(windows: Array) -> tuple[Array, Array]:
+            new = kernel.filtered(windows)
+            return kernel.between(own, new), jnp.maximum(kernel.matched(new, new), 0)
+
+        return cross
+
+    def against(self, covariance: CovarianceOperator, at: Array) -> Callable:
+        causal = in_windows(covariance)
+        cross = self.against_windows(causal, lags := max(self.lags, causal.lags))
+
+        def at_positions(positions: Array) -> tuple[Array, Array]:
+            index = causal.locate(at[positions])
+            values, variance = cross(causal.windows(index, lags))
+            return values * causal.is_random(index), variance * causal.is_random(index)
+
+        return at_positions
+
+    def with_new(
+        self, covariance: CovarianceOperator, inputs: Array, domain: Domain
+    ) -> tuple[CovarianceOperator, Array]:
+        own = covariance.domain
+        own = in_windows(covariance).like_own(domain) if own.continues(domain) else own
+        new = covariance.changed(inputs=jnp.asarray(domain.interpolate(inputs, own)), domain=own)
+        return new, jnp.arange(new.size)
+
+
+def random_rows(
+    kept: Array, count: int, seed: Sequence[int], present: Array | None = None
+) -> Array:
+    """Random rows, those `kept` first, as if only the functions `present` existed."""
+    size = len(kept)
+
+    def shuffled(present: Any) -> np.ndarray:
+        rows = np.repeat(np.asarray(present), size // len(present))
+        own = np.random.default_rng(seed).permutation(rows.sum())
+        return np.r_[np.flatnonzero(~rows), np.flatnonzero(rows)[own]].astype(np.int32)
+
+    if present is None:
+        order = jnp.asarray(shuffled([True]))
+    else:
+        shape = jax.ShapeDtypeStruct((size,), np.int32)
+        order = jax.pure_callback(shuffled, shape, present, vmap_method="sequential")
+    first = jax.lax.optimization_barrier(kept)[order]  # or the compiler searches it, slowly
+    return order[jnp.nonzero(first, size=min(count, len(kept)), fill_value=-1)[0]]
+
+
+def most_telling(matrix: Array, real: Array, count: int) -> Array:
+    """The pivots of a Cholesky factor: each `real` row in turn that the others explain least."""
+
+    def next_pivot(state: tuple[Array, Array], k: Array) -> tuple[tuple, Array]:
+        columns, left = state
+        pivot = jnp.argmax(left)
+        column = matrix[pivot] - columns[:, pivot] @ columns
+        column *= jnp.where(left[pivot] > floor, jnp.maximum(left[pivot], floor) ** -0.5, 0)
+        return (columns.at[k].set(column), (left - column**2).at[pivot].set(-np.inf)), pivot
+
+    matrix = jax.lax.stop_gradient(matrix)
+    floor = jnp.finfo(matrix.dtype).eps * jnp.trace(matrix) + jnp.finfo(matrix.dtype).tiny
+    start = jnp.zeros((count, len(matrix))), jnp.where(real, jnp.diagonal(matrix), -np.inf)
+    return jax.lax.scan(next_pivot, start, jnp.arange(count))[1]

@@ -1,11 +1,9 @@
 """An approximate solver for kernels with one spatial layer, such as `LocalConv`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import check_count
@@ -14,17 +12,19 @@ from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.linalg.matrices import plus_diagonal
-from numpyro_ino.memory import split_evenly
 from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense, Nodes
 from numpyro_ino.solvers.factor import Factor
 from numpyro_ino.solvers.inducing.coarse import CoarseFactor, Level
-from numpyro_ino.solvers.inducing.factor import InducingFactor, gram, whiten_noise
-from numpyro_ino.solvers.inducing.points import BATCH_FEATURES, InducingPoints
+from numpyro_ino.solvers.inducing.factor import TILE, InducingFactor
+from numpyro_ino.solvers.inducing.points import (
+    BATCH_FEATURES,
+    InducingPoints,
+    most_telling,
+    random_rows,
+)
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 
-# Matrix products reach their speed with about this many points at a time.
-_TILE = 1024
 # Jitter on the inducing values' covariance, in rounding errors of its trace.
 _JITTER = 100
 
@@ -44,6 +44,8 @@ class Inducing(Solver):
         coarse_nodes: A larger mesh is coarsened to this many nodes. The layers act on those, the
             values are theirs alone, and predictions are interpolated from them. A mesh with a
             mirror is not coarsened.
+        candidates: If it is more than `count`, the points are chosen from so many random ones: in
+            turn, the one that the others explain least. Fewer then do as well.
 
     Examples:
         >>> Inducing(count=1000, subset=500).exact  # for InfiniteNO(..., solver=Inducing(...))
@@ -55,11 +57,13 @@ class Inducing(Solver):
     subset: int = 1500
     seed: int = 0
     coarse_nodes: int = 1200
+    candidates: int = 0
 
     def __post_init__(self) -> None:
         check_count("count", self.count)
         check_count("subset", self.subset)
         check_count("coarse_nodes", self.coarse_nodes)
+        check_count("candidates", self.candidates, 0)
 
     @property
     def exact(self) -> bool:
@@ -84,7 +88,8 @@ class Inducing(Solver):
         nodes, sets = self._nodes(covariance), noise_structure.channel_sets
         values = covariance.count * nodes
         work = values * points * (3 * points + covariance.terms * images * (2 * width + 100))
-        peak = 6 * max(images, sets) * points**2 + 4 * (points + images * _TILE) * width
+        peak = 6 * max(images, sets) * points**2 + 4 * (points + images * TILE) * width
+        peak += 3 * min(self.candidates, values) ** 2
         peak += 4 * nodes**2 if covariance.residual else 0
         stored = 2 * min(self.count, values) ** 2
         if isinstance(covariance.domain, Mesh):  # each window covers all the nodes
@@ -126,21 +131,8 @@ class Inducing(Solver):
         return min(max(self.count, self.subset), covariance.count * self._nodes(covariance))
 
     def _choose(self, kept: Array, count: int, stream: int, present: Array | None = None) -> Array:
-        """Random rows, the observed ones first, as if only the functions `present` existed."""
-        size = len(kept)
-
-        def shuffled(present: Any) -> np.ndarray:
-            rows = np.repeat(np.asarray(present), size // len(present))
-            own = np.random.default_rng([self.seed, stream]).permutation(rows.sum())
-            return np.r_[np.flatnonzero(~rows), np.flatnonzero(rows)[own]].astype(np.int32)
-
-        if present is None or not self.lapack:  # then no callback, and a choice among all the rows
-            order = jnp.asarray(shuffled([True]))
-        else:
-            shape = jax.ShapeDtypeStruct((size,), np.int32)
-            order = jax.pure_callback(shuffled, shape, present, vmap_method="sequential")
-        first = jax.lax.optimization_barrier(kept)[order]  # or the compiler searches it, slowly
-        return order[jnp.nonzero(first, size=min(count, len(kept)), fill_value=-1)[0]]
+        # Without LAPACK there is to be no callback, and so a choice among all the rows.
+        return random_rows(kept, count, [self.seed, stream], present if self.lapack else None)
 
     def log_prob(self, covariance: CovarianceOperator, observations: Observations) -> Array:
         if level := self._level(covariance):
@@ -170,40 +162,22 @@ class Inducing(Solver):
         self, covariance: CovarianceOperator, observations: Observations
     ) -> InducingFactor:
         backend = self.backend
-        noise, residuals, kept = observations.flatten(covariance.domain)
+        kept = observations.flatten(covariance.domain)[2]
         present = None if observations.present is None else observations.is_present
-        points = self._choose(kept, self.count, 1, present)
-        real = jnp.arange(len(points)) < kept.sum()
-        operator = covariance.without_residual
+        points = self._choose(kept, max(self.count, self.candidates), 1, present)
+        real, operator = jnp.arange(len(points)) < kept.sum(), covariance.without_residual
+        if len(points) > self.count:
+            points = points[most_telling(operator.entries(points), real, self.count)]
+            real = real[: self.count]
         matrix = operator.entries(points) * (real[:, None] & real)
         limits, trace = jnp.finfo(matrix.dtype), jnp.sum(operator.magnitudes(points) * real)
         jitter = _JITTER * limits.eps * jnp.maximum(trace, limits.tiny**0.25)
         root = backend.cholesky(plus_diagonal(matrix[None], jitter))
-        inducing = InducingPoints(backend, points, real, root)
-        sample = self._choose(kept, _TILE // 2, 2, present)
+        inducing = InducingPoints.at(backend, operator, points, real, root)
+        sample = self._choose(kept, TILE // 2, 2, present)
         drawn = jnp.arange(len(sample)) < observations.is_present.sum() * covariance.domain.size
         typical = jnp.mean(inducing.features(covariance, sample)[1] * kept[sample], where=drawn)
-        typical += jitter
-
-        def add_tile(totals: tuple, tile: Array, features: Array, unexplained: Array) -> tuple:
-            at = jnp.minimum(tile, len(kept) - 1)
-            # Weighing by a value's own share alone would ignore all but the inducing points.
-            variance = noise[at] + (unexplained + typical) / 2
-            both = jnp.concatenate([features.T, residuals[at]], 1)
-            both = whiten_noise(backend, covariance, variance, kept[at] & (tile < len(kept)), both)
-            features, values = jnp.split(both, [len(points)], 1)
-            return (totals[0] + gram(features), totals[1] + features.T @ values), variance
-
-        by_function = covariance.count, covariance.domain.size  # which a residual ties together
-        tiles, size = by_function if covariance.residual else split_evenly(len(kept), 2 * _TILE)
-        start = jnp.eye(len(points)), jnp.zeros((len(points), residuals.shape[-1]))
-        (precision, projected), variance = inducing.scan(
-            covariance, add_tile, start, np.arange(tiles * size).reshape(tiles, size)
-        )
-        factor = backend.cholesky(precision[None])
-        whitened = backend.solve(factor, projected[None])[0]
-        variance = variance.ravel()[: len(kept)]
-        return InducingFactor(inducing, factor, whitened, variance)
+        return InducingFactor.of(inducing, covariance, observations, typical + jitter)
 
     def refinement(self, domain: Domain, *others: Domain) -> tuple[int, ...]:
         return (1,) * domain.ndim
@@ -217,5 +191,6 @@ class Inducing(Solver):
             # Interpolation takes up to 48 coarse nodes for each point.
             sparse = max(covariance.domain.size, domain.size) * (48 if joint else 4)
             return max(nodes * max(points, width, joint * nodes), sparse)
-        matrix = domain.size * (domain.size if joint else covariance.domain.size)
-        return images * max(covariance.domain.size * max(points, width), matrix)
+        return images * InducingFactor.prediction_size(
+            covariance, domain, max(points, width), joint
+        )
