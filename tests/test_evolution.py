@@ -19,7 +19,7 @@ import numpyro_ino as ino
 from numpyro_ino.evolution.equation import _exponential
 from numpyro_ino.evolution.filters import Filters
 from numpyro_ino.evolution.waves import transport
-from numpyro_ino.surrogate.evolution import is_far_ahead
+from numpyro_ino.surrogate.judge import is_far_ahead
 
 KEY, MIRROR = jax.random.key(0), ino.Symmetry(flip=0, inputs=-1, outputs=-1)
 F, U, GRID = ino.datasets.burgers(260, 32, viscosity=0.03, time=0.5)

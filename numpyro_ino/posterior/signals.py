@@ -14,7 +14,7 @@ from numpyro_ino.predictors.transformed import Standardised
 from numpyro_ino.preprocessing import records
 from numpyro_ino.preprocessing.scaling import PER_POINT, Scaling, standardised
 from numpyro_ino.preprocessing.training_data import TrainingData
-from numpyro_ino.priors.for_signals import LAGS, SOLVER
+from numpyro_ino.priors.for_signals import LAGS, inducing_solver
 from numpyro_ino.solvers import Inducing, Weights
 from numpyro_ino.solvers.recurrent.solver import Recurrent
 
@@ -76,7 +76,8 @@ class Signals(Standardisation):
                 "Signals.restore takes the posterior of one operator whose only filters are "
                 "CausalConv of the inputs, with no residual, slope or symmetry, as priors.causal is."
             )
-        own = process.solver if isinstance(process.solver, Inducing | Weights) else SOLVER
+        if not isinstance(own := process.solver, Inducing | Weights):
+            own = inducing_solver(covariance.size)
         assert self.given.inputs is not None
         fed_back = range(self.given.inputs.shape[-1], process.inputs.shape[-1] - process.parameters)
         solver = Recurrent(own, tuple(fed_back), self.from_rest, lapack=process.solver.lapack)

@@ -56,16 +56,6 @@ def trained_step(
     return step
 
 
-def is_far_ahead(ours: np.ndarray, theirs: np.ndarray, data: TrainingData) -> bool:
-    """Whether held-out errors are far below others, apart from white noise, which both have."""
-    # Of white noise, a second difference has six times the variance. Of a smooth error, far less.
-    axis = 1 + int(np.argmax(data.grid.shape))
-    rough = np.full(ours.shape, np.nan)
-    np.moveaxis(rough, axis, 0)[1:-1] = np.moveaxis(np.diff(ours, 2, axis), axis, 0) / np.sqrt(6)
-    noise, own, other = (judge.score(x, data) ** 2 for x in (rough, ours, theirs))
-    return other - noise > RULES.reach**2 * (own - noise)
-
-
 def outweighs_the_step(conditioning: float, data: TrainingData) -> bool:
     """Whether the work of `conditioning` would, with symmetries, exceed that of training the step.
 

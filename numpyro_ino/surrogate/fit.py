@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import EllipsisType
+from typing import Any
 
+import numpy as np
 from jax.typing import ArrayLike
 
+from numpyro_ino import priors
 from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import seldom_collecting
 from numpyro_ino.domains.base import Domain
@@ -77,7 +80,7 @@ def fit(
         grid: The outputs' `Grid` or `Mesh`, or None if they are scalars. If it is left out, it is
             read from the coordinates of a DataArray, with open boundaries.
         method: As in `infer`. By default it is `"auto"`: NUTS, or on a large job Laplace where
-            Pareto's k̂ allows. A quick fit takes the mode.
+            Pareto's k̂ allows. A quick fit takes the mode, and so does the prior `"causal"`.
         prior: By default the one that predicts held-out functions best, averaged with others where
             that does better. Or a name in `priors`, such as `"metric"` or `"local"`. Or a
             function of no arguments that samples hyperparameters and returns a kernel, for
@@ -125,7 +128,7 @@ def fit(
         (4, 16)
     """
     # 1. Check the arguments and the data.
-    method = check_method(method or ("map" if effort == "quick" else "auto"))
+    asked, method = method, check_method(method or ("map" if effort == "quick" else "auto"))
     sampler = Sampler(num_warmup, num_samples, num_chains, target_accept_prob, max_samples)
     log = Progress(progress)
     data = TrainingData.from_arrays(
@@ -153,9 +156,8 @@ def fit(
             selection.consider(proposal)
 
     # 3. Build the winner in full, draw its hyperparameters, and calibrate its bands.
-    recipe = selection.best.recipe
-    log.say(_describe(recipe, selection.best.score))
-    posterior = builder.build(recipe, Budget(), vars(sampler) | {"method": method})
+    log.say(_describe(selection.best.recipe, selection.best.score))
+    posterior = _in_full(selection, vars(sampler) | {"method": method}, asked is not None)
     if calibrate:
         with log.status("Calibrating on held-out functions"):
             posterior = composing.calibrate(posterior)
@@ -165,11 +167,34 @@ def fit(
     return posterior
 
 
+def _in_full(selection: Selection, sampling: dict[str, Any], asked: bool) -> Posterior:
+    """The winner, with its hyperparameters drawn by `sampling` if that was `asked` for or is quick.
+
+    A causal operator is inferred one step ahead, which does not promise that whole runs gain.
+    """
+    builder, best = selection.builder, selection.best
+    if best.recipe.lead.prior is not priors.causal:
+        return builder.build(best.recipe, Budget(), sampling)
+    if not asked:
+        builder.progress.say('The hyperparameters stay at their mode. method="nuts" asks for NUTS.')
+    if not asked and selection.options.effort == "quick":
+        return best.posterior
+    posterior = builder.build(best.recipe, Budget(), sampling if asked else {"method": "map"})
+    error = judge.score(judge.held_out_errors(posterior, selection.data), selection.data)
+    if error < (np.inf if asked else best.score):
+        return posterior
+    if asked:
+        builder.progress.say("The loop runs away at some draws, so it stays at its mode.")
+    builder.failure = None
+    return best.posterior
+
+
 def _describe(recipe: Recipe, score: float) -> str:
     first = " and ".join(choice.name + ", tuned," * choice.tuned for choice in recipe.first)
     kind = "the average of the priors " if len(recipe.first) > 1 else "the prior "
     parts = ["a learnt step, corrected by " * recipe.evolves + kind + first.rstrip(",")]
     parts += [f"corrected by the prior {choice.name}" for choice in recipe.stages]
+    parts += [f"from {recipe.lead.lags} lags of the inputs"] * recipe.is_causal
     parts += ["with a residual for each group"] * recipe.by_group
     parts += ["on the outputs' logarithm"] * recipe.logarithm
     parts += [f"with {' and '.join(map(repr, recipe.symmetries))}"] * bool(recipe.symmetries)

@@ -7,6 +7,7 @@ from scipy.stats import rankdata
 
 from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.surrogate.rules import RULES
 
 
 def held_out_errors(posterior: Posterior, data: TrainingData) -> np.ndarray:
@@ -47,6 +48,21 @@ def by_function(errors: np.ndarray, data: TrainingData) -> np.ndarray:
 def score(errors: np.ndarray, data: TrainingData) -> float:
     """The mean of `by_function`; infinite if the predictions failed."""
     return float(by_function(errors, data).mean())
+
+
+def white_noise(errors: np.ndarray, data: TrainingData) -> float:
+    """The `score` of the part of some errors on a grid that is independent between points."""
+    # Of white noise, a second difference has six times the variance. Of a smooth error, far less.
+    axis, rough = 1 + int(np.argmax(data.grid.shape)), np.full(errors.shape, np.nan)
+    with np.errstate(invalid="ignore"):
+        np.moveaxis(rough, axis, 0)[1:-1] = np.moveaxis(np.diff(errors, 2, axis), axis, 0)
+    return score(rough / np.sqrt(6), data)
+
+
+def is_far_ahead(ours: np.ndarray, theirs: np.ndarray, data: TrainingData) -> bool:
+    """Whether held-out errors are far below others, apart from white noise, which both have."""
+    noise, own, other = white_noise(ours, data) ** 2, score(ours, data) ** 2, score(theirs, data) ** 2
+    return other - noise > RULES.reach**2 * (own - noise)
 
 
 def clearly_below(first: np.ndarray, second: np.ndarray, by: float, groups: Any = None) -> bool:

@@ -3,20 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from numpyro_ino import priors
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK
-from numpyro_ino.preprocessing.logarithm import why_no_logarithm
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Inducing, Spectral
-from numpyro_ino.surrogate import judge, signals, symmetries
-from numpyro_ino.surrogate.evolution import is_far_ahead, is_slow, outweighs_the_step, why_no_step
+from numpyro_ino.surrogate import judge, symmetries
+from numpyro_ino.surrogate.evolution import is_slow, outweighs_the_step, why_no_step
 from numpyro_ino.surrogate.options import AUTO
 from numpyro_ino.surrogate.recipes import Choice, Recipe
 from numpyro_ino.surrogate.rules import RULES
 from numpyro_ino.surrogate.selection import Candidate, Proposal, Selection, forget_factors
+from numpyro_ino.surrogate.signals import the_past, why_signals_suffice
 from numpyro_ino.surrogate.tuning import can_tune
 
 Move = Callable[[Selection], Iterator[Proposal]]
@@ -30,53 +28,6 @@ def first_prior(selection: Selection) -> Iterator[Proposal]:
     return _each_prior(selection, range(len(selection.options.priors))[:1])
 
 
-def the_past(selection: Selection) -> Iterator[Proposal]:
-    """Causal operators: a linear filter, a nonlinear one, and one that also reads its own outputs."""
-    options, data = selection.options, selection.data
-    if not options.causal or ((reason := signals.why_not_signals(data)) and not options.named):
-        return
-    if reason:
-        raise ValueError(f"A causal prior cannot take these data, as {reason}.")
-    linear = signals.best_filter(data)
-    if selection.tried and not options.named and linear.error > RULES.reach * selection.best.score:
-        yield Proposal("causal", None, f"a linear filter of the past errs by {linear.error:.3g}")
-        return
-    lags = min(RULES.fewest_lags, data.grid.size)
-    choices = [Choice(prior, lags=linear.lags) for prior in options.causal]
-    choices += [Choice(priors.causal, lags=lags, feedback=lags)] * (priors.causal in options.causal)
-    for choice in choices:
-        logarithm = options.transform == "log" or (
-            bool(selection.tried) and selection.best.recipe.logarithm
-        )
-        recipe = Recipe((choice,), logarithm=logarithm)
-        yield Proposal(choice.name, recipe, essential=not selection.tried)
-        if (
-            choice.prior is priors.causal
-            and not choice.feedback
-            and not _why_no_logarithm(selection)
-        ):
-            yield Proposal(f"{choice.name}, logarithm", replace(recipe, logarithm=True))
-        yield from _longer_memories(selection, choice)
-
-
-def _longer_memories(selection: Selection, choice: Choice) -> Iterator[Proposal]:
-    """Four times the lags, for as long as the memory outgrows them and that pays."""
-    own = [x for x in selection.tried.values() if x.recipe.lead == choice]
-    last, most = min(own, key=lambda x: x.score, default=None), signals.longest_lags(selection.data)
-    while (
-        last
-        and (lags := last.recipe.lead.lags) < most
-        and last.score < RULES.reach * selection.best.score
-    ):
-        if selection.options.effort == "quick" or not signals.has_outgrown(last.posterior, lags):
-            return
-        longer = replace(last.recipe.lead, lags=min(4 * lags, most))
-        name = f"{longer.name}, with {longer.lags} lags"
-        yield Proposal(name, replace(last.recipe, first=(longer,)))
-        new = selection.tried.get(name)
-        last = new if new and new.score < last.score else None
-
-
 def first_priors(selection: Selection) -> Iterator[Proposal]:
     """The others that the step must beat."""
     return _each_prior(selection, range(1, _first_count(selection)))
@@ -87,7 +38,7 @@ def evolution(selection: Selection) -> Iterator[Proposal]:
     options, best = selection.options, selection.best
     if not options.may_evolve:
         return
-    if reason := _why_signals_suffice(selection) or why_no_step(selection.data, best.score):
+    if reason := why_signals_suffice(selection) or why_no_step(selection.data, best.score):
         yield Proposal("evolution", None, reason)
         return
     first = best.recipe.lead if options.named else Choice(priors.remainder)
@@ -139,7 +90,7 @@ def logarithm(selection: Selection) -> Iterator[Proposal]:
     if selection.options.transform != AUTO or selection.best.recipe.logarithm:
         return
     recipe = replace(selection.best_plain.recipe, logarithm=True)
-    if reason := _why_no_logarithm(selection):
+    if reason := selection.why_no_logarithm() or "the step is far ahead" * _step_has_won(selection):
         yield Proposal("logarithm", None, reason)
     elif all(x.recipe != recipe for x in selection.tried.values()):
         yield Proposal("logarithm", recipe)
@@ -273,7 +224,7 @@ MOVES: tuple[Move, ...] = (
 def _why_needless(name: str, selection: Selection) -> str | None:
     """Why a prior cannot be expected to win."""
     data, error = selection.data, selection.best_plain.score
-    if reason := _why_signals_suffice(selection):
+    if reason := why_signals_suffice(selection):
         return reason
     if _step_has_won(selection) and not (name == "local" and is_slow(data)):
         return "the step is far ahead"
@@ -295,26 +246,6 @@ def _why_needless(name: str, selection: Selection) -> str | None:
     return None
 
 
-def _why_no_logarithm(selection: Selection) -> str | None:
-    options, data = selection.options, selection.data
-    if options.transform != AUTO:
-        return "the transform was given"
-    stated = () if isinstance(options.symmetries, str) else options.symmetries
-    if reason := why_no_logarithm(replace(data, symmetries=stated)):
-        return reason.partition(". ")[0]
-    if np.log(data.values[data.counted]).std() < RULES.least_log_spread:
-        return "the outputs vary too little for it to matter"
-    return "the step is far ahead" if _step_has_won(selection) else None
-
-
-def _why_signals_suffice(selection: Selection) -> str | None:
-    if not selection.best.recipe.is_causal:
-        return None
-    others = [x.errors for x in selection.tried.values() if not x.recipe.is_causal]
-    ahead = all(is_far_ahead(selection.best.errors, x, selection.data) for x in others)
-    return "a causal operator is far ahead" if ahead else None
-
-
 def _first_count(selection: Selection) -> int:
     """How many priors come before the step: the user's, or up to the one that suits the grid."""
     names = [prior.__name__ for prior in selection.options.priors]
@@ -324,7 +255,7 @@ def _first_count(selection: Selection) -> int:
 
 def _step_has_won(selection: Selection) -> bool:
     best = selection.best
-    return best.recipe.evolves and is_far_ahead(
+    return best.recipe.evolves and judge.is_far_ahead(
         best.errors, selection.best_plain.errors, selection.data
     )
 

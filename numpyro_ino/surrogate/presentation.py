@@ -12,7 +12,8 @@ from numpyro_ino.posterior.posterior import Posterior
 _DIMS = {"weights": ["input_channel"], "slope": ["input_function", "channel"], "noise": ["channel"]}
 _DIMS |= {"gains": ["radius"], "narrow_gains": ["narrow"]}
 _DIMS |= {name: ["parameter"] for name in ("exponents", "relevance", "linear_relevance")}
-_DIMS |= {"channel_relevance": ["channel", "parameter"], "hidden_weights": ["input_channel"]}
+_DIMS |= {"channel_relevance": ["channel", "parameter"]}
+_DIMS |= {name: ["input_channel"] for name in ("hidden_weights", "slow_weights")}
 
 
 def in_user_units(posterior: Posterior, units: Standardisation, built_in: bool) -> Posterior:

@@ -174,9 +174,7 @@ class Builder:
         start = self._modes.get(key) or self._modes.get(place, {})
         fixed = self._layers[place] if choice.tuned else None
         model, settings = plan(fixed=fixed, start=start, by_group=part.by_group)
-        # What a step leaves is too small for its hyperparameters to be worth more work, and a signal
-        # is judged by more than its one-step likelihood.
-        if part.evolves or choice.lags:
+        if part.evolves:  # what is left is too small for its hyperparameters to be worth more work
             settings["budget"] = SAMPLING_WORK
         settings["progress"] = self.progress.shown and "num_samples" in options
         try:

@@ -56,13 +56,14 @@ class Rules:
     # A logarithm with a smaller standard deviation than this is nearly linear in the outputs.
     least_log_spread: float = 0.1
 
-    # A causal filter starts with at least so many lags, and with feedback reads as many outputs. A
-    # filter has up to so many weights. Lags are enough if more would gain less than this factor;
-    # and too few if they span less than so many memories.
+    # A causal filter has at least so many lags, and with feedback reads as many outputs. It has at
+    # most so many weights. Lags are enough if more would gain less than this factor. If they span
+    # less than so many memories, they are made so many times more.
     fewest_lags: int = 16
     most_filter_weights: int = 1024
     enough_lags: float = 1.01
     memories: float = 2.0
+    more_lags: int = 4
 
     # Fewer runs than these cannot tell a symmetry from luck, or tune ten numbers.
     fewest_for_symmetry: int = 10

@@ -10,11 +10,12 @@ from numpyro_ino.memory import TooLargeError
 from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.posterior.signals import TooFewStepsError
 from numpyro_ino.preprocessing.folds import Folds
+from numpyro_ino.preprocessing.logarithm import why_no_logarithm
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers.base import UnsuitableSolverError
 from numpyro_ino.surrogate import judge
 from numpyro_ino.surrogate.budget import Budget, HopelessError, OverBudgetError
-from numpyro_ino.surrogate.options import Options
+from numpyro_ino.surrogate.options import AUTO, Options
 from numpyro_ino.surrogate.recipes import Builder, Recipe
 from numpyro_ino.surrogate.rules import RULES
 
@@ -62,13 +63,18 @@ class Candidate:
 
 @dataclass
 class Selection:
-    """What the moves know: the data, the options, and the candidates that were `tried`, by name."""
+    """What the moves know: the data, the options, and the candidates that were `tried`, by name.
+
+    Attributes:
+        future_helps: False once a linear filter has been seen to gain nothing from later inputs.
+    """
 
     builder: Builder
     options: Options
     budget: Budget
     tried: dict[str, Candidate] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
+    future_helps: bool = True
 
     @property
     def data(self) -> TrainingData:
@@ -105,6 +111,17 @@ class Selection:
             and replace(x.recipe, first=plain.first, screening=True) == plain
         ]
         return {x.recipe.lead.name: x for x in sorted(alone, key=lambda x: -x.score)}
+
+    def why_no_logarithm(self) -> str | None:
+        """Why the outputs' logarithm is not to be tried."""
+        options, data = self.options, self.data
+        if options.transform != AUTO:
+            return "the transform was given"
+        stated = () if isinstance(options.symmetries, str) else options.symmetries
+        if reason := why_no_logarithm(replace(data, symmetries=stated)):
+            return reason.partition(". ")[0]
+        narrow = np.log(data.values[data.counted]).std() < RULES.least_log_spread
+        return "the outputs vary too little for it to matter" if narrow else None
 
     def consider(self, proposal: Proposal) -> None:
         """Build and cross-validate a proposal if the budget allows, and decide on it."""
