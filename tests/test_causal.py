@@ -52,15 +52,19 @@ SCALE = np.array([1.5, 0.5])
 KERNELS = {
     "linear": (
         (ino.Scale(SCALE) >> CONV) + OTHER + ino.Linear(0.1) + ino.Bias(0.3),
-        lambda f: filtered(of_inputs(f, SCALE), 0.7, 0.4, 1.3, 2.0)
-        + filtered(of_inputs(f), 0.2, 0.9, np.inf)
-        + 0.1 * of_inputs(f)
-        + 0.3,
+        lambda f: (
+            filtered(of_inputs(f, SCALE), 0.7, 0.4, 1.3, 2.0)
+            + filtered(of_inputs(f), 0.2, 0.9, np.inf)
+            + 0.1 * of_inputs(f)
+            + 0.3
+        ),
     ),
     "shallow": (
         (CONV + ino.Bias(0.1) >> ino.Erf() >> ino.Linear()) + OTHER,
-        lambda f: erf(filtered(of_inputs(f), 0.7, 0.4, 1.3, 2.0) + 0.1)
-        + filtered(of_inputs(f), 0.2, 0.9, np.inf),
+        lambda f: (
+            erf(filtered(of_inputs(f), 0.7, 0.4, 1.3, 2.0) + 0.1)
+            + filtered(of_inputs(f), 0.2, 0.9, np.inf)
+        ),
     ),
     "deep": (
         CONV + ino.Bias(0.1) >> ino.Erf() >> OTHER,
@@ -81,7 +85,9 @@ def test_the_worked_values():
         (layer + ino.Bias(0.1) >> ino.Erf() >> layer, [0.04565411, 0.06938082, 0.07683932]),
     ):
         c = kernel.covariance(f, f, grid)
-        np.testing.assert_allclose([c[1, 0, 1, 0], c[0, 1, 1, 0], c[0, 5, 1, 3]], expected, atol=1e-8)
+        np.testing.assert_allclose(
+            [c[1, 0, 1, 0], c[0, 1, 1, 0], c[0, 5, 1, 3]], expected, atol=1e-8
+        )
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
@@ -162,7 +168,9 @@ def test_a_residual_a_sign_and_the_position_join_a_causal_kernel():
     angles = np.pi * (np.arange(9) + 0.5) / 9
     expected = filtered(of_inputs(TRAIN), 0.2, 0.9, np.inf)
     expected += np.cos(angles[:, None] - angles)[:, None] / 2
-    np.testing.assert_allclose((OTHER + position).covariance(TRAIN, TRAIN, time(9)), expected, atol=1e-12)
+    np.testing.assert_allclose(
+        (OTHER + position).covariance(TRAIN, TRAIN, time(9)), expected, atol=1e-12
+    )
 
 
 def test_time_may_be_any_axis_of_a_grid():
@@ -223,7 +231,9 @@ def test_nuts_recovers_the_memory():
     def model():
         names = ("memory", "lengthscale", "nu")
         values = [numpyro.sample(x, dist.LogNormal(-0.5, 1.0)) for x in names]
-        numpyro.sample("u", ino.InfiniteNO(ino.CausalConv(*values, 20.0), f, grid, noise=0.01), obs=u)
+        numpyro.sample(
+            "u", ino.InfiniteNO(ino.CausalConv(*values, 20.0), f, grid, noise=0.01), obs=u
+        )
 
     posterior = ino.infer(model, progress=False)
     assert abs(np.median(posterior.samples["memory"]) - 1) < 0.25

@@ -30,6 +30,7 @@ from numpyro_ino.distributions.vtk import write_fields
 from numpyro_ino.domains import Mesh
 from numpyro_ino.labels import Labels
 from numpyro_ino.labels.axes import drawable
+from numpyro_ino.labels.records import like_training
 from numpyro_ino.labels.runs import Runs
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.memory import require_memory_for_draws
@@ -302,6 +303,7 @@ class Prediction(FunctionDistribution):
     @_in_own_precision
     def as_outputs(self, name: str, values: Any) -> Any:
         """`values` as an array, with any labelled runs and points in the order of `mean`'s."""
+        values = like_training(values, self._labels) if self.grid.is_causal else values
         given = self._labels.read(name, values, self.grid)
         return given.following(name, Runs(None, getattr(self, "_runs", None)), "the prediction")
 

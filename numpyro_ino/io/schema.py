@@ -402,7 +402,9 @@ SCHEMA: dict[str, Row] = {
             "names": "names",
             "gaps": "gaps",
             "screened": "screened",
+            "records": "records",
         },
+        defaults={"records": None},
     ),
     "Folds": Row(Folds, {"groups": "groups", "order": "order"}, unsaved=("by_fold",)),
     "Scaling": Row(

@@ -18,6 +18,7 @@ from numpyro_ino.checks import check_count, warn
 from numpyro_ino.distributions import Prediction
 from numpyro_ino.distributions.arguments import Details
 from numpyro_ino.distributions.ensemble import Ensemble
+from numpyro_ino.distributions.joined import Joined
 from numpyro_ino.distributions.latent import WHITE_SUFFIX
 from numpyro_ino.distributions.mixture import Mixture
 from numpyro_ino.domains.base import Domain
@@ -432,6 +433,7 @@ class Posterior:
         It has `predict`'s averages, stages and calibration. The hyperparameters stay as they are,
         and so does any latent site that belongs to one run. A record is predicted forward in time,
         in four stretches; stages are conditioned again without each of four folds of the groups.
+        Signals are held out in eight folds. One long signal comes back whole, from its stretches.
 
         Examples:
             >>> posterior.cross_validate().relative_error(training_outputs)  # doctest: +SKIP
@@ -439,6 +441,11 @@ class Posterior:
         self._require_observed("cross_validate")
         labels = self.layout.names.outputs
         mixture = cross_validate(self.predictor, self.folds, self.layout.inside(self.grid))
+        if self.layout.records is not None:
+            whole, sources = self.layout.records[0], self.layout.steps_of_records()
+            joined = (Joined.of_windows(x, sources, whole.domain) for x in mixture.queries)
+            seen = self.predictor.training.observed.reshape(-1, mixture.first.shape[-1])[sources]
+            return Prediction(Mixture.of(joined, None, seen), whole.names.outputs)
         runs = self.draws.labels(labels.run, len(self.folds.groups))
         return Prediction(
             mixture, labels, pandas.Index(runs) if labels.run in self.draws.coords else None
@@ -539,9 +546,14 @@ class Posterior:
         for runs, so that a loop of updates seldom compiles.
         `loc`, `noise` and `scale` are those of the new runs, as in `predict`. `groups` and `screen`
         are as in `fit`. A label joins its group in a `Residual` that has groups; in any other model
-        the groups are new ones, whatever their labels.
+        the groups are new ones, whatever their labels. A longer signal is cut into windows.
         """
         labels, notes, old = self.layout.names.outputs, list(self.notes), self.predictor.training
+        if self.layout.is_record:
+            inputs, outputs, parameters = updating.in_windows(
+                self._inputs, inputs, outputs, parameters
+            )
+            screen = screen and self.layout.records is None
         given = labels.read("outputs", outputs, self.grid)
         runs = NewRuns.of(self._inputs, inputs, parameters, outputs=given, screen=screen)
         values = labels.to_grid(updating.new_outputs(given.values, runs), 1)

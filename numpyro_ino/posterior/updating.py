@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas
 
 from numpyro_ino.checks import as_outputs, check_channels, check_counts
 from numpyro_ino.distributions.arguments import (
@@ -16,17 +17,62 @@ from numpyro_ino.distributions.arguments import (
     for_each_draw,
     require_own,
 )
+from numpyro_ino.distributions.new_inputs import as_batch
 from numpyro_ino.distributions.query import Query
 from numpyro_ino.kernels.residual import Residuals
 from numpyro_ino.labels.axes import preview
-from numpyro_ino.posterior.new_runs import NewRuns
+from numpyro_ino.labels.records import like_training
+from numpyro_ino.posterior.new_runs import NewRuns, TrainingInputs
 from numpyro_ino.predictors.base import Predictor, Training
+from numpyro_ino.preprocessing import records
 from numpyro_ino.preprocessing.failed_runs import Pairs, check_runs, without_fill_values
 from numpyro_ino.preprocessing.folds import Folds, as_labels
 
 # A value that was constant may move by this share of its size, as text keeps about six digits, and
 # by this many of the standard deviations that the surrogate allows it.
 _ROUNDING, _FURTHEST = 1e-5, 10
+
+
+def in_windows(training: TrainingInputs, inputs: Any, outputs: Any, parameters: Any) -> tuple:
+    """New signals as runs of the training length. Those that are such runs stay as they are."""
+    assert training.examples is not None
+    layout, size, channels = (
+        training.layout,
+        training.layout.domain.size,
+        training.examples.shape[-1],
+    )
+    inputs = like_training(inputs, layout.names.inputs)
+    own = layout.for_record(inputs, None, channels)
+    if own.domain == layout.domain and own.names == layout.names:
+        return inputs, outputs, parameters
+    if (length := own.domain.size) < size:
+        raise ValueError(
+            f"The new record has {length} steps, but the training runs have {size}. Extend it to "
+            "that length, with NaN for the outputs."
+        )
+    arrays = []
+    for name, given, labels in (
+        ("inputs", inputs, own.names.inputs),
+        ("outputs", outputs, own.names.outputs),
+    ):
+        values = labels.read(name, like_training(given, labels), own.domain).values
+        arrays.append(labels.to_grid(as_batch(values, own.domain, None, True, name)[0], 1))
+    steps = records.covering(length, size, -(-2 * (length - size) // size) + 1)
+    functions, values = (records.in_windows(x, steps) for x in arrays)
+    if parameters is not None and np.ndim(parameters) == 2:
+        parameters = pandas.DataFrame(parameters).iloc[
+            np.repeat(range(len(parameters)), len(steps))
+        ]
+        parameters = parameters.reset_index(drop=True)
+    names = layout.names
+    functions = names.inputs.to_user(
+        functions if functions.shape[-1] > 1 or len(names.inputs.dims) > 1 else functions[..., 0]
+    )
+    return (
+        functions,
+        names.outputs.to_user(values if layout.out_channels else values[..., 0]),
+        parameters,
+    )
 
 
 def new_outputs(outputs: Any, runs: NewRuns) -> np.ndarray:

@@ -11,7 +11,7 @@ from numpyro_ino.domains.pairing import InputDomain, opened_like
 from numpyro_ino.labels import Names
 from numpyro_ino.labels.records import time_labels
 from numpyro_ino.preprocessing.input_gaps import InputGaps, mask_on
-from numpyro_ino.preprocessing.records import with_length
+from numpyro_ino.preprocessing.records import window_steps, with_length
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,8 @@ class Layout:
         source: Where the input functions lie.
         out_channels: None if the outputs have no axis of channels.
         gaps: How to complete the input functions; None if they must be complete.
+        records: If the runs are windows: the layout of the records that they were cut from, and
+            how many there were.
         screened: Whether the data have corrected the boundary that the user declared, if need be.
     """
 
@@ -32,6 +34,7 @@ class Layout:
     names: Names = field(default_factory=Names)
     gaps: InputGaps | None = None
     screened: bool = False
+    records: "tuple[Layout, int] | None" = None
 
     @property
     def read_on(self) -> Domain:
@@ -76,6 +79,14 @@ class Layout:
         )
         names = names.moved(own, record) if times is None else names.at_times(times)
         return replace(self, domain=record, source=InputDomain(record), names=names)
+
+    def steps_of_records(self) -> np.ndarray:
+        """For each step of the `records`, its flat index in the window where it has most past."""
+        assert self.records is not None
+        (whole, count), size = self.records, self.domain.size
+        steps = window_steps(count, whole.domain.size)
+        first = np.unique(steps, return_index=True)[1]
+        return first + len(steps) * size * np.arange(count)[:, None]
 
     def requested(self, domain: Domain | None) -> Domain | None:
         """The argument `grid` of a prediction, as the training domain if it has the same points."""

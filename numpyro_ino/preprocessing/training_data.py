@@ -93,7 +93,9 @@ class TrainingData:
             raise ValueError(f'causal must be True, False or "auto", not {causal!r}.')
         details = parameters, noise, groups, order, None if causal == "auto" else bool(causal)
         given = Arguments.of(inputs, outputs, grid, input_grid, *details)
-        if given.grid.is_causal and len(given.pairs.outputs) < FOLDS:
+        whole = None
+        if given.grid.is_causal and (count := len(given.pairs.outputs)) < FOLDS:
+            whole = Layout(given.grid, given.source, given.out_channels, given.names), count
             given = given.in_windows(screen, notes.append)
         elif screen:
             given = given.screened(notes.append)
@@ -101,7 +103,7 @@ class TrainingData:
             check_learnable(given.pairs.outputs, given.grid)
         (functions, scalars, values), domain, source = given.pairs, given.grid, given.source
         observed, gaps = np.isfinite(values), None
-        kept = observed[:, domain.free].any((1, 2))
+        kept = observed[:, domain.free].any((1, 2)) | (whole is not None)
         if functions is not None:
             functions, gaps = _completed(functions, source, observed, kept, domain, notes.append)
         if not kept.all():
@@ -121,7 +123,7 @@ class TrainingData:
             completed(np.nan_to_num(pairs.outputs), observed[kept], domain),
             observed[kept],
             of_kept(given.noise),
-            Layout(domain, source, given.out_channels, given.names, gaps, screened=True),
+            Layout(domain, source, given.out_channels, given.names, gaps, True, whole),
             folds,
             of_kept(given.labels),
             notes=tuple(notes),

@@ -1,5 +1,6 @@
 """The one score of held-out errors, and the one test between two of them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from numpyro_ino.surrogate.rules import RULES
 
 def held_out_errors(posterior: Posterior, data: TrainingData) -> np.ndarray:
     """Those of `cross_validate`, shaped as `data.values`, with NaN where nothing counts."""
-    mean = data.layout.names.outputs.to_grid(np.asarray(posterior.cross_validate().mean))
+    by_run = replace(posterior, layout=replace(posterior.layout, records=None))
+    mean = data.layout.names.outputs.to_grid(np.asarray(by_run.cross_validate().mean))
     errors = data.values - mean.reshape(data.values.shape)
     return np.where(
         data.scored, np.nan_to_num(errors, nan=np.inf, posinf=np.inf, neginf=np.inf), np.nan
@@ -61,7 +63,11 @@ def white_noise(errors: np.ndarray, data: TrainingData) -> float:
 
 def is_far_ahead(ours: np.ndarray, theirs: np.ndarray, data: TrainingData) -> bool:
     """Whether held-out errors are far below others, apart from white noise, which both have."""
-    noise, own, other = white_noise(ours, data) ** 2, score(ours, data) ** 2, score(theirs, data) ** 2
+    noise, own, other = (
+        white_noise(ours, data) ** 2,
+        score(ours, data) ** 2,
+        score(theirs, data) ** 2,
+    )
     return other - noise > RULES.reach**2 * (own - noise)
 
 

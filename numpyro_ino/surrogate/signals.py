@@ -60,7 +60,9 @@ def the_past(selection: Selection) -> Iterator[Proposal]:
         if not (plain.recipe.logarithm or selection.why_no_logarithm()):
             # It wins a tie: no signal is then negative, and small ones get small bands.
             recipe = replace(plain.recipe, logarithm=True)
-            yield Proposal(f"{choice.name}, logarithm", recipe, safer=selection.best.recipe == plain.recipe)
+            yield Proposal(
+                f"{choice.name}, logarithm", recipe, safer=selection.best.recipe == plain.recipe
+            )
     yield from _longer_memories(selection, most)
 
 
