@@ -1,7 +1,8 @@
 """Compiling a program with only as much optimisation as its job earns back.
 
 On a CPU, most of XLA's time goes into optimising machine code. Without that a program compiles
-about six times faster, and runs up to twice as long. The choice follows from the job's size and
+about six times faster, and runs up to twice as long. With only the first level of it, it compiles
+twice as fast, and these programs run as quickly. The choice follows from the job's size and
 never from the clock, so that a seed still fixes the result.
 """
 
@@ -22,28 +23,30 @@ from numpyro_ino.interrupts import interruptible
 WORTH_OPTIMISING = 2e10
 # What a program is taken to spend on each value of its arguments, unless it says otherwise.
 _WORK_PER_VALUE = 2000
-_UNOPTIMISED = {
+# JAX 0.10 has a second, older code generator, which is much the quicker.
+_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else {}
+_OPTIMISED = _GENERATOR | {"xla_backend_optimization_level": 1}
+_UNOPTIMISED = _GENERATOR | {
     "xla_backend_optimization_level": 0,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-# JAX 0.10 has a second, older code generator, which is much the quicker.
-if jax.__version__.startswith("0.10."):
-    _UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 
 
 class Program:
-    """`jax.jit(fn, **options)`, in an optimised and an unoptimised form that share one trace."""
+    """`jax.jit(fn, **options)`, in forms that are optimised more or less, and share one trace."""
 
     def __init__(self, fn: Callable, **options: Any) -> None:
-        self._optimised = jax.jit(fn, **options)
-        self.eval_shape = self._optimised.eval_shape
+        self._plain = jax.jit(fn, **options)
+        self.eval_shape = self._plain.eval_shape
+        self._optimised = jax.jit(fn, compiler_options=_OPTIMISED, **options)
         self._unoptimised = jax.jit(fn, compiler_options=_UNOPTIMISED, **options)
 
     def for_work(self, work: float) -> Callable:
         """The form for a job whose calls take so many operations in all."""
         # Inside `jit` or `grad`, the outermost program decides.
-        small = work < WORTH_OPTIMISING and on_cpu() and not is_tracing()
-        return self._unoptimised if small else self._optimised
+        if is_tracing() or not on_cpu():
+            return self._plain
+        return self._unoptimised if work < WORTH_OPTIMISING else self._optimised
 
 
 def jit(fn: Any = None, *, work: Callable[..., float] | None = None, **options: Any) -> Any:

@@ -60,6 +60,37 @@ class JaxBackend(Backend):
 
 
 @dataclass(frozen=True)
+class SerialBackend(JaxBackend):
+    """XLA's routines on one matrix at a time. On a CPU, two batched ones at once can deadlock."""
+
+    def _factorise(self, matrices: Array) -> Array:
+        return _in_turn(partial(JaxBackend._factorise, self), matrices)
+
+    def solve(self, factors: Array, columns: Array, transpose: bool = False) -> Array:
+        def solved(transposed: bool, _: Any, right: Array) -> Array:
+            return _in_turn(partial(JaxBackend.solve, self, transpose=transposed), factors, right)
+
+        return jax.lax.custom_linear_solve(
+            lambda x: (factors.mT if transpose else factors) @ x,
+            columns.astype(factors.dtype),
+            partial(solved, transpose),
+            partial(solved, not transpose),
+        )
+
+    def solve_adjoint(self, factors: Array, columns: Array) -> Array:
+        return Backend.solve_adjoint(self, factors, columns)
+
+
+def _in_turn(routine: Callable[..., Array], *stacks: Array) -> Array:
+    def each(*stacks: Array) -> Array:
+        if len(stacks[0]) == 1:
+            return routine(*stacks)
+        return jax.lax.map(lambda x: routine(*x), stacks)
+
+    return jax.custom_batching.sequential_vmap(each)(*stacks)
+
+
+@dataclass(frozen=True)
 class ScalarBackend(JaxBackend):
     """For matrices of order 1, which need no routine."""
 

@@ -35,7 +35,7 @@ class HopelessError(Exception):
 
 @dataclass
 class Budget:
-    """The work that is `left` and that has been `spent`; and the `rival` error, to be beaten."""
+    """The work that is `left` and that has been `spent`; and the `rival` error that is worth it."""
 
     left: float = np.inf
     rival: float = np.inf

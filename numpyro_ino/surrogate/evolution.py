@@ -32,7 +32,7 @@ def why_no_step(data: TrainingData, error: float) -> str | None:
 def trained_step(
     data: TrainingData, effort: str, budget: Budget, seed: int, progress: Progress
 ) -> Evolution:
-    """It gives up as soon as the step cannot be expected to come near `budget.rival`."""
+    """It gives up as soon as the step cannot be expected to beat `budget.rival`."""
     more = RULES.thorough if effort == "thorough" else 1
     steps, rounds = STEPS * round(more**0.5), ROUNDS * round(more**0.5)
     work = evolution_work(data, steps, rounds)
@@ -47,7 +47,7 @@ def trained_step(
             return
         # It is taken to go on falling by the power of the time that the last two rounds show.
         power = min(np.log(error / errors[-3]) / np.log(done / (done - 2)), 0)
-        if not error * (rounds / done) ** power < RULES.modest_gain * budget.rival:
+        if not error * (rounds / done) ** power < budget.rival:
             raise HopelessError(f"after {done} of {rounds} rounds it still errs by {error:.3g}")
 
     options = {"steps": steps, "rounds": rounds, "seed": seed}

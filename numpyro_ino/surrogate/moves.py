@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from numpyro_ino import priors
 from numpyro_ino.domains.mesh.mesh import Mesh
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK
@@ -42,7 +44,12 @@ def evolution(selection: Selection) -> Iterator[Proposal]:
         yield Proposal("evolution", None, reason)
         return
     first = best.recipe.lead if options.named else Choice(priors.remainder)
-    yield Proposal("evolution", Recipe((first,), evolves=True))
+    # It is slow, so it must promise a gain; but white noise hides any, and blurs what it promises.
+    noise = min(judge.white_noise(best.errors, selection.data), best.score)
+    rival = np.hypot(
+        RULES.modest_gain * noise, np.sqrt(best.score**2 - noise**2) / RULES.modest_gain
+    )
+    yield Proposal("evolution", Recipe((first,), evolves=True), rival=rival)
     if options.named or "evolution" not in selection.tried:
         return
     richer = Choice(options.priors[_first_count(selection) - 1])
@@ -223,7 +230,7 @@ MOVES: tuple[Move, ...] = (
 
 def _why_needless(name: str, selection: Selection) -> str | None:
     """Why a prior cannot be expected to win."""
-    data, error = selection.data, selection.best_plain.score
+    data, error = selection.data, selection.best.score
     if reason := why_signals_suffice(selection):
         return reason
     if _step_has_won(selection) and not (name == "local" and is_slow(data)):

@@ -29,6 +29,7 @@ class Proposal(NamedTuple):
         essential: Whether it must be built, whatever it costs.
         single_runs: Whether it is judged by holding out single runs. With whole groups held out, it
             need only not be clearly worse.
+        rival: It is given up if it cannot be expected to err by less than this.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Proposal(NamedTuple):
     safer: bool = False
     essential: bool = False
     single_runs: bool = False
+    rival: float = np.inf
 
 
 class Decision(NamedTuple):
@@ -125,7 +127,7 @@ class Selection:
 
     def consider(self, proposal: Proposal) -> None:
         """Build and cross-validate a proposal if the budget allows, and decide on it."""
-        budget = Budget() if proposal.essential else Budget(self.budget.left, self.best.score)
+        budget = Budget() if proposal.essential else Budget(self.budget.left, proposal.rival)
         name, verdict = proposal.name, (np.nan, np.nan, False, f"skipped, as {proposal.detail}")
         try:
             if proposal.recipe is not None:
