@@ -71,6 +71,42 @@ def test_an_inferred_transform_is_sampled_calibrated_and_updated():
         posterior.kernel(1)
 
 
+OPAQUE = {
+    "decreasing": lambda a, f: [transforms.ExpTransform(), transforms.PowerTransform(-1.0)],
+    "mixing": lambda a, f: [transforms.OrderedTransform()],
+    "negative at one draw": lambda a, f: [transforms.AffineTransform(0.0, 0.6 - a)],
+    "by function": lambda a, f: [transforms.ExpTransform(), transforms.AffineTransform(f, a)],
+    "in a plate": lambda a, f: [transforms.AffineTransform(np.array([1.0, 5.0])[:, None, None], a)],
+}
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+def test_any_other_transform_leaves_the_operator_latent(name, tmp_path):
+    steps, plate = OPAQUE[name], (2,) * (name == "in a plate")
+
+    def model(f, u=None):
+        a = numpyro.sample("a", dist.LogNormal())
+        operator = ino.InfiniteNO(kernel(), f, GRID, noise=0.3).expand(plate)
+        numpyro.sample("u", dist.TransformedDistribution(operator, steps(a, f)), obs=u)
+
+    outputs = transforms.ComposeTransform(steps(DRAWS[0], F))(np.broadcast_to(U, plate + U.shape))
+    site = {"site": "u[1]"} if plate else {}
+    with pytest.warns(UserWarning, match="predict_sites"), numpyro.validation_enabled(False):
+        ino.Posterior.from_samples(model, {"a": DRAWS}, F, outputs, **site).save(tmp_path / "a.nc")
+    posterior = ino.load(tmp_path / "a.nc")
+    own = [transforms.ComposeTransform(steps(a, F)).inv(outputs) for a in DRAWS]
+    each = [joint(kernel(), F, np.asarray(x[1] if plate else x), NEW[:1], 0.3) for x in own]
+    close(posterior.predict(NEW[0]).mean, np.mean([x[0] for x in each], 0))
+    assert "a" in posterior.summary().index
+
+    sample = jax.vmap(lambda key: posterior.predict_sites(model, key, NEW[:1])["u"][0])
+    samples = sample(jax.random.split(jax.random.key(0), 600))
+    before = transforms.ComposeTransform(steps(DRAWS[0], NEW[:1])).inv(samples)
+    before = np.asarray(before[:, 1, 0] if plate else before[:, 0])
+    np.testing.assert_allclose(before.mean(0), each[0][0], atol=0.15)
+    np.testing.assert_allclose(before.var(0), np.diag(each[0][1]), rtol=0.25)
+
+
 def test_a_transform_may_shift_each_function():
     def shifted(a):
         return through(transforms.AffineTransform(a * F, 2.0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -23,6 +23,7 @@ from numpyro_ino.inference.models import Bound
 from numpyro_ino.inference.observed import ObservedSite, Scores, scores
 from numpyro_ino.inference.potential import MODEL_LOCK, BoundModel, Latents
 from numpyro_ino.inference.prior import PriorDraws
+from numpyro_ino.inference.site_transforms import OpaqueTransformError, check_positive
 from numpyro_ino.inference.sites import (
     OperatorSite,
     operator_site,
@@ -70,11 +71,13 @@ class _Task(Pytree):
 
     Attributes:
         scores: Whether to record those of the observed sites.
+        undone: As in `operator_site`.
     """
 
     site: str | None = eqx.field(static=True)
     unconstrained: bool = eqx.field(static=True)
     scores: bool = eqx.field(static=True, default=False)
+    undone: bool = eqx.field(static=True, default=False)
 
 
 class Replay:
@@ -84,15 +87,30 @@ class Replay:
         site: The name of the operator's site.
         dims: The names that plates give to each site's axes.
         process: One draw's, with shapes in place of its arrays.
-        is_latent: Whether the operator's outputs come from `sample_operator`.
+        is_latent: Whether the operator's outputs come from `sample_operator`, or are `opaque`.
+        opaque: What the site's transform does, if predictions cannot pass through it. The outputs
+            are then those before it. That may come to light only `at` some draws.
     """
 
     def __init__(self, bound: Bound, site: str | None, example: Sites, unconstrained: bool) -> None:
         self._bound, self._task, self._example = bound, _Task(site, unconstrained), example
+        self._program, self.opaque = bound.programs[_run_batch], ""
+        self._unless_opaque(self._read_first)
+
+    def _unless_opaque(self, read: Callable[[], Any]) -> Any:
+        """`read()`; with the transform undone, if it has to be."""
+        try:
+            return read()
+        except OpaqueTransformError as obstacle:
+            self.opaque, self._task = str(obstacle), replace(self._task, undone=True)
+        self._read_first()
+        return read()
+
+    def _read_first(self) -> None:
+        bound, example = self._bound, self._example
         first = {name: x[0] for name, x in example.items()}
         if not bound.checked:  # concrete values let the model's own checks speak
             _run(first, np.int64(0), bound.model, self._task)
-        self._program = bound.programs[_run_batch]
         run = self._program.eval_shape(*self._batch(example, np.zeros(2, int)), self._task)
         for name in run.latent:
             if name not in example:
@@ -101,7 +119,7 @@ class Replay:
                 raise ValueError(f"Site {name!r} is neither observed nor among the samples. {hint}")
         self.site, self.dims = run.site, {name: list(axes) for name, axes in run.dims}
         self.process: Process = jax.tree.map(_without_first_axis, run.operator.process)
-        self.is_latent = run.site + WHITE_SUFFIX in run.latent
+        self.is_latent = run.site + WHITE_SUFFIX in run.latent or bool(self.opaque)
         self._by_function = any(x.shape[1] > 1 for x in jax.tree.leaves(run.operator.transform))
         self._latent, leaves = run.latent, jax.tree.leaves(run)
         self._entries = sum(x.size // len(x) for x in leaves)
@@ -125,6 +143,9 @@ class Replay:
 
     def at(self, draws: Sites, count: int | None = None) -> Replayed:
         """The operator's arrays have a first axis of draws, of length 1 where all draws agree."""
+        return self._unless_opaque(partial(self._at, draws, count))
+
+    def _at(self, draws: Sites, count: int | None) -> Replayed:
         samples, parts = [], list[list[tuple[np.ndarray, int]]]()
         count = count or max(map(len, draws.values()), default=1)
         for start, run in zip(
@@ -139,14 +160,12 @@ class Replay:
         floats = [x if x.dtype == bool else np.array(x, float) for x in joined]
         operator = jax.tree.unflatten(structure, floats)
         if isinstance(operator.transform, Warp) and self._has_own_units:
-            operator = with_own_units(self.site, operator)
+            operator = with_own_units(operator)
         processes, outputs, transforms = operator
         if any(x.shape[1] > 1 for x in jax.tree.leaves(transforms)):
-            raise ValueError(
-                f"The last AffineTransform of site {self.site!r} differs between functions. Only "
-                "one that comes before an ExpTransform or the like may: move it there. A factor "
-                "after the exponential is a shift by its logarithm before it."
-            )
+            raise OpaqueTransformError("ends in an affine map that differs between functions")
+        if isinstance(transforms, Warp):
+            check_positive(transforms.outer.scale)
         joined_samples = jax.tree.map(lambda *x: np.concatenate(x), *samples)
         return Replayed(joined_samples, Ensemble(processes, outputs), transforms)
 
@@ -183,7 +202,11 @@ class Replay:
         Args:
             draws: Those of the posterior, with their latent `outputs`.
         """
-        if len(observed) != 1 or not reweighting_fails((site := observed[0]).log_likelihood):
+        if (
+            self.opaque
+            or len(observed) != 1
+            or not reweighting_fails((site := observed[0]).log_likelihood)
+        ):
             return None
         task, centre = replace(self._task, scores=True), outputs.mean(0)
         counted = next(self._runs(draws, 1, task)).scores[site.name].counted[0]
@@ -209,8 +232,8 @@ class Replay:
         if not self._latent:
             return None
         try:
-            samples, ensemble, _ = self.at(*self._from_prior(posterior, seed))
-        except NotImplementedError:  # as from ImproperUniform
+            samples, ensemble, _ = self._at(*self._from_prior(posterior, seed))
+        except (NotImplementedError, OpaqueTransformError):  # the first as from ImproperUniform
             return None
         return PriorDraws.of(samples, ensemble)
 
@@ -257,7 +280,7 @@ def _run(draw: Mapping[str, Any], seed: Any, model: BoundModel, task: _Task) -> 
     with MODEL_LOCK:
         run = handlers.substitute(handlers.seed(model, jax.random.key(seed)), substitute_fn=given)
         sites = handlers.trace(run).get_trace()
-    name, operator = operator_site(sites, task.site)
+    name, operator = operator_site(sites, task.site, task.undone)
     operator = operator._replace(process=without_closures(operator.process))
     latent = tuple(name for name, site in sites.items() if _is_latent(site))
     recorded = (*latent, *(k for k, site in sites.items() if site["type"] == "deterministic"))

@@ -37,7 +37,8 @@ from numpyro_ino.priors.hyperpriors import nearest_mirror_image
 
 # A few steps of L-BFGS tell the starts apart, and this many more are enough to compare models.
 _FIRST_STEPS, ROUGH_STEPS = 20, 60
-# Adam trains many `numpyro.param` values in so many steps. Gaps are imputed in so many rounds.
+# Adam trains many `numpyro.param` values in so many steps. Gaps are imputed in so many rounds,
+# or in one for a rough search.
 _ADAM_STEPS, _IMPUTATIONS = 500, 3
 
 
@@ -208,7 +209,8 @@ class Search:
         if rough:
             ends = [carried_on(potential, ends[0], ROUGH_STEPS)]
         rng = np.random.default_rng(self.seed)
-        for _ in range(_IMPUTATIONS if problem.plan and problem.plan.imputed else 0):
+        rounds = 1 if rough else _IMPUTATIONS
+        for _ in range(rounds if problem.plan and problem.plan.imputed else 0):
             problem = problem.imputing(ends[0].position, rng)
             ends = [descend(problem.potential, ends[0].position, steps=ROUGH_STEPS)]
         return problem, ends

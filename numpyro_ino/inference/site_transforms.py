@@ -19,13 +19,13 @@ _CURVES = {
     transforms.SoftplusTransform: "softplus",
     transforms.SigmoidTransform: "sigmoid",
 }
-POSITIVE_SCALE = (
-    "To predict through an AffineTransform, its scale must be positive. The operator has no "
-    "preferred sign, so give the scale a positive prior, such as LogNormal."
-)
 # Any other curve is tabulated at so many of the data's standard deviations from their mean.
 # Straight lines between these knots err by about a millionth of that deviation.
 _KNOTS = np.sinh(np.linspace(-4, 4, 2049))
+
+
+class OpaqueTransformError(Exception):
+    """Predictions cannot pass through a site's transform. The message says what it does."""
 
 
 def as_transform(steps: list, operator: InfiniteNO, outputs: Any) -> Transform:
@@ -46,7 +46,7 @@ def _tabulated(steps: list, outputs: Any) -> Any:
     """A `Warp.table`. It is level beyond where the curve stops rising, as a power does at 0."""
     curve = transforms.ComposeTransform(steps)
     if curve.domain.event_dim or curve.forward_shape(()):
-        raise ValueError(_not_a_curve(steps))
+        raise _not_a_curve(steps)
     values = curve.inv(outputs)
     values = jnp.where(jnp.isfinite(values), values, jnp.nan)
     knots = jnp.nanmean(values) + _KNOTS * jnp.maximum(jnp.nanstd(values), 1e-8)
@@ -56,17 +56,14 @@ def _tabulated(steps: list, outputs: Any) -> Any:
     rising = (jnp.diff(found) > 0) & jnp.isfinite(slopes[1:] + slopes[:-1])
     below, above = (jnp.cumprod(x).sum() for x in (rising[:middle][::-1], rising[middle:]))
     if is_concrete(above) and jnp.isfinite(knots).all() and not below + above:
-        raise ValueError(_not_a_curve(steps))
+        raise _not_a_curve(steps)
     valid = jnp.clip(np.arange(len(knots)), middle - below, middle + above)
     return to_numpy(table.at[1:].set(table[1:, valid])[None])
 
 
-def _not_a_curve(steps: list) -> str:
-    return (
-        f"A Posterior cannot predict through {' and '.join(type(x).__name__ for x in steps)}. "
-        "Between the AffineTransforms at either end, a transform must be one increasing function "
-        "of each value alone. For any other, transform the outputs yourself and observe the result."
-    )
+def _not_a_curve(steps: list) -> OpaqueTransformError:
+    names = " and ".join(type(x).__name__ for x in steps)
+    return OpaqueTransformError(f"has {names}, which is not one increasing function of each value")
 
 
 def _is_affine(step: Any) -> bool:
@@ -95,6 +92,11 @@ def _as_affine(step: transforms.AffineTransform, operator: InfiniteNO) -> Affine
         to_numpy(with_all_axes(name, as_floats(name, x), operator.event_shape, operator.grid))
         for name, x in (("The transform's loc", step.loc), ("The transform's scale", step.scale))
     )
-    if is_concrete(scale) and not np.all(scale > 0):
-        raise ValueError(POSITIVE_SCALE)
+    check_positive(scale)
     return Affine(*array_module(offset, scale).broadcast_arrays(offset, scale))
+
+
+def check_positive(scale: Any) -> None:
+    """Raise unless the `scale` of an affine map keeps the order of the values."""
+    if is_concrete(scale) and not np.all(scale > 0):
+        raise OpaqueTransformError("has a scale that is not positive")

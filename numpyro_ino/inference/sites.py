@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, TransformedDistribution
+from numpyro.distributions.transforms import ComposeTransform
 
 from numpyro_ino.distributions import InfiniteNO
 from numpyro_ino.distributions.batching import Replicates, without_true_mask
@@ -16,7 +17,7 @@ from numpyro_ino.distributions.boundary_values import check_boundary_values
 from numpyro_ino.distributions.latent import LATENT_SITE
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Affine, Transform, Warp
-from numpyro_ino.inference.site_transforms import POSITIVE_SCALE, as_transform
+from numpyro_ino.inference.site_transforms import OpaqueTransformError, as_transform, check_positive
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 
 
@@ -28,17 +29,27 @@ class OperatorSite(NamedTuple):
     transform: Transform
 
 
-def operator_site(sites: Mapping[str, Any], name: str | None) -> tuple[str, OperatorSite]:
-    """The operator of this `name`, or the only one, in a trace; with its name."""
+def operator_site(
+    sites: Mapping[str, Any], name: str | None, undone: bool = False
+) -> tuple[str, OperatorSite]:
+    """The operator of this `name`, or the only one, in a trace; with its name.
+
+    Args:
+        undone: Whether to take its outputs from before any transform, and leave that out.
+
+    Raises:
+        OpaqueTransformError: If predictions cannot pass through its transform.
+    """
     found = {}
     for own, site in sites.items():
         if site["type"] != "sample":
             continue
-        operator, steps = _unwrapped(site["fn"])
+        (operator, steps), value = unwrapped(site["fn"]), site["value"]
+        operator = operator.base_dist if isinstance(operator, Replicates) else operator
         if isinstance(operator, InfiniteNO):
-            found[own] = operator, steps, site["value"]
-        elif isinstance(operator, Replicates) and isinstance(operator.base_dist, InfiniteNO):
-            found[own] = operator.base_dist, steps, site["value"]
+            if undone and steps:
+                steps, value = [], ComposeTransform(steps).inv(value)
+            found[own] = operator, steps, value
         elif LATENT_SITE in site["infer"]:
             recorded, operator = site["infer"][LATENT_SITE]
             found[recorded] = operator, [], sites[recorded]["value"]
@@ -60,7 +71,8 @@ def _members(name: str, parts: tuple) -> Iterator[tuple[str, tuple]]:
     shape, own = np.shape(value)[: -operator.event_dim], operator.batch_shape
     if not shape:
         yield name, parts
-    elif not any(map(np.ndim, jax.tree.leaves(steps))):  # whose arrays might belong to one member
+    else:
+        steps = None if any(map(np.ndim, jax.tree.leaves(steps))) else steps
         for index in np.ndindex(shape):
             place = tuple(np.minimum(index[len(shape) - len(own) :], np.subtract(own, 1)))
             member = jax.tree.map(itemgetter(place), operator) if own else operator
@@ -69,11 +81,15 @@ def _members(name: str, parts: tuple) -> Iterator[tuple[str, tuple]]:
 
 def observed_operator(site: Mapping[str, Any]) -> OperatorSite:
     """That of a `sample` site, whose distribution is an `InfiniteNO` or a transform of one."""
-    operator, steps = _unwrapped(site["fn"])
+    operator, steps = unwrapped(site["fn"])
     return _checked_site(site["name"], operator, steps, site["value"])
 
 
-def _checked_site(name: str, operator: Any, steps: list, value: Any) -> OperatorSite:
+def _checked_site(name: str, operator: Any, steps: list | None, value: Any) -> OperatorSite:
+    if steps is None:
+        raise OpaqueTransformError("has arrays that might belong to one member of its plate")
+    if steps and np.shape(value)[-operator.event_dim :] != operator.event_shape:
+        raise OpaqueTransformError("changes the outputs' shape")
     process, value = operator.process, to_numpy(operator.checked_outputs(value))
     observed = True if process.observed is None else to_numpy(process.observed)
     counted = process.domain.free[..., None] & observed
@@ -88,7 +104,7 @@ def _checked_site(name: str, operator: Any, steps: list, value: Any) -> Operator
     return OperatorSite(process, outputs, transform)
 
 
-def with_own_units(name: str, site: OperatorSite) -> OperatorSite:
+def with_own_units(site: OperatorSite) -> OperatorSite:
     """A `site` at some draws, with the first affine map of its transform as its process's `units`.
 
     Only those may differ between draws, or between functions.
@@ -96,14 +112,10 @@ def with_own_units(name: str, site: OperatorSite) -> OperatorSite:
     process, outputs, transform = site
     assert isinstance(transform, Warp)
     offset, scale = transform.inner.offset, transform.inner.scale
-    if not np.all(scale > 0):
-        raise ValueError(POSITIVE_SCALE)
+    check_positive(scale)
     offset, scale = (x[:, :1] if (x == x[:, :1]).all() else x for x in (offset, scale))
     if min(offset.shape[1], process.loc.shape[1]) > 1:
-        raise ValueError(
-            f"Site {name!r} shifts each function twice, in InfiniteNO's loc= and in its transform. "
-            "New functions take one loc, so add the two in one place."
-        )
+        raise OpaqueTransformError("shifts each function, as the operator's loc does too")
     outputs = transform.inner.restore(outputs)
     size = np.nanmax(np.abs(outputs), where=np.isfinite(outputs), initial=0)
     same = np.allclose(outputs, outputs[:1], rtol=0, atol=1e-9 * size, equal_nan=True)
@@ -132,7 +144,7 @@ def plate_dimensions(sites: Mapping[str, Any]) -> dict[str, list[str]]:
     return found
 
 
-def _unwrapped(distribution: Distribution) -> tuple[Distribution, list]:
+def unwrapped(distribution: Distribution) -> tuple[Distribution, list]:
     """The distribution under any transforms, and those in the order in which they apply."""
     steps: list = []
     while isinstance(distribution := without_true_mask(distribution), TransformedDistribution):

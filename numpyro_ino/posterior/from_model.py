@@ -14,7 +14,7 @@ from numpyro import handlers
 from numpyro.infer import SVI, Predictive
 from numpyro.infer.autoguide import AutoLaplaceApproximation
 
-from numpyro_ino.checks import as_floats, check_count, split_channels
+from numpyro_ino.checks import as_floats, check_count, split_channels, warn
 from numpyro_ino.compiling import jit
 from numpyro_ino.distributions.process import Process
 from numpyro_ino.distributions.transforms import Transform, Warp
@@ -89,7 +89,7 @@ class Reading:
                 f"Most values of {integrated.name!r} pin their own latent value, which would "
                 "mislead az.loo. So the log likelihood integrates that out, by Laplace's method."
             )
-        shapes = {replay.site: shape} | {x.name: x.values.shape for x in observed}
+        shapes = {x.name: x.values.shape for x in observed} | {replay.site: shape}
         plates = {
             name: axes
             for name, axes in replay.dims.items()
@@ -104,6 +104,12 @@ class Reading:
                 f"Held-out errors and the log likelihood take each run's {own} as known, though "
                 "that was inferred with the run. They flatter this model beside one that has none."
             )
+        if replay.opaque:
+            notes.append(
+                f"The transform of {replay.site!r} {replay.opaque}. So predict gives the operator's "
+                "outputs before it, as for a latent one, and predict_sites those after it."
+            )
+            warn(notes[-1])
         if warps:
             notes.append(
                 f"The transform is inferred, so predictions mix {len(used)} draws, each with its "

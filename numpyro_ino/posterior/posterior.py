@@ -222,8 +222,12 @@ class Posterior:
 
     @property
     def is_latent(self) -> bool:
-        """Whether the operator's outputs were inferred, as `sample_operator`'s are."""
-        return len(self.ensemble.outputs) > 1 or self.site + WHITE_SUFFIX in self.draws.samples
+        """Whether the operator's outputs were inferred, as `sample_operator`'s are.
+
+        So are those behind a transform that predictions cannot pass through.
+        """
+        whitened = self.site + WHITE_SUFFIX in self.draws.samples
+        return len(self.ensemble.outputs) > 1 or whitened or bool(self._observed)
 
     @property
     def cost(self) -> float:
@@ -338,7 +342,8 @@ class Posterior:
         """Run the model of a latent operator on new arguments, to predict what would be observed.
 
         This is NumPyro's `Predictive`, but that `sample_operator` gives the posterior's outputs at
-        its new inputs. So exposures, links and any likelihood apply as the model has them.
+        its new inputs. So exposures, links and any likelihood apply as the model has them. It also
+        serves a model whose transform `predict` cannot pass through.
 
         Args:
             args, kwargs: The model's, without the observations.

@@ -246,7 +246,7 @@ def fit_calibration(
     if group and spectrum is not None:
         orders = [[k for k, _ in g.steps(domain.ndim)] for g in group.elements]
         spectrum = np.mean([spectrum.transpose(*order, -1) for order in orders], 0)
-    widening = _for_few_runs(scores, folds.labels)
+    widening = _for_few_runs(scores, folds.labels, domain.is_causal)
     factor = widening * _for_optimism(errors, fitted)
     return replace(
         marginal,
@@ -260,18 +260,22 @@ def fit_calibration(
     )
 
 
-def _for_few_runs(scores: np.ndarray, labels: np.ndarray) -> float:
+def _for_few_runs(scores: np.ndarray, labels: np.ndarray, signals: bool) -> float:
     """The factor on the bands that allows for how few runs they were fitted to: Student's t.
 
     Runs that are held out together count as fewer, as far as their errors are alike in size. The
     same runs chose the prior and its hyperparameters, which is taken to use up half of their
-    degrees of freedom.
+    degrees of freedom. A signal has many errors that are independent, and counts as that many more
+    runs as their sizes agree.
     """
     sizes = np.sqrt(np.mean(np.nan_to_num(scores.reshape(len(scores), -1)) ** 2, 1))
     deviations, groups = sizes - sizes.mean(), labels.max() + 1
     together = np.sum(np.bincount(labels, deviations) ** 2) * groups / max(groups - 1, 1)
     share = np.sum(deviations**2) / together if together > 0 else 1
     runs = np.clip(share * len(sizes), groups, len(sizes))
+    if signals and (some := sizes[sizes > 0]).size > 2:
+        # The root mean square of k normal values varies by 1/√(2k) of itself.
+        runs *= max(some.mean() ** 2 / max(2 * some.var(ddof=1), 1e-12 * some.mean() ** 2), 1)
     return for_few_examples((runs + 3) / 2, runs)
 
 
