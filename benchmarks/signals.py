@@ -1,4 +1,4 @@
-"""Signals in time: `fit` with its defaults, beside a linear filter. Each case has a cold process."""
+"""Signals in time: `fit` with its defaults, beside a linear filter, each in a cold process."""
 
 import json
 import time

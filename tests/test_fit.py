@@ -114,6 +114,8 @@ def test_progress_is_shown_only_if_asked(capsys):
     assert all(
         text in shown for text in ("custom: error", "starts", "gradients", "Calibrating", *notes)
     )
+    assert "100% of the budget is left. Trying custom › " in shown
+    assert "\x1b[A" not in shown  # which would move up from a second bar
 
 
 def test_unconverged_chains_raise_an_error_that_carries_the_surrogate(rng):

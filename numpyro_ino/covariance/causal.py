@@ -35,8 +35,8 @@ class _Residual(Form):
 class CausalOperator(LayerOperator):
     """Its `refinement` makes room for longer records, and not for finer ones.
 
-    Where the only filters act on the inputs, along one axis, an entry takes two `windows`. Any other
-    is read off the whole matrix.
+    Where the only filters act on the inputs, along one axis, an entry takes two `windows`. Any
+    other is read off the whole matrix.
     """
 
     @property

@@ -34,7 +34,7 @@ def hysteresis(
     n, points = check_count("n", n), check_count("points", points, 2)
     runs = np.random.default_rng(check_count("seed", seed, 0)).spawn(n)
     sizes = check_positive("force", force) * np.array([run.uniform(0.5, 1.5) for run in runs])
-    white, errors = np.moveaxis([run.normal(size=(points, 2)) for run in runs], -1, 0)
+    white, errors = np.stack([run.normal(size=(points, 2)).T for run in runs], 1)
     cutoff = 4 * _STEP
     forces = sizes[:, None] * signal.lfilter(*signal.butter(2, cutoff), white) / cutoff**0.5
     states, dt = np.zeros((points, 3, n)), _STEP / _SUBSTEPS

@@ -70,8 +70,8 @@ class InfiniteNO(FunctionDistribution):
             interpolated. From another one, each branch crosses at its first `MaternIntegral` or
             `MaternPool`.
         solver: `"auto"` (the fastest exact one), `"spectral"`, `"kronecker"`, `"dense"`,
-            `"weights"`, `"inducing"`, `"components"`, or an object with options, such as `Spectral(band=16)`.
-            `.solver.name` is the one in use.
+            `"weights"`, `"inducing"`, `"components"`, or an object with options, such as
+            `Spectral(band=16)`. `.solver.name` is the one in use.
 
     Examples:
         >>> from numpyro_ino import Erf, Grid, Linear, MaternConv

@@ -35,7 +35,7 @@ class Joined(Query):
     def of_windows(cls, base: Query, sources: np.ndarray, domain: Domain) -> "Joined":
         shapes: Any = base.ensemble, np.zeros((*sources.shape, 0)), None, None, domain, domain
         own: Any = {"weight": base.weight, "transform": base.transform, "single": len(sources) == 1}
-        return cls(*shapes, **own, base=base, sources=sources)
+        return cls(*shapes, **own | {"base": base, "sources": sources})
 
     @property
     def draws(self) -> int:

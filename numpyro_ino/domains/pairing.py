@@ -92,7 +92,7 @@ class InputDomain:
 
 
 def opened_like(trained: Domain, other: Any) -> Any:
-    """The grid `other`, open or causal along the axes on which `trained` is. Else it is unchanged."""
+    """The grid `other`, open or causal along the axes on which `trained` is."""
     if not (isinstance(trained, Grid) and isinstance(other, Grid) and trained.ndim == other.ndim):
         return other
     axes = zip(trained.boundary, other.axes, strict=True)

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from tqdm import tqdm
 
 from numpyro_ino import checks
 from numpyro_ino.compiling import is_tracing
@@ -25,6 +24,7 @@ from numpyro_ino.evolution.units import plain_units, units_of
 from numpyro_ino.precision import array_module, is_concrete, to_numpy
 from numpyro_ino.preprocessing.gaps import completed
 from numpyro_ino.preprocessing.training_data import images
+from numpyro_ino.progress import Progress
 
 # The default number of steps in a unit of time.
 STEPS = 8
@@ -167,8 +167,7 @@ class EvolutionNO(eqx.Module):
         scalars = np.tile(scalars, (Group(self.symmetries).order, 1))
         rounds, seed = checks.check_count("rounds", rounds), checks.check_count("seed", seed, 0)
         each = self.training(functions, scalars, values, counted, rounds, seed)
-        shown = tqdm(each, "Learning the step", rounds, disable=not progress, leave=False)
-        return deque(shown, 1)[0]
+        return deque(Progress(progress).tracker("Learning the step, by rounds")(each), 1)[0]
 
     def training(
         self, functions: Any, scalars: Any, outputs: Any, counted: Any, rounds: int, seed: int

@@ -30,10 +30,10 @@ from numpyro_ino.inference.modes import (
 from numpyro_ino.inference.nuts import MOST_PARAMETERS
 from numpyro_ino.inference.params import FREE_SUFFIX
 from numpyro_ino.inference.potential import MANY_PARAMETERS, Latents, Potential
-from numpyro_ino.inference.progress import Progress
 from numpyro_ino.inference.replay import Replay, by_site
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK, Plan, Scored
 from numpyro_ino.priors.hyperpriors import nearest_mirror_image
+from numpyro_ino.progress import Progress
 
 # A few steps of L-BFGS tell the starts apart, and this many more are enough to compare models.
 _FIRST_STEPS, ROUGH_STEPS = 20, 60
@@ -189,8 +189,8 @@ class Search:
 
     @contextmanager
     def _counting(self, problem: Problem) -> Iterator[Potential]:
-        with self.progress.status("Converging on the mode: {n} gradients in {elapsed}") as status:
-            yield replace(problem.potential, on_gradient=status.update)
+        with self.progress.status("Converging on the mode: {n} gradients") as count:
+            yield replace(problem.potential, on_gradient=count)
 
     def _descend(self, rough: bool) -> tuple[Problem, list[Point]]:
         cheapest = None if self.budget is None else min(self.budget, SAMPLING_WORK)

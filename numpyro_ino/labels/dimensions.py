@@ -110,9 +110,9 @@ class Labels:
         step, found = np.mean(np.diff(axes.axis_positions(own, dim)[1])), np.diff(positions)
         if np.abs(found - step).max(initial=0) > 2 * POSITION_TOLERANCE * step:
             raise ValueError(
-                f"The steps of {dim!r} run from {found.min():.6g} to {found.max():.6g}, but a causal "
-                f"operator needs an even time axis, with the step {step:.6g}. Resample the record, "
-                "with NaN where a sample is missing."
+                f"The steps of {dim!r} run from {found.min():.6g} to {found.max():.6g}, but a "
+                f"causal operator needs an even time axis, with the step {step:.6g}. Resample the "
+                "record, with NaN where a sample is missing."
             )
         coordinates, dtypes = _stored([times])
         ascending = () if np.all(np.diff(order) == 1) else tuple(order.tolist())

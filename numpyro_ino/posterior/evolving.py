@@ -9,7 +9,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.domains.grid import Grid, as_grid
@@ -22,6 +21,7 @@ from numpyro_ino.precision import in_float64
 from numpyro_ino.predictors.corrected import Earlier
 from numpyro_ino.preprocessing.gaps import has_mean_shape
 from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.progress import Progress
 
 # There are so many operators. The first is watched on so many runs.
 FOLDS, _WATCHED = 3, 32
@@ -74,12 +74,12 @@ class Evolution(Stage):
                 if not number:
                     watch(_error(operator, data, unseen[:_WATCHED]))
                 states.append(operator)
-                bar.update()
+                count()
             return states[-1], _before(states)
 
         total, stopped = len(splits) * rounds, Event()
-        bar = tqdm(None, "Learning the step", total, leave=False, disable=not progress)
-        with bar, ThreadPoolExecutor(len(splits)) as pool:
+        status = Progress(progress).status(f"Learning the step: {{n}} of {total} rounds")
+        with status as count, ThreadPoolExecutor(len(splits)) as pool:
             try:
                 members = [trained(0), *pool.map(in_float64(trained), range(1, len(splits)))]
             finally:

@@ -106,8 +106,8 @@ class Reading:
             )
         if replay.opaque:
             notes.append(
-                f"The transform of {replay.site!r} {replay.opaque}. So predict gives the operator's "
-                "outputs before it, as for a latent one, and predict_sites those after it."
+                f"The transform of {replay.site!r} {replay.opaque}. So predict gives the "
+                "operator's outputs before it, and predict_sites those after it."
             )
             warn(notes[-1])
         if warps:

@@ -13,7 +13,6 @@ from numpyro_ino.distributions.latent import WHITE_SUFFIX
 from numpyro_ino.inference.draws import Draws, is_auxiliary
 from numpyro_ino.inference.laplace import laplace_draws
 from numpyro_ino.inference.models import Bound
-from numpyro_ino.inference.progress import Progress
 from numpyro_ino.inference.replay import by_site
 from numpyro_ino.inference.sampler import Sampler
 from numpyro_ino.inference.search import Optimum, Problem, Search
@@ -21,6 +20,7 @@ from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.posterior.from_model import Reading
 from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.precision import in_float64
+from numpyro_ino.progress import Progress
 
 METHODS = ("nuts", "laplace", "map", "auto")
 LARGEST_PARETO_K = 0.7
@@ -135,11 +135,12 @@ def infer(
     kwargs, log = dict(model_kwargs or {}) | kwargs, Progress(progress)
     seed, starts = check_count("seed", seed, 0), check_count("starts", starts)
     search = Search(Bound.of(model, args, kwargs), site, seed, budget, starts, init_params, log)
-    result = (
-        _at_the_mode(search.without_params(search.roughly()))
-        if rough
-        else _draw(method, search, sampler)
-    )
+    with log.bar():
+        result = (
+            _at_the_mode(search.without_params(search.roughly()))
+            if rough
+            else _draw(method, search, sampler)
+        )
 
     problem, (chains, length, size) = result.optimum.problem, result.positions.shape
     sites = by_site(result.positions.reshape(chains * length, size), problem.latents)

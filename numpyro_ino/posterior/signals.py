@@ -1,4 +1,4 @@
-"""Signals in time, as a step like those in `composing.py`: learnt one step ahead, predicted whole."""
+"""Signals in time, as a step like those in `composing.py`: learnt a step ahead, run whole."""
 
 from dataclasses import replace
 
@@ -74,7 +74,7 @@ class Signals(Standardisation):
         if not (isinstance(inner, ConditionedDraws) and suitable and process.slope is None):
             raise ValueError(
                 "Signals.restore takes the posterior of one operator whose only filters are "
-                "CausalConv of the inputs, with no residual, slope or symmetry, as priors.causal is."
+                "CausalConv of the inputs, with no residual, slope or symmetry. Use priors.causal."
             )
         if not isinstance(own := process.solver, Inducing | Weights):
             own = inducing_solver(covariance.size)

@@ -65,6 +65,8 @@ def in_windows(training: TrainingInputs, inputs: Any, outputs: Any, parameters: 
         ]
         parameters = parameters.reset_index(drop=True)
     names = layout.names
+    assert functions is not None
+    assert values is not None
     functions = names.inputs.to_user(
         functions if functions.shape[-1] > 1 or len(names.inputs.dims) > 1 else functions[..., 0]
     )

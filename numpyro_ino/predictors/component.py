@@ -150,7 +150,7 @@ class Component:
         """`query`, in which known outputs are fed back in place of predicted ones."""
         assert self.units is not None
         channels = self.ensemble.processes.out_channels
-        shape = (len(self.inputs), *domain.shape, *[channels] * bool(channels))
+        shape = (len(self.inputs), *domain.shape, *([channels] if channels else []))
         check_known(known := as_known(details.known, shape, domain), self.transform)
         values = self.units.standardise(self.transform.inverse(known))
         inputs = jnp.asarray(self.inputs).at[:, 1:, self.fed_back].set(values[:, :-1])

@@ -15,6 +15,7 @@ from numpyro_ino.preprocessing.failed_runs import Pairs
 
 def one_step_runs(pairs: Pairs, warm_up: int, feedback: int) -> tuple[np.ndarray, np.ndarray]:
     """The input functions with any outputs that are fed back; and which outputs count."""
+    assert pairs.inputs is not None
     functions = [pairs.inputs, *[records.delayed(pairs.outputs)] * bool(feedback)]
     return np.concatenate(functions, -1), records.instructive(pairs, warm_up, feedback)
 

@@ -116,6 +116,7 @@ class Arguments:
     def in_windows(self, screen: bool, say: Callable[[str], None]) -> "Arguments":
         """A few records as overlapping windows. No rule for failed runs suits those."""
         inputs, parameters, outputs = self.pairs
+        assert inputs is not None
         if screen:
             inputs = without_fill_values("inputs", inputs, say)
             outputs = without_fill_values("outputs", outputs, say)
@@ -153,8 +154,8 @@ def check_signals(grid: Domain, source: InputDomain, has_inputs: bool) -> None:
     in_time(grid)
     if grid.ndim != 1 or not has_inputs or not grid.same_nodes(source.given):
         raise ValueError(
-            "Signals need input and output functions at the same times, on a Grid of one axis. Give "
-            "several of them as channels. For a field in space and time, use CausalConv(axis=)."
+            "Signals need input and output functions at the same times, on a Grid of one axis. "
+            "Give several as channels. For a field in space and time, use CausalConv(axis=)."
         )
 
 

@@ -75,7 +75,7 @@ def repeated(pairs: Pairs) -> np.ndarray:
     latest = np.zeros(kinds.max() + 1, int)
     np.maximum.at(latest, kinds, np.tile(times, count))
     # Where the outputs stand still or are missing, they repeat without any overlap.
-    moving = np.ptp(pieces[:, :, pairs.inputs.shape[-1] :], axis=-1).any(-1)
+    moving = np.ptp(pieces[:, :, -pairs.outputs.shape[-1] :], axis=-1).any(-1)
     found = (latest[kinds].reshape(count, -1) > times) & moving
     return np.concatenate([found[:, [0] * (_SAME_STEPS - 1)], found], 1)
 

@@ -73,7 +73,8 @@ def _for_integrals(data: TrainingData) -> PerPoint:
 
 
 def _for_signals(data: TrainingData) -> PerPoint:
-    return PerPoint([False] * data.layout.read_on.ndim, *[[False] * data.grid.ndim] * 2)
+    nowhere = [False] * data.grid.ndim
+    return PerPoint([False] * data.layout.read_on.ndim, nowhere, nowhere)
 
 
 # What suits each of the built-in priors.

@@ -82,8 +82,8 @@ class Weights(Solver):
             noise, residuals = noise[rows], residuals[rows]
         # A noise that is the same everywhere comes out of the sums, which then need no derivative.
         level = observations.noise_variance.ravel()[0]
-        shares = covariance.domain.noise_factor.ravel()
-        shares = jnp.asarray(shares)[rows % len(shares)]
+        shares = jnp.asarray(covariance.domain.noise_factor).ravel()
+        shares = shares[rows % len(shares)]
         shares = shares if observations.noise_variance.size == 1 else noise / level
         precision, points = kept * reciprocal(shares), self._impulses(covariance)
         gram, projected = self._sums(covariance, points, rows, precision, residuals)

@@ -4,7 +4,6 @@ import numpy as np
 
 from numpyro_ino.evolution.operator import STEPS
 from numpyro_ino.evolution.training import ROUNDS
-from numpyro_ino.inference.progress import Progress
 from numpyro_ino.posterior.evolving import (
     FOLDS,
     Evolution,
@@ -13,6 +12,7 @@ from numpyro_ino.posterior.evolving import (
     why_no_evolution,
 )
 from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.progress import Progress
 from numpyro_ino.surrogate import judge
 from numpyro_ino.surrogate.budget import Budget, HopelessError
 from numpyro_ino.surrogate.rules import RULES

@@ -13,7 +13,6 @@ from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import seldom_collecting
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Symmetry
-from numpyro_ino.inference.progress import Progress
 from numpyro_ino.inference.sampler import Sampler
 from numpyro_ino.kernels import Kernel
 from numpyro_ino.posterior import composing
@@ -21,6 +20,7 @@ from numpyro_ino.posterior.infer import ConvergenceError, check_method
 from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.precision import in_float64
 from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.progress import Progress
 from numpyro_ino.solvers import Solver
 from numpyro_ino.surrogate import judge
 from numpyro_ino.surrogate.budget import Budget
@@ -112,7 +112,7 @@ def fit(
         calibrate: Whether to rescale the bands by the errors on held-out functions.
         solver: As in `InfiniteNO`, but `"auto"` may be approximate, and then says so.
         num_warmup, num_samples, num_chains, target_accept_prob, max_samples: As in `infer`.
-        progress: Whether to show progress bars and notes.
+        progress: Whether to show a progress bar and notes.
 
     Returns:
         The surrogate, which predicts in the user's units.
@@ -151,16 +151,18 @@ def fit(
     builder = Builder(data, solver, check_count("seed", seed, 0), log, effort)
     budget = Budget(RULES.budget * (RULES.thorough if effort == "thorough" else 1))
     selection = Selection(builder, options, budget)
-    for move in MOVES:
-        for proposal in move(selection):
-            selection.consider(proposal)
+    whole = budget.left
+    with log.bar(lambda: budget.left / whole):
+        for move in MOVES:
+            for proposal in move(selection):
+                selection.consider(proposal)
 
-    # 3. Build the winner in full, draw its hyperparameters, and calibrate its bands.
-    log.say(_describe(selection.best.recipe, selection.best.score))
-    posterior = _in_full(selection, vars(sampler) | {"method": method}, asked is not None)
-    if calibrate:
-        with log.status("Calibrating on held-out functions"):
-            posterior = composing.calibrate(posterior)
+        # 3. Build the winner in full, draw its hyperparameters, and calibrate its bands.
+        log.say(_describe(selection.best.recipe, selection.best.score))
+        posterior = _in_full(selection, vars(sampler) | {"method": method}, asked is not None)
+        if calibrate:
+            with log.status("Calibrating on held-out functions"):
+                posterior = composing.calibrate(posterior)
     posterior = _with_report(posterior, selection)
     if builder.failure:
         raise ConvergenceError(builder.failure, posterior)

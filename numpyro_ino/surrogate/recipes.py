@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from numpyro_ino.domains.symmetry import Symmetry
-from numpyro_ino.inference.progress import Progress
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.posterior.composing import Logarithm, Stage, Standardisation, average
 from numpyro_ino.posterior.evolving import Evolution
@@ -19,6 +18,7 @@ from numpyro_ino.preprocessing.folds import FOLDS
 from numpyro_ino.preprocessing.scaling import PER_POINT
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.priors.models import Prior
+from numpyro_ino.progress import Progress
 from numpyro_ino.solvers import Inducing, Solver
 from numpyro_ino.surrogate.budget import Budget, planned
 from numpyro_ino.surrogate.evolution import trained_step

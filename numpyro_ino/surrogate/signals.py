@@ -31,7 +31,7 @@ class Filter(NamedTuple):
 
 
 def the_past(selection: Selection) -> Iterator[Proposal]:
-    """A linear filter; an operator with feedback; and if that leaves much, one of the past alone."""
+    """A linear filter; an operator with feedback; if that leaves much, one of the past alone."""
     options, data = selection.options, selection.data
     if not options.causal or ((reason := _why_not_signals(data)) and not options.named):
         return

@@ -15,11 +15,11 @@ import numpy as np
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.symmetry import Group, Symmetry, element_of
-from numpyro_ino.inference.progress import Progress
 from numpyro_ino.predictors.base import Request
 from numpyro_ino.predictors.corrected import predicted
 from numpyro_ino.predictors.thinning import evenly
 from numpyro_ino.preprocessing.training_data import TrainingData
+from numpyro_ino.progress import Progress
 from numpyro_ino.surrogate.judge import by_function, clearly_below
 from numpyro_ino.surrogate.rules import RULES
 from numpyro_ino.surrogate.selection import Candidate

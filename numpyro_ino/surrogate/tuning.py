@@ -17,12 +17,12 @@ from numpyro_ino.distributions.process import Process
 from numpyro_ino.inference.adam import descend_with_adam
 from numpyro_ino.inference.models import Bound
 from numpyro_ino.inference.potential import Potential
-from numpyro_ino.inference.progress import Progress
 from numpyro_ino.inference.search import Problem
 from numpyro_ino.inference.shortcuts import Scored, without_symmetries
 from numpyro_ino.linalg.matrices import plus_diagonal
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.priors.hyperpriors import hidden_layer
+from numpyro_ino.progress import Progress
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.surrogate.budget import Budget
 from numpyro_ino.surrogate.rules import RULES

@@ -46,7 +46,7 @@ class InducingFactor(Factor):
         observations: Observations,
         typical: Array,
     ) -> "InducingFactor":
-        """Condition on all the values, of which the points leave a `typical` variance unexplained."""
+        """Condition on all values. The points leave a `typical` variance of each unexplained."""
         backend, count = inducing.backend, len(inducing.real)
         noise, residuals, kept = observations.flatten(covariance.domain)
 

@@ -50,7 +50,7 @@ class InducingPoints(Pytree):
     def with_new(
         self, covariance: CovarianceOperator, inputs: Array, domain: Domain
     ) -> tuple[CovarianceOperator, Array]:
-        """A covariance that has new `inputs` on `domain` and that these points can read; their rows."""
+        """A covariance with new `inputs` on `domain`, which these points can read; their rows."""
         own = covariance.domain
         if own.continues(domain) and own.shape != domain.shape:
             raise ValueError(
@@ -109,7 +109,7 @@ class InducingPoints(Pytree):
 
 
 class WindowPoints(InducingPoints):
-    """Those of a causal operator. The `points` are windows, so they serve a record of any length."""
+    """Those of a causal operator. The `points` are windows, so they serve any length of record."""
 
     @property
     def lags(self) -> int:

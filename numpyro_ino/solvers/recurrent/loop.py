@@ -61,21 +61,21 @@ class Loop(Pytree):
 
         Args:
             inputs: `(m, channels)`.
-            weights, changes: `(points, out)`, and each path's change of them, `(points, out, paths)`.
+            weights, changes: `(points, out)`, and each path's change, `(points, out, paths)`.
             key: For each path's noise. With None, the paths differ by their weights alone.
         """
         size, unknown = len(inputs), jnp.isnan(inputs[:, self._channels])
         complete, ran_away = self._closed(step, inputs, weights)
         # Whether each output is fed back to the next step, or replaced by a known one.
         free = jnp.concatenate([unknown[1:], unknown[-1:]])
-        starts = STRETCH * np.arange(-(-size // STRETCH))
+        starts = STRETCH * jnp.arange(-(-size // STRETCH))
 
         def stretch(recent: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
             times = jnp.minimum(start + np.arange(STRETCH), size - 1)
             windows = windows_at(complete, times, times, 1, step.lags)
             cross, back, prior = jax.vjp(step.cross, windows, has_aux=True)
             slopes = jax.vmap(lambda x: back(x[:, None] + 0 * cross)[0])(weights.T)
-            drive, fresh = jnp.einsum("pt,pos->tos", cross, changes), 0
+            drive, fresh = jnp.einsum("pt,pos->tos", cross, changes), jnp.zeros(())
             if key is not None:
                 normals = jax.random.normal(jax.random.fold_in(key, start), (2, *drive.shape))
                 unexplained = prior - jnp.sum((step.whitener @ cross) ** 2, 0)
