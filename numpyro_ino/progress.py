@@ -21,7 +21,7 @@ class _Line:
     def draw(self, at_once: bool = False) -> None:
         if self.left:
             self.bar.n = 100 * (1 - min(max(self.left(), 0), 1))
-            self.bar.unit = f"{100 - self.bar.n:.0f}% of the budget is left"
+            self.bar.unit = f"{100 - self.bar.n:.0f}% of the budget is left. "
         self.bar.set_description_str(" › ".join(self.tasks), refresh=at_once)
         self.bar.update(0)  # which draws at most once a second
 
@@ -56,8 +56,9 @@ class Progress:
         if not self.shown or _LINE.get():
             yield _LINE.get()
             return
-        form = "{elapsed} " + "|{bar:10}| {unit}. " * bool(left) + "{desc}"
-        with tqdm(None, total=100, bar_format=form, leave=False, mininterval=1, miniters=0) as bar:
+        form = "{elapsed} " + "|{bar:10}| {unit}" * bool(left) + "{desc}"
+        options = {"total": 100, "unit": "", "leave": False, "mininterval": 1, "miniters": 0}
+        with tqdm(None, bar_format=form, **options) as bar:
             token = _LINE.set(_Line(bar, left))
             try:
                 yield _LINE.get()

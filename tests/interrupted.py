@@ -14,6 +14,7 @@ import threadpoolctl
 from problems import GRID, NEW, F, U, kernel
 
 import numpyro_ino as ino
+from numpyro_ino import linalg
 from numpyro_ino.interrupts import interruptible
 from numpyro_ino.linalg import default_backend
 from numpyro_ino.linalg.lapack import routines
@@ -22,6 +23,7 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_disable_most_optimizations", True)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 threadpoolctl.threadpool_limits(2, "blas")
+linalg._WORTH_A_CALLBACK = 0  # which these small jobs are not
 pools, prior = threadpoolctl.threadpool_info(), ino.InfiniteNO(kernel(), F, GRID, noise=0.1)
 
 

@@ -12,6 +12,9 @@ from scipy.special import gammaln, kve
 from scipy.stats import multivariate_normal
 
 import numpyro_ino as ino
+from numpyro_ino.inference.compressed import Summed
+from numpyro_ino.inference.models import Bound
+from numpyro_ino.inference.search import Problem
 from numpyro_ino.kernels import matern
 
 STEP = 0.25
@@ -149,6 +152,40 @@ def test_the_weights_solver_is_chosen_and_agrees_with_the_dense_one():
     expected = filtered(of_inputs(TRAIN), 0.7, 0.4, 1.3).reshape(36, 36) + 0.2
     expected += np.diag(0.64 * noise.ravel() ** 2)
     np.testing.assert_allclose(root @ root.T, expected, atol=1e-10)
+
+
+def test_a_smooth_filter_of_smooth_exact_data_has_a_true_gradient():
+    steps, rng = np.linspace(0, 1, 60), np.random.default_rng(0)
+    inputs = rng.normal(size=(20, 6)) @ np.cos(np.pi * np.arange(6)[:, None] * steps)
+    outputs, grid = np.cumsum(inputs, 1) / 30, ino.Grid(60, 1.0, boundary="open")
+
+    @jax.jit
+    def density(values):
+        kernel = ino.CausalConv(*jnp.exp(values[:4]), lags=60) + ino.Bias()
+        return ino.InfiniteNO(kernel, inputs + values[4], grid, noise=1e-3).log_prob(outputs)
+
+    values = np.r_[np.log([0.5, 0.6, 4.0, 10.0]), 0]
+    shifts = np.diag([1e-3] * 4 + [1e-4])
+    slopes = [(density(values + x) - density(values - x)) / (2 * x.sum()) for x in shifts]
+    np.testing.assert_allclose(jax.grad(density)(values), slopes, rtol=0.02)
+
+
+def test_a_budget_changes_no_density_of_a_filter_with_gaps_and_two_noises():
+    outputs = np.stack([U, U[::-1] + 1], -1)
+    observed = np.abs(outputs) < 1.5
+
+    def model():
+        memory, noise = numpyro.sample("both", dist.LogNormal().expand([2]).to_event(1))
+        kernel, noise = ino.CausalConv(memory, 0.4, 1.3), noise * np.array([1, 2])
+        options = {"noise": noise, "observed": observed, "out_channels": 2, "solver": "weights"}
+        numpyro.sample("u", ino.InfiniteNO(kernel, TRAIN, time(9), **options), obs=outputs)
+
+    exact = Problem.of(Bound.of(model, (), {}), None, 0)
+    cheap = exact.within(1.0)
+    assert isinstance(cheap.potential.model.score, Summed)
+    position = np.array([0.3, -1.0])
+    for ours, theirs in zip(cheap.potential(position), exact.potential(position), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9)
 
 
 def test_a_residual_a_sign_and_the_position_join_a_causal_kernel():

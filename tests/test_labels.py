@@ -33,7 +33,7 @@ def fit(inputs, outputs, grid=GRID, **options):
 
 
 def read(inputs=F, outputs=U, grid=GRID, parameters=None, noise=None, groups=None):
-    return Arguments.of(inputs, outputs, grid, None, parameters, noise, groups, None)
+    return Arguments.of(inputs, outputs, grid, None, parameters, noise, groups, None, False)
 
 
 def table(values, index=RUNS):

@@ -16,6 +16,7 @@ import threadpoolctl
 from problems import GRID, NEW, F, U, close, kernel, smooth_pairs
 
 import numpyro_ino as ino
+from numpyro_ino import linalg
 from numpyro_ino.linalg.lapack import routines, threads
 
 
@@ -91,16 +92,19 @@ def test_blas_is_found_beside_a_module_that_exports_none_of_it(scipy_built_with,
         assert count == 3
 
 
-def test_a_program_can_be_exported_without_lapack():
-    def density(solver):
+def test_a_program_can_be_exported_if_it_is_small_or_without_lapack(monkeypatch):
+    def density(solver, noise=0.1):
         def log_prob(variance):
-            return ino.InfiniteNO(kernel(variance), F, GRID, noise=0.1, solver=solver).log_prob(U)
+            prior = ino.InfiniteNO(kernel(variance), F, GRID, noise=noise, solver=solver)
+            return prior.log_prob(U)
 
         return jax.jit(log_prob)
 
     direct = density(ino.Spectral())
+    close(jax.export.export(direct)(1.0).call(1.0), direct(1.0))
+    monkeypatch.setattr(linalg, "_WORTH_A_CALLBACK", 0)
     with pytest.raises(NotImplementedError, match="callback"):
-        jax.export.export(direct)(1.0)
+        jax.export.export(density(ino.Spectral(), np.full((len(F), 1), 0.1)))(1.0)
     close(jax.export.export(density(ino.Spectral(lapack=False)))(1.0).call(1.0), direct(1.0))
 
 

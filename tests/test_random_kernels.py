@@ -36,7 +36,7 @@ AXES = [
     ("padded", "left"),
 ]
 # Every refusal must name one of these: a layer, or what is wrong with the grid or the noise.
-CAUSES = r"Linear\(|Conv\(|Integral\(|Scale\(|Pool\(|padded|noise"
+CAUSES = r"Linear\(|Conv\(|Integral\(|Scale\(|Pool\(|padded|noise|CausalConv"
 
 
 def pick(rng, options):

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import xarray
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import signal
@@ -165,6 +166,14 @@ def test_a_filter_shows_whether_the_future_helps():
     )
     assert past.error < 0.2
     assert (past.future_helps, both.future_helps) == (False, True)
+
+
+def test_scalar_outputs_are_a_record_only_beside_named_channels():
+    values, times = np.random.default_rng(0).normal(size=(80, 3)), {"time": np.arange(80.0)}
+    outputs = xarray.DataArray(values.sum(1), times)
+    for labels, expected in ((list("abc"), True), ([400.0, 410.0, 420.0], False)):
+        inputs = xarray.DataArray(values, times | {"band": labels})
+        assert ino.TrainingData.from_arrays(inputs, outputs).grid.is_causal == expected
 
 
 def test_one_record_in_a_series_predicts_a_later_one():

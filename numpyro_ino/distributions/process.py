@@ -165,7 +165,7 @@ class Process(Pytree):
         if isinstance(channels, Rotated):
             value = self._rotated_log_prob(channels.frozen(), outputs)
         else:
-            value = self.map_sets(self.solver.log_prob, self._observations(outputs)).sum()
+            value = self.map_sets(self.solver.log_prob, self.observations(outputs)).sum()
         if self.channel_covariance is None:
             return value
         root = jnp.linalg.cholesky(jax.lax.stop_gradient(self.channel_covariance))
@@ -174,12 +174,12 @@ class Process(Pytree):
     @jax.jit
     def factorise(self, outputs: Array) -> Factor:
         """One factor for each channel set, stacked."""
-        return self.map_sets(self.solver.factorise, self._observations(outputs))
+        return self.map_sets(self.solver.factorise, self.observations(outputs))
 
     def for_paths(self, factors: Factor) -> PathFactor:
         """`Solver.for_paths` for each channel set, stacked."""
         zeros = jnp.zeros((len(self.inputs), *self.domain.shape, self.out_channels or 1))
-        stacked = self._observations(zeros), factors
+        stacked = self.observations(zeros), factors
         return self.map_sets(lambda covariance, x: self.solver.for_paths(covariance, *x), stacked)
 
     @partial(jax.jit, static_argnames="joint")
@@ -189,13 +189,13 @@ class Process(Pytree):
         """`Factor.left_out` for each channel set, stacked. `factors` are those of `outputs`."""
         return self.map_sets(
             lambda covariance, item: item[0].left_out(covariance, item[1], groups, joint),
-            (factors, self._observations(outputs)),
+            (factors, self.observations(outputs)),
         )
 
     @jax.jit
     def loo(self, factors: Factor, outputs: Array) -> Array:
         """The log density of each function's observed values given the other functions, `(n,)`."""
-        stacked = factors, self._observations(outputs)
+        stacked = factors, self.observations(outputs)
         return self.map_sets(lambda covariance, x: x[0].loo(covariance, x[1]), stacked).sum(0)
 
     @jax.jit
@@ -265,7 +265,7 @@ class Process(Pytree):
         channels = (self.out_channels or 1) if self._together else 1
         return {name: count and count * channels for name, count in counts.items()}
 
-    def _observations(self, outputs: Array, channels: Independent | None = None) -> Observations:
+    def observations(self, outputs: Array, channels: Independent | None = None) -> Observations:
         """Those of each channel set, stacked."""
         channels = channels or self.channels(outputs.shape[-1])
         shape, kept, observed = outputs.shape[:-1], self.domain.free[..., None], None
@@ -298,7 +298,7 @@ class Process(Pytree):
             own = jax.vmap(process.covariance.residuals_times)(alpha) + noise * alpha
             return ((residuals - own).T / gains).T
 
-        observations, between = self._observations(outputs, channels), channels.between_sets
+        observations, between = self.observations(outputs, channels), channels.between_sets
         job = self, jnp.diagonal(between), replace(observations, residuals=jnp.zeros(()))
         return density_of_rotated(density, explained, job, observations.residuals, between)
 

@@ -1,11 +1,11 @@
-"""The likelihood of `Components`, from data that are compressed once. It loses nothing.
+"""The likelihoods of `Components` and `Weights`, from data that are compressed once, with no loss.
 
-With a `Metric`, it depends on the inputs and the outputs only through their inner products between
-runs. So n numbers can stand for each function, whatever the mesh.
+With a `Metric`, the first depends on the inputs and the outputs only through their inner products
+between runs, so n numbers can stand for each function. The second needs only those between lags.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ino.checks import split_channels
+from numpyro_ino.compiling import jit
 from numpyro_ino.covariance.operator import ENTRY_WORK
 from numpyro_ino.device import relative_speed
 from numpyro_ino.distributions.arguments import as_observed
@@ -23,8 +24,10 @@ from numpyro_ino.domains.grid import SCALARS
 from numpyro_ino.kernels import Metric
 from numpyro_ino.kernels.metric import PrincipalComponents
 from numpyro_ino.linalg.matrices import fewest_columns
+from numpyro_ino.precision import to_numpy
 from numpyro_ino.pytree import Pytree
 from numpyro_ino.solvers.components.solver import Components, independent_columns
+from numpyro_ino.solvers.weights import Statistics, Weights
 
 # A density takes about so many times n³ operations.
 _CUBES = 12
@@ -46,7 +49,7 @@ class Compressed(Pytree):
 
     @classmethod
     def of(cls, data: Ensemble, rows: np.ndarray) -> "Compressed":
-        """From one draw of a process for which `can_compress` holds."""
+        """From one draw of a process whose data can be compressed."""
         process, sets = (
             jax.tree.map(lambda x: x[0], data.processes),
             data.abstract_process.channel_sets,
@@ -86,14 +89,57 @@ class Compressed(Pytree):
         return self.components if _is_components(node) else node
 
 
-def can_compress(processes: Process) -> bool:
-    """Whether, at these few draws, the data are fixed and only like `Metric` layers read them."""
-    integrals = [x for x in processes.kernel.layers() if x.integrates]
-    if not all(isinstance(x, Metric) for x in integrals) or not integrals or processes.scattered:
+class Summed(Pytree):
+    """The density of a linear filter, from each channel set's `statistics`.
+
+    Attributes:
+        varying: `(sets, channels)`, false for those that do not count.
+    """
+
+    statistics: Statistics
+    varying: Any
+
+    @classmethod
+    def of(cls, data: Ensemble, varying: np.ndarray) -> "Summed":
+        """From one draw of a process whose data can be compressed."""
+        statistics = to_numpy(_statistics(data))
+        return cls(statistics, varying.reshape(statistics.unexplained.shape))
+
+    @staticmethod
+    def work(process: Process) -> float:
+        """The operations of one density."""
+        rank = Weights().rank(process.covariance)
+        return process.channel_sets * rank**2 * (_CUBES * rank + ENTRY_WORK) / relative_speed()
+
+    def __call__(self, process: Process, outputs: Array) -> Array:
+        levels = process.noise_by_set(process.channels()).ravel()
+        densities = cast(Weights, process.solver).densities
+        values = process.map_sets(lambda own, x: densities(own, *x), (self.statistics, levels))
+        return jnp.sum(values, where=self.varying)
+
+
+@jit(work=lambda data: data.work)
+def _statistics(data: Ensemble) -> Statistics:
+    process, outputs = jax.tree.map(lambda x: x[0], (data.processes, data.outputs))
+    return process.map_sets(cast(Weights, process.solver).statistics, process.observations(outputs))
+
+
+def cannot_compress(processes: Process) -> bool:
+    """Whether the solver's only shortcut is to compress, and these few draws rule that out."""
+    fixed: list[Any] = [processes.inputs, processes.loc]
+    if isinstance(processes.solver, Weights):
+        suits = max(processes.noise.shape[1:-1]) == 1 and processes.channel_covariance is None
+    elif processes.solver.learns_outputs:
+        integrals = [x for x in processes.kernel.layers() if x.integrates]
+        if not all(isinstance(x, Metric) for x in integrals) or not integrals:
+            return True
+        first, *others = _components(processes)
+        suits = not processes.scattered and all(eqx.tree_equal(first, x) for x in others)
+        fixed.append(first)
+    else:
         return False
-    first, *others = _components(processes)
-    fixed = all(len(x) == 1 for x in jax.tree.leaves((processes.inputs, processes.loc, first)))
-    return fixed and processes.slope is None and all(eqx.tree_equal(first, x) for x in others)
+    constant = all(len(x) == 1 for x in jax.tree.leaves(fixed)) and processes.slope is None
+    return not (suits and constant)
 
 
 def work(functions: int, process: Process) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference import shortcuts
 from numpyro_ino.inference.adam import descend_with_adam
-from numpyro_ino.inference.compressed import can_compress
+from numpyro_ino.inference.compressed import cannot_compress
 from numpyro_ino.inference.models import Bound
 from numpyro_ino.inference.modes import (
     Mode,
@@ -91,7 +91,7 @@ class Problem:
                     f"budget needs outputs that are observed as they are, but {self.replay.site!r} "
                     "is latent or has a transform that varies. Leave it out."
                 )
-            if data.processes.solver.learns_outputs and not can_compress(data.processes):
+            if cannot_compress(data.processes):
                 return self
             data = replace(data.select(slice(1)), outputs=shortcuts.interpolated(data)[None])
         plan = Plan.within(budget, self.replay.process, np.asarray(data.outputs[0]), data.observed)

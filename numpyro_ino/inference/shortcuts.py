@@ -123,11 +123,7 @@ class Plan:
         if isinstance(solver, Inducing):
             return cls._of_values(budget, solver, plain)
         if isinstance(solver, Weights):
-            each = 2 * (rank := solver.rank(covariance)) ** 2 / relative_speed()
-            subset = min(max(int(budget / each), 8 * rank), covariance.size)
-            return cls(
-                replace(solver, subset=subset), total, total, False, each * (subset + 8 * rank)
-            )
+            return cls(solver, total, total, False, compressed.Summed.work(plain))
 
         def work(solver: Solver, functions: int, gaps: bool) -> float:
             some = covariance.with_inputs(
@@ -176,7 +172,7 @@ class Plan:
 
     def likelihood(
         self, process: Process, outputs: np.ndarray, observed: np.ndarray, rng: np.random.Generator
-    ) -> Likelihood | compressed.Compressed:
+    ) -> Likelihood | compressed.Compressed | compressed.Summed:
         """Of a random choice of the functions, and of no constant channel.
 
         Those that share a residual of the concrete `process` are chosen together.
@@ -188,6 +184,8 @@ class Plan:
         rows = np.sort(order[: self.functions])
         if isinstance(self.solver, Components):
             return compressed.Compressed.of(Ensemble(process, cast(Array, outputs[None])), rows)
+        if isinstance(self.solver, Weights):
+            return compressed.Summed.of(Ensemble(process, cast(Array, outputs[None])), varying)
         varying |= bool(process.kernel.own_channels)
         counted = observed[rows][..., varying]
         if self.imputed:  # the Kronecker solver drops the nodes that no function has
@@ -207,7 +205,7 @@ class Plan:
                 "is cheaper. Predictions are conditioned with them."
             )
         size = process.covariance.size
-        if isinstance(solver, Inducing | Weights) and (solver.subset or size) < size:
+        if isinstance(solver, Inducing) and solver.subset < size:
             yield f"Hyperparameters come from {solver.subset} of the {size} values."
         if self.functions < self.total:
             yield (

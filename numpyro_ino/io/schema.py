@@ -223,7 +223,7 @@ SCHEMA: dict[str, Row] = {
         },
         {"coarse_nodes": 1200, "candidates": 0},
     ),
-    "Weights": Row(solvers.Weights, {"lapack": "lapack", "subset": "subset"}),
+    "Weights": Row(solvers.Weights, {"lapack": "lapack"}),
     "Recurrent": Row(
         Recurrent,
         {

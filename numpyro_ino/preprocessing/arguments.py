@@ -66,11 +66,16 @@ class Arguments:
         if inputs is None and parameters is None:
             raise ValueError("There is nothing to predict from: give inputs, parameters or both.")
         inputs, outputs = stacked("inputs", inputs), stacked("outputs", outputs)
-        if inputs is not None and causal is not False and _is_one_record(outputs, grid, causal):
+        if (
+            inputs is not None
+            and causal is not False
+            and _is_one_record(inputs, outputs, grid, causal)
+        ):
             inputs, outputs = as_one_run(inputs), as_one_run(outputs)
         inputs, outputs, grid, source, read = read_domains(inputs, outputs, grid, input_grid)
         names = Names.of(inputs, outputs, parameters, grid, source.given, read)
         alone = np.shape(outputs)[:2] == (1, grid.size) and grid.ndim == 1 and inputs is not None
+        alone = alone and isinstance(grid, Grid) and grid.boundary[0] != "periodic"
         if causal or (causal is None and alone and not source.crosses):
             check_signals(grid, source, inputs is not None)
             names, source = names.at_times(), InputDomain(grid := in_time(grid))
@@ -159,14 +164,27 @@ def check_signals(grid: Domain, source: InputDomain, has_inputs: bool) -> None:
         )
 
 
-def _is_one_record(outputs: Any, grid: Any, causal: bool | None) -> bool:
+def _is_one_record(inputs: Any, outputs: Any, grid: Any, causal: bool | None) -> bool:
     """Whether `outputs` lack an axis of runs. A table is one record only if that is asked for."""
     shape = np.shape(outputs)
     if grid is ...:
-        return len(shape) == 1 or (bool(causal) and isinstance(outputs, pandas.DataFrame))
+        if causal:
+            return len(shape) == 1 or isinstance(outputs, pandas.DataFrame)
+        return len(shape) == 1 and not _are_functions(inputs, outputs)
     if not (isinstance(grid, Grid) and shape[:1] == grid.shape):
         return False
     return len(shape) == 1 or (bool(causal) and len(shape) == 2 and shape[1] != shape[0])
+
+
+def _are_functions(inputs: Any, outputs: Any) -> bool:
+    """Whether the inputs have an axis with numbers or dates, which the scalar outputs lack."""
+    if isinstance(inputs, pandas.DataFrame):
+        axes = [inputs.columns]
+    else:
+        own = getattr(outputs, "dims", ())
+        axes = [x for dim, x in getattr(inputs, "indexes", {}).items() if dim not in own]
+    names = ("string", "categorical")
+    return np.ndim(inputs) > 2 or any(x.inferred_type not in names for x in axes)
 
 
 def check_learnable(outputs: np.ndarray, grid: Domain) -> None:
@@ -176,7 +194,8 @@ def check_learnable(outputs: np.ndarray, grid: Domain) -> None:
     if len(values) < 2:
         raise ValueError(
             f"fit needs at least two training functions with outputs, but has {len(values)}: it "
-            "sets its error bars by holding some out. For one function, use InfiniteNO.condition."
+            "sets its error bars by holding some out. For one function, use InfiniteNO.condition. "
+            'For one long record in time, give its Grid boundary="open".'
         )
     if not (seen := np.isfinite(values).any((0, 1))).all():
         raise ValueError(f"Output channel {seen.argmin()} is NaN throughout. Leave it out.")

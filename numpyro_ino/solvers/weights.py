@@ -1,14 +1,13 @@
 """The exact solver for a linear causal kernel: Bayesian regression on the filter's weights."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ino.checks import check_count
 from numpyro_ino.covariance.causal import CausalOperator, in_windows
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.covariance.tiles import tile_size
@@ -17,11 +16,27 @@ from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, plus_diagonal, recip
 from numpyro_ino.memory import split_evenly
 from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.inducing.factor import InducingFactor
-from numpyro_ino.solvers.inducing.points import WindowPoints, random_rows
+from numpyro_ino.solvers.inducing.points import WindowPoints
 from numpyro_ino.solvers.problem import NoiseStructure, Observations
 
 # Jitter on the weights' covariance, in rounding errors of its trace.
 _JITTER = 4
+
+
+class Statistics(NamedTuple):
+    """For the design X, the residuals r of each channel, and their relative precision W.
+
+    Attributes:
+        root, projected: S, a Cholesky factor of X W Xᵀ; and S⁻¹ X W r. They stand for X and r.
+        unexplained: rᵀ W r, less the squares of `projected`.
+        logarithms, count: The sum of −log W over the values that count, and their number.
+    """
+
+    root: Array
+    projected: Array
+    unexplained: Array
+    logarithms: Array
+    count: Array
 
 
 @dataclass(frozen=True)
@@ -31,24 +46,12 @@ class Weights(Solver):
     The weights are the operator's responses to one impulse at each lag of each channel, and to no
     input at all. Any other response is a known sum of those.
 
-    Attributes:
-        subset: If given, `log_prob` counts only so many random values. Conditioning uses them all.
-
     Examples:
         >>> Weights().exact  # for InfiniteNO(..., solver=Weights())
         True
     """
 
     name: ClassVar[str] = "weights"
-    subset: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.subset is not None:
-            check_count("subset", self.subset)
-
-    @property
-    def exact(self) -> bool:
-        return self.subset is None
 
     def obstacle(
         self, covariance: CovarianceOperator, noise_structure: NoiseStructure
@@ -74,47 +77,57 @@ class Weights(Solver):
         return covariance.inputs.shape[-1] * in_windows(covariance).lags + 1
 
     def log_prob(self, covariance: CovarianceOperator, observations: Observations) -> Array:
-        noise, residuals, kept = observations.flatten(covariance.domain)
-        rows = jnp.arange(len(kept))
-        if self.subset is not None:
-            rows = random_rows(kept, self.subset, [0])
-            kept = jnp.arange(len(rows)) < kept.sum()
-            noise, residuals = noise[rows], residuals[rows]
-        # A noise that is the same everywhere comes out of the sums, which then need no derivative.
         level = observations.noise_variance.ravel()[0]
-        shares = jnp.asarray(covariance.domain.noise_factor).ravel()
-        shares = shares[rows % len(shares)]
-        shares = shares if observations.noise_variance.size == 1 else noise / level
-        precision, points = kept * reciprocal(shares), self._impulses(covariance)
-        gram, projected = self._sums(covariance, points, rows, precision, residuals)
-        root, backend = points.root[0], self.backend
-        inner = backend.cholesky((jnp.eye(len(root)) + root.T @ gram @ root / level)[None])
-        explained = backend.solve(inner, (root.T @ projected / level)[None])
-        misfit = jnp.sum(precision @ residuals**2) / level - jnp.sum(explained**2)
-        constant = jnp.sum(jnp.log(jnp.where(kept, noise, 1)) + LOG_2PI, where=kept)
-        constant += 2 * jnp.log(diagonals(inner)).sum()
-        value = -0.5 * (misfit + residuals.shape[1] * constant)
-        return jnp.where(jnp.isfinite(value), value, -jnp.inf)
+        return self.densities(covariance, self.statistics(covariance, observations), level).sum()
+
+    def statistics(self, covariance: CovarianceOperator, observations: Observations) -> Statistics:
+        """All that the density needs of the data. No hyperparameter of the kernel changes them."""
+        # A noise that is the same everywhere comes out of the sums, which then need no derivative.
+        variance = observations.noise_variance
+        shares = np.ones(variance.shape) if variance.size == 1 else variance / variance.ravel()[0]
+        relative = replace(observations, noise_variance=jnp.asarray(shares))
+        noise, residuals, kept = relative.flatten(covariance.domain)
+        precision, rows = kept * reciprocal(noise), jnp.arange(len(kept))
+        gram, sums = self._sums(covariance, rows, precision, residuals)
+        root = self.backend.root(gram[None])
+        projected = self.backend.solve(root, sums[None])[0]
+        unexplained = precision @ residuals**2 - jnp.sum(projected**2, 0)
+        logarithms = jnp.log(jnp.where(kept, noise, 1)).sum()
+        return Statistics(root[0], projected, unexplained, logarithms, kept.sum())
+
+    def densities(self, covariance: CovarianceOperator, data: Statistics, level: Array) -> Array:
+        """Each channel's log density, where the first value's noise has the variance `level`.
+
+        It takes no root of the weights' covariance: a smooth filter's has no usable derivative.
+        """
+        matrix = _less_the_last(_less_the_last(_impulses(covariance)[1]).T)
+        inner = jnp.eye(len(matrix)) + data.root.T @ matrix @ data.root / level
+        factor = self.backend.cholesky(inner[None])
+        whitened = self.backend.solve(factor, data.projected[None])[0]
+        misfit = (data.unexplained + jnp.sum(whitened**2, 0)) / level
+        constant = data.logarithms + data.count * (jnp.log(level) + LOG_2PI)
+        values = -0.5 * (misfit + constant) - jnp.log(diagonals(factor)).sum()
+        return jnp.where(jnp.isfinite(values), values, -jnp.inf)
 
     def sample(
         self, covariance: CovarianceOperator, noise_variance: Array, normals: Array
     ) -> Array:
         """With V = D^(−½) Φ, a root of I + V Vᵀ is I + V (I + chol(I + VᵀV))⁻¹ Vᵀ."""
         noise, flat, free = Observations(normals, noise_variance).flatten(covariance.domain)
-        points, rows, backend = self._impulses(covariance), jnp.arange(len(flat)), self.backend
-        white, root = jnp.sqrt(noise)[:, None] * flat, points.root[0]
-        gram, projected = self._sums(covariance, points, rows, free * reciprocal(noise), white)
+        points, rows, backend = self._points(covariance), jnp.arange(len(flat)), self.backend
+        white, root = jnp.sqrt(noise)[:, None] * flat, _less_the_last(points.root[0])
+        gram, projected = self._sums(covariance, rows, free * reciprocal(noise), white)
         inner = backend.cholesky((jnp.eye(len(root)) + root.T @ gram @ root)[None])
         weights = root @ backend.solve(inner + jnp.eye(len(root)), (root.T @ projected)[None])[0]
         tiles = _tiles(rows, len(root))[0]
-        smooth = jax.lax.map(lambda at: _design(covariance, points, at).T @ weights, tiles)
+        smooth = jax.lax.map(lambda at: _design(covariance, at).T @ weights, tiles)
         draws = (white + smooth.reshape(-1, flat.shape[1])[: len(flat)]).reshape(normals.shape)
         return covariance.domain.spread(draws[:, covariance.domain.free])
 
     def factorise(
         self, covariance: CovarianceOperator, observations: Observations
     ) -> InducingFactor:
-        points = self._impulses(covariance)
+        points = self._points(covariance)
         return InducingFactor.of(points, covariance, observations, jnp.zeros(()))
 
     def refinement(self, domain: Domain, *others: Domain) -> tuple[int, ...]:
@@ -125,33 +138,22 @@ class Weights(Solver):
     ) -> int:
         return InducingFactor.prediction_size(covariance, domain, self.rank(covariance), joint)
 
-    def _impulses(self, covariance: CovarianceOperator) -> WindowPoints:
-        """Each has its channel's size. The last window is empty."""
-        causal, inputs = in_windows(covariance), jax.lax.stop_gradient(covariance.inputs)
-        sizes = jnp.sqrt(jnp.mean(inputs.reshape(-1, inputs.shape[-1]) ** 2, 0))
-        rank, kernel = self.rank(covariance), causal.on_windows()
-        windows = jnp.eye(rank - 1, rank).reshape(len(sizes), causal.lags, rank)
-        windows *= jnp.where(sizes > 0, sizes, 1)[:, None, None]
-        matrix = kernel.between(*[kernel.filtered(windows)] * 2)
+    def _points(self, covariance: CovarianceOperator) -> WindowPoints:
+        windows, matrix = _impulses(covariance)
         jitter = _JITTER * jnp.finfo(matrix.dtype).eps * jnp.trace(matrix)
         root = self.backend.root(plus_diagonal(matrix[None], jitter))
-        return WindowPoints(self.backend, windows, jnp.ones(rank, bool), root)
+        return WindowPoints(self.backend, windows, jnp.ones(len(matrix), bool), root)
 
     def _sums(
-        self,
-        covariance: CovarianceOperator,
-        points: WindowPoints,
-        rows: Array,
-        precision: Array,
-        values: Array,
+        self, covariance: CovarianceOperator, rows: Array, precision: Array, values: Array
     ) -> tuple[Array, Array]:
         """X W Xᵀ and X W `values`, for the design X of some `rows` and their `precision` W."""
-        rank = len(points.real)
+        rank = self.rank(covariance)
         places, real = _tiles(jnp.arange(len(rows)), rank)
 
         @jax.checkpoint
         def one(at: Array, real: Array) -> tuple[Array, Array]:
-            design = _design(covariance, points, rows[at])
+            design = _design(covariance, rows[at])
             weighted = design * (precision[at] * real)
             return weighted @ design.T, weighted @ values[at]
 
@@ -162,12 +164,32 @@ class Weights(Solver):
         return jax.lax.scan(add, start, (places, real))[0]
 
 
-def _design(covariance: CovarianceOperator, points: WindowPoints, rows: Array) -> Array:
-    """How much of each impulse's response the outputs at some `rows` hold, `(weights, rows)`."""
+def _sizes(covariance: CovarianceOperator) -> Array:
+    """Each channel's impulse has its root mean square."""
+    inputs = jax.lax.stop_gradient(covariance.inputs)
+    sizes = jnp.sqrt(jnp.mean(inputs.reshape(-1, inputs.shape[-1]) ** 2, 0))
+    return jnp.where(sizes > 0, sizes, 1)
+
+
+def _impulses(covariance: CovarianceOperator) -> tuple[Array, Array]:
+    """A window for each impulse, and last an empty one; and the covariance of their responses."""
+    causal, sizes = in_windows(covariance), _sizes(covariance)
+    count, kernel = len(sizes) * causal.lags, causal.on_windows()
+    windows = jnp.eye(count, count + 1).reshape(len(sizes), causal.lags, -1) * sizes[:, None, None]
+    return windows, kernel.between(*[kernel.filtered(windows)] * 2)
+
+
+def _less_the_last(responses: Array) -> Array:
+    """The weights: each impulse's row less that of the empty window, and then that row."""
+    return responses.at[:-1].add(-responses[-1])
+
+
+def _design(covariance: CovarianceOperator, rows: Array) -> Array:
+    """How much of each weight the outputs at some `rows` hold, `(weights, rows)`."""
     causal = in_windows(covariance)
-    index, sizes = causal.locate(rows), points.points.max((1, 2))
-    shares = (causal.windows(index) / sizes[:, None, None]).reshape(-1, len(rows))
-    return jnp.concatenate([shares, 1 - shares.sum(0, keepdims=True)]) * causal.is_random(index)
+    index = causal.locate(rows)
+    shares = (causal.windows(index) / _sizes(covariance)[:, None, None]).reshape(-1, len(rows))
+    return jnp.concatenate([shares, jnp.ones((1, len(rows)))]) * causal.is_random(index)
 
 
 def _tiles(rows: Array, rank: int) -> tuple[Array, np.ndarray]:
