@@ -220,6 +220,7 @@ def test_time_may_be_any_axis_of_a_grid():
     np.testing.assert_allclose(ino.InfiniteNO(kernel, f, grid, noise=0.3).log_prob(u), density)
 
 
+@pytest.mark.slow
 def test_wide_finite_operators_have_the_covariance_and_the_tangent_kernel():
     kernel, f, grid = KERNELS["deep"][0], TRAIN[:2], time(9)
 

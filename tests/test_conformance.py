@@ -89,6 +89,7 @@ class Case(NamedTuple):
             "kronecker": self.kernel in ("integral", "placed")
             and self.noise != "by_function"
             and not broken,
+            "weights": False,  # which test_causal.py checks
             "dense": True,
             "inducing": self.kernel == "local",
         }

@@ -129,6 +129,7 @@ def test_unconverged_chains_raise_an_error_that_carries_the_surrogate(rng):
     assert abs(posterior.predict(F[N:]).mean.mean() - 100) < 1
 
 
+@pytest.mark.slow
 def test_channels_gaps_duplicates_and_other_input_grids(rng):
     f, _, fine = smooth_pairs(60, 24)
     f = np.stack([f, 0 * f + 7], -1)
@@ -157,6 +158,7 @@ def test_many_gaps_and_many_functions_take_cheaper_routes(rng):
     assert abs(posterior.samples["noise"][0] / 0.2 - 1) < 0.25
 
 
+@pytest.mark.slow
 def test_walls_hold_their_shared_value_and_known_noise_is_kept():
     f, u, grid = ino.datasets.poisson(30, points=9)
     posterior = fit(f[:N], u[:N] + 300, grid, noise=1e-3, prior="stationary")

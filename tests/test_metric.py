@@ -221,6 +221,7 @@ def decays(rng, count=90):
     return p, np.sin(np.log(p[:, :1]) / 2 + t) * p[:, 1:2] ** 0.25, grid
 
 
+@pytest.mark.slow
 def test_fit_finds_logarithms_and_idle_parameters_and_keeps_them(rng, tmp_path):
     p, u, grid = decays(rng)
     posterior = ino.fit(None, u[:50], grid, parameters=p[:50], effort="quick", progress=False)

@@ -58,6 +58,7 @@ def test_a_finer_grid_gets_the_interpolated_mean_and_honest_bands():
     assert np.median(prediction.log_prob(truth)) > 0.5 * np.median(prediction.log_prob(samples)) > 0
 
 
+@pytest.mark.slow
 def test_cell_centres_get_the_interpolated_mean_and_honest_bands(on_mesh):
     mesh = on_mesh.grid
     inputs, centres = waves(mesh.points)[N:] - 2, ino.Mesh(mesh.points[mesh.cells].mean(1))

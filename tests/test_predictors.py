@@ -79,6 +79,7 @@ def test_a_record_is_predicted_forward_in_time(rng):
     close(ours.sample(KEY, (2000,)).std(0), ours.std, 0.1)
 
 
+@pytest.mark.slow
 def test_an_average_mixes_its_members_even_under_different_transforms(tmp_path):
     u = np.exp(U / 2)
     plain, logarithmic = posterior(u=u), posterior(draws={}, model=positive, u=u)

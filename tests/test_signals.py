@@ -176,6 +176,7 @@ def test_scalar_outputs_are_a_record_only_beside_named_channels():
         assert ino.TrainingData.from_arrays(inputs, outputs).grid.is_causal == expected
 
 
+@pytest.mark.slow
 def test_one_record_in_a_series_predicts_a_later_one():
     f, u, _ = (x[0] for x in ringing(1, 1500, 10))
     days = pd.date_range("2001-01-01", periods=1500)

@@ -40,6 +40,7 @@ def test_a_stage_predicts_better_with_honest_bands(staged, single):
     assert 0.8 < np.mean((lower < U[N:]) & (U[N:] < upper)) < 0.99
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_every_stage(staged, rng):
     direction, step = rng.normal(size=8), 1e-4
 

@@ -230,7 +230,7 @@ MOVES: tuple[Move, ...] = (
 
 def _why_needless(name: str, selection: Selection) -> str | None:
     """Why a prior cannot be expected to win."""
-    data, error = selection.data, selection.best.score
+    data, error = selection.data, selection.best_plain.score
     if reason := why_signals_suffice(selection):
         return reason
     if _step_has_won(selection) and not (name == "local" and is_slow(data)):
