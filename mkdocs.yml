@@ -61,32 +61,16 @@ nav:
       - tutorials/14_repeated_visits.md
       - tutorials/15_calibrating_a_simulator.md
       - tutorials/16_learning_the_step.md
-  - Guide:
-      - choosing.md
-      - surrogates.md
-      - metric.md
-      - evolution.md
-      - symmetry.md
-      - measured.md
+      - tutorials/17_signals_in_time.md
+  - Manual:
+      - starting.md
+      - fit.md
       - models.md
-      - analyses.md
-      - parts.md
-      - checks.md
-      - kernels.md
-      - tangent.md
-      - grids.md
-      - meshes.md
+      - error_bars.md
       - data.md
-      - applications.md
+      - kernels.md
       - solvers.md
-      - troubleshooting.md
-      - coming_from.md
-  - Measurements:
-      - speed.md
-      - accuracy.md
-      - paper.md
-  - Project:
+      - benchmarks.md
       - reference.md
       - architecture.md
       - CHANGELOG.md
-      - citing.md

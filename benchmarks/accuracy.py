@@ -1,6 +1,6 @@
 """The accuracy benchmark: run `fit` or a peer on its rows, compare commits, and render the tables.
 
-docs/accuracy.md states the method.
+docs/benchmarks.md states the method.
 """
 
 import argparse
@@ -136,14 +136,14 @@ def merge(arguments):
 
 
 def docs(arguments):
-    """Render the tables of docs/accuracy.md from the record."""
+    """Render the tables of docs/benchmarks.md from the record."""
     page = tables.PAGE.read_text(encoding="utf-8")
     commit = short_hashes(arguments.commit) if arguments.commit else tables.commit_of(page)
     rendered = tables.render(page, record.read(arguments.record), commit)
     if not arguments.check:
         tables.PAGE.write_text(rendered, encoding="utf-8")
     elif rendered != page:
-        sys.exit("docs/accuracy.md differs from the record: run `benchmarks/accuracy.py docs`.")
+        sys.exit("docs/benchmarks.md differs from the record: run `benchmarks/accuracy.py docs`.")
 
 
 def chosen_rows(arguments):

@@ -1,6 +1,6 @@
 """A statistician's analyses: repeated visits, sparse curves, counts, and a simulator's calibration.
 
-docs/analyses.md states the methods.
+docs/benchmarks.md states the methods.
 """
 
 import time

@@ -13,7 +13,8 @@ import numpyro_ino as ino
 
 numpyro.enable_x64()
 KEY = jax.random.key(0)
-QUICKLY = {"method": "map", "prior": "stationary", "progress": False}
+AT_THE_MODE = {"method": "map", "progress": False}
+QUICKLY = AT_THE_MODE | {"prior": "stationary"}
 
 
 def run_nuts(sampler, draws, *args):
@@ -76,9 +77,7 @@ def rollout(arguments):
     f, u = train[:, :-1].reshape(-1, 16), train[:, 1:].reshape(-1, 16)
     groups = np.repeat(np.arange(len(train)), 16)
     start = time.perf_counter()
-    posterior = ino.fit(
-        f, u, ino.Grid(16, length=1.0), groups=groups, method="map", stages=1, progress=False
-    )
+    posterior = ino.fit(f, u, ino.Grid(16, length=1.0), groups=groups, **AT_THE_MODE)
     fitted = time.perf_counter()
     paths = np.asarray(posterior.rollout(test[:, 0], 16, key=KEY, count=60))[:, :, -1]
     seconds = time.perf_counter() - fitted
@@ -115,12 +114,14 @@ def rollout_bands(arguments):
         "kdv": simulated(ino.datasets.kdv, 0.03, points=32),
         "kuramoto": simulated(ino.datasets.kuramoto_sivashinsky, 1.0, points=32, length=22.0),
     }
-    numbers = {}
+    numbers, options = {}, QUICKLY if arguments.quick else AT_THE_MODE
     for name, (train, initial, truth, grid) in problems.items():
         f, u = (x.reshape(-1, grid.size) for x in (train[:, :-1], train[:, 1:]))
-        posterior = ino.fit(f, u, grid, groups=np.repeat(np.arange(40), 4), **QUICKLY)
+        posterior = ino.fit(f, u, grid, groups=np.repeat(np.arange(40), 4), **options)
         paths = posterior.rollout(initial, 4, key=KEY, count=20 if arguments.quick else 200)
         numbers[name] = band(paths[:, :, -1], truth)[0]
+        numbers[f"{name}_error"] = relative_error(np.mean(paths[:, :, -1], 0), truth)
+        numbers[f"{name}_prior"] = posterior.prior
     return numbers
 
 

@@ -1,15 +1,17 @@
 """Whole jobs from a cold process, beside an earlier checkout in the same run.
 
-For that, pass `--beside DIR`, where `git worktree add DIR d3f57ff` has put the first release.
+For that, pass `--beside DIR`, where `git worktree add DIR 52280b6` has put the last release.
 """
 
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -64,6 +66,15 @@ def quickstart(arguments, checkout):
     return time.perf_counter() - start
 
 
+def with_the_cache(arguments, name):
+    """A quick fit in a second process, after a first has filled JAX's persistent cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        cache = {"JAX_COMPILATION_CACHE_DIR": folder}
+        with patch.dict(os.environ, cache, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"):
+            in_child(arguments, [name, {"effort": "quick"}, 1, time.time()])
+            return in_child(arguments, [name, {"effort": "quick"}, 1, time.time()])
+
+
 def main():
     beside = {"metavar": "DIR", "help": "another checkout, to time in turn with this one"}
     arguments = command_line(__doc__, CASES, {"--beside": beside})
@@ -88,6 +99,8 @@ def main():
             for seconds, label in zip(own["seconds"], ("", ", again"), strict=False):
                 case = f"{name}, {effort}{label}"
                 compare(case, seconds, other and other["seconds"][0], error=own["error"])
+        own = with_the_cache(arguments, name)
+        compare(f"{name}, quick, cached", own["seconds"][0], other and other["seconds"][0])
     if "quickstart" in arguments.cases:
         other = arguments.beside and quickstart(arguments, arguments.beside)
         compare("quickstart", quickstart(arguments, None), other)

@@ -1,4 +1,4 @@
-"""Render the record into the marked blocks of docs/accuracy.md."""
+"""Render the record into the marked blocks of docs/benchmarks.md."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import record
 import rows
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "accuracy.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 BLOCK = re.compile(r"(<!-- record: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 ABSENT = "–"
 

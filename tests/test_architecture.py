@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import inspect
 import re
 from pathlib import Path
 
@@ -67,3 +68,10 @@ def test_a_fit_compiles_few_programs_and_none_for_more_data_of_its_shapes():
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
     assert 0 < counts[0] == counts[1] <= 18, compiled
+
+
+def test_the_reference_links_every_public_name_to_its_source():
+    page = PAGE.with_name("reference.md").read_text(encoding="utf-8")
+    links = dict(re.findall(r"^\| \[`(\w+)`\]\(\.\./numpyro_ino/(\S+)\)", page, re.MULTILINE))
+    sources = {x: inspect.getsourcefile(inspect.unwrap(getattr(ino, x))) for x in ino.__all__}
+    assert {name: str(PACKAGE / link) for name, link in links.items()} == sources

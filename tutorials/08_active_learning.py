@@ -51,7 +51,7 @@ plt.show()
 # %% [markdown]
 # The widest bands lead to inputs unlike those seen so far, which is where the worst errors are. One
 # run says little, and on Burgers' equation the two rules come out about even:
-# [Applications](../docs/applications.md#new-data-and-active-learning) has five seeds of each.
+# [Benchmarks](../docs/benchmarks.md#applications) has five seeds of each.
 #
 # Choose one run at a time, or `update` with the predicted mean between choices: the five widest
 # bands are often five copies of one question. Once the data have doubled, `fit` again.

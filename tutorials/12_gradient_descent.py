@@ -116,5 +116,5 @@ axes.legend()
 plt.show()
 
 # %% [markdown]
-# [The tangent kernel](../docs/tangent.md) has the formulas, and how fast the width brings operators
+# [Benchmarks](../docs/benchmarks.md#finite-networks) shows how fast the width brings operators
 # to the limit.

@@ -54,8 +54,8 @@ class Signals(Standardisation):
         self.from_rest = rest is not None
         if rest is not None:
             units = zip(rest, (self.scaling.inputs, self.scaling.outputs), strict=True)
-            inputs, outputs = (Affine(x[None, None], own.scale) for x, own in units if own)
-            self.scaling = replace(self.scaling, inputs=inputs, outputs=outputs)
+            before, after = (Affine(x[None, None], own.scale) for x, own in units if own)
+            self.scaling = replace(self.scaling, inputs=before, outputs=after)
         standard = standardised(data, self.scaling)
         self._warm_up = 0 if self.from_rest else min(max(lags, feedback), data.grid.size // 2)
         inputs, counted = one_step_runs(standard.pairs, self._warm_up, feedback)

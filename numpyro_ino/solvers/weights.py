@@ -29,14 +29,14 @@ class Statistics(NamedTuple):
     Attributes:
         root, projected: S, a Cholesky factor of X W Xᵀ; and S⁻¹ X W r. They stand for X and r.
         unexplained: rᵀ W r, less the squares of `projected`.
-        logarithms, count: The sum of −log W over the values that count, and their number.
+        logarithms, values: The sum of −log W over the values that count, and their number.
     """
 
     root: Array
     projected: Array
     unexplained: Array
     logarithms: Array
-    count: Array
+    values: Array
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Weights(Solver):
         factor = self.backend.cholesky(inner[None])
         whitened = self.backend.solve(factor, data.projected[None])[0]
         misfit = (data.unexplained + jnp.sum(whitened**2, 0)) / level
-        constant = data.logarithms + data.count * (jnp.log(level) + LOG_2PI)
+        constant = data.logarithms + data.values * (jnp.log(level) + LOG_2PI)
         values = -0.5 * (misfit + constant) - jnp.log(diagonals(factor)).sum()
         return jnp.where(jnp.isfinite(values), values, -jnp.inf)
 
