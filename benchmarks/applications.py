@@ -29,6 +29,12 @@ def band(draws, truth):
     return float(np.mean((lower <= truth) & (truth <= upper))), upper - lower
 
 
+def path_coverage(paths, truth):
+    """These quantiles of some paths hold one more path with probability 0.9."""
+    lower, upper = np.quantile(paths, [0.05, 0.95], axis=0, method="weibull")
+    return float(np.mean((lower <= truth) & (truth <= upper)))
+
+
 def inverse(arguments):
     """A Burgers initial condition, from eight sensors at the final time with 2% noise."""
     f, u, grid = ino.datasets.burgers(101, points=64)
@@ -87,15 +93,13 @@ def rollout(arguments):
         for _ in range(16):
             state = predict(state)
         peer["fno_error"] = relative_error(state, test[:, -1])
-    # These quantiles of 60 paths hold a 61st path with probability 0.9.
-    lower, upper = np.quantile(paths, [0.05, 0.95], axis=0, method="weibull")
     return {
         "prior": posterior.prior,
         "fit_seconds": fitted - start,
         "rollout_seconds": seconds,
         "error": relative_error(paths.mean(0), test[:, -1]),
         **peer,
-        "coverage": float(np.mean((lower <= test[:, -1]) & (test[:, -1] <= upper))),
+        "coverage": path_coverage(paths, test[:, -1]),
     }
 
 
@@ -118,8 +122,9 @@ def rollout_bands(arguments):
     for name, (train, initial, truth, grid) in problems.items():
         f, u = (x.reshape(-1, grid.size) for x in (train[:, :-1], train[:, 1:]))
         posterior = ino.fit(f, u, grid, groups=np.repeat(np.arange(40), 4), **options)
-        paths = posterior.rollout(initial, 4, key=KEY, count=20 if arguments.quick else 200)
-        numbers[name] = band(paths[:, :, -1], truth)[0]
+        initial, truth = initial[:50], truth[:50]
+        paths = posterior.rollout(initial, 4, key=KEY, count=20 if arguments.quick else 60)
+        numbers[name] = path_coverage(paths[:, :, -1], truth)
         numbers[f"{name}_error"] = relative_error(np.mean(paths[:, :, -1], 0), truth)
         numbers[f"{name}_prior"] = posterior.prior
     return numbers
