@@ -9,7 +9,11 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from numpyro_ino import linalg
+
 jax.config.update("jax_enable_x64", True)
+# The tiny problems stand for large ones, and take their route. `test_lapack.py` tests the other.
+linalg._WORTH_A_CALLBACK = 0
 # The problems are tiny, so nearly all of a test's time would go into optimising its program.
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version__.startswith("0.10."):  # whose older code generator takes half the time

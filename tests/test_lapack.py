@@ -92,20 +92,37 @@ def test_blas_is_found_beside_a_module_that_exports_none_of_it(scipy_built_with,
         assert count == 3
 
 
-def test_a_program_can_be_exported_if_it_is_small_or_without_lapack(monkeypatch):
-    def density(solver, noise=0.1):
+def test_a_program_can_be_exported_without_lapack():
+    def density(solver):
         def log_prob(variance):
-            prior = ino.InfiniteNO(kernel(variance), F, GRID, noise=noise, solver=solver)
-            return prior.log_prob(U)
+            return ino.InfiniteNO(kernel(variance), F, GRID, noise=0.1, solver=solver).log_prob(U)
 
         return jax.jit(log_prob)
 
     direct = density(ino.Spectral())
-    close(jax.export.export(direct)(1.0).call(1.0), direct(1.0))
-    monkeypatch.setattr(linalg, "_WORTH_A_CALLBACK", 0)
     with pytest.raises(NotImplementedError, match="callback"):
-        jax.export.export(density(ino.Spectral(), np.full((len(F), 1), 0.1)))(1.0)
+        jax.export.export(direct)(1.0)
     close(jax.export.export(density(ino.Spectral(lapack=False)))(1.0).call(1.0), direct(1.0))
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize("kind", [ino.Spectral, ino.Dense, ino.Inducing])
+def test_a_small_job_has_no_callback_and_the_same_results(kind, monkeypatch):
+    def results(variance):
+        prior = ino.InfiniteNO(kernel(variance), F, GRID, noise=0.1, solver=kind())
+        return prior.log_prob(U), prior.condition(U).predict(NEW).std
+
+    def program():
+        return jax.jit(jax.vmap(jax.value_and_grad(results, has_aux=True)))
+
+    variances = np.array([0.5, 2.0])
+    expected = program()(variances)
+    with monkeypatch.context() as patch:
+        patch.setattr(linalg, "_WORTH_A_CALLBACK", np.inf)
+        jax.clear_caches()
+        exported = jax.export.export(program())(variances)
+    jax.clear_caches()
+    close(exported.call(variances), expected, 1e-7)
 
 
 def summaries(predict, new):
