@@ -23,7 +23,8 @@ def axis_from_coordinates(coordinates: ArrayLike, boundary: str, points: str | N
     if unevenness(x) > POSITION_TOLERANCE:
         raise ValueError(
             f"The coordinates are not evenly spaced: their steps run from {steps.min():.6g} to "
-            f"{steps.max():.6g}. For an uneven axis, use Mesh(x) in place of the grid."
+            f"{steps.max():.6g}. For an uneven axis, use Mesh(x) in place of the grid. Resample a "
+            "record in time instead, with NaN where a sample is missing."
         )
     # Files hold coordinates in float32 or to a few decimals, whatever type they arrive in.
     rounding = 4 * float(np.finfo(np.float32).eps) * np.abs(x).max()
