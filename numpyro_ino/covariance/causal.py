@@ -18,7 +18,7 @@ from numpyro_ino.covariance.structure import Deviation, Structure
 from numpyro_ino.covariance.tiles import tile_size
 from numpyro_ino.covariance.windows import OnWindows, windows_at
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.resampling import resample_axis
 from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.timeline import Timeline
@@ -81,10 +81,6 @@ class CausalOperator(LayerOperator):
     def is_random(self, index: Index) -> Any:
         """False at the outputs that a wall of another axis fixes."""
         return ~jnp.asarray(self.grid.fixed)[index[1:]] if self.grid.fixed.any() else True
-
-    def like_own(self, domain: Domain) -> Grid:
-        axes = zip(as_grid(domain).axes, self.grid.boundary, strict=True)
-        return Grid.from_axes([replace(axis, boundary=boundary) for axis, boundary in axes])
 
     def place(self, inputs: Array, domain: Domain) -> Array:
         """Zeros after the end of a record change nothing before it."""

@@ -19,7 +19,7 @@ from numpyro_ino.covariance.structure import Deviation
 from numpyro_ino.covariance.tiles import map_tiles, spread, tile_size
 from numpyro_ino.domains.action import MovedGrid
 from numpyro_ino.domains.base import Domain
-from numpyro_ino.domains.grid import Grid, as_grid
+from numpyro_ino.domains.grid import as_grid
 from numpyro_ino.domains.space import Space
 from numpyro_ino.domains.spectral.modes import FourierModes
 from numpyro_ino.domains.spectral.torus import Torus, as_torus
@@ -55,11 +55,6 @@ class GridOperator(LayerOperator):
 
     def form_of(self, residual: Deviation) -> Form:
         return Lags(self.torus, Diagonal(1), residual.lags(self.torus))
-
-    def like_own(self, domain: Domain) -> Grid:
-        """Where the layers' grid is padded it has no mirror images, whatever walls `domain` has."""
-        axes = zip(as_grid(domain).axes, self.grid.boundary, strict=True)
-        return Grid.from_axes([replace(axis, boundary=boundary) for axis, boundary in axes])
 
     def entries_at(self, rows: Index, columns: Index | None = None) -> Array:
         count = len(rows[0])

@@ -71,8 +71,11 @@ class LayerOperator(CovarianceOperator):
         """The diagonal of `entries_at`."""
 
     def like_own(self, domain: Domain) -> Domain:
-        """`domain`, with the boundary that the layers see."""
-        return domain
+        """`domain`, with the boundary that the layers see: a padded grid has no mirror images."""
+        if not isinstance(self.given.domain, Grid):
+            return domain
+        axes = zip(as_grid(domain).axes, self.grid.boundary, strict=True)
+        return Grid.from_axes([replace(axis, boundary=boundary) for axis, boundary in axes])
 
     @property
     def plain(self) -> Self:

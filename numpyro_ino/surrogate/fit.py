@@ -170,9 +170,10 @@ def fit(
 
 
 def _in_full(selection: Selection, sampling: dict[str, Any], asked: bool) -> Posterior:
-    """The winner, with its hyperparameters drawn by `sampling` if that was `asked` for or is quick.
+    """The winner, with its hyperparameters drawn by `sampling`.
 
-    A causal operator is inferred one step ahead, which does not promise that whole runs gain.
+    The prior `causal` is inferred one step ahead, which does not promise that whole runs gain. So
+    it stays at its mode, unless a method was `asked` for.
     """
     builder, best = selection.builder, selection.best
     if best.recipe.lead.prior is not priors.causal:

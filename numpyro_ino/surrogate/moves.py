@@ -97,8 +97,10 @@ def logarithm(selection: Selection) -> Iterator[Proposal]:
     if selection.options.transform != AUTO or selection.best.recipe.logarithm:
         return
     recipe = replace(selection.best_plain.recipe, logarithm=True)
-    if reason := selection.why_no_logarithm() or "the step is far ahead" * _step_has_won(selection):
+    if reason := selection.why_no_logarithm():
         yield Proposal("logarithm", None, reason)
+    elif _step_has_won(selection):
+        yield Proposal("logarithm", None, "the step is far ahead")
     elif all(x.recipe != recipe for x in selection.tried.values()):
         yield Proposal("logarithm", recipe)
 
