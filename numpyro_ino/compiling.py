@@ -18,6 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from numpyro_ino.device import on_cpu
 from numpyro_ino.interrupts import interruptible
+from numpyro_ino.workers import raise_if_stopped
 
 # Optimising takes about two seconds, and saves as much on this many floating-point operations.
 WORTH_OPTIMISING = 2e10
@@ -43,6 +44,7 @@ class Program:
 
     def for_work(self, work: float) -> Callable:
         """The form for a job whose calls take so many operations in all."""
+        raise_if_stopped()
         # Inside `jit` or `grad`, the outermost program decides.
         if is_tracing() or not on_cpu():
             return self._plain

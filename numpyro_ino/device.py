@@ -1,7 +1,5 @@
-"""The device on which JAX computes by default, and threads that keep to it."""
+"""The device on which JAX computes by default."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -38,16 +36,3 @@ def devices_for_chains(count: int) -> list[Any]:
     others = jax.local_devices(backend=first.platform)
     chosen = not isinstance(jax.default_device.value, str | None)
     return [first] * count if chosen or len(others) < count else others[:count]
-
-
-class Workers(ThreadPoolExecutor):
-    """Threads that keep the caller's precision and device, which JAX sets for each thread."""
-
-    def submit(self, fn: Callable, /, *args: Any, **kwargs: Any) -> Future:
-        x64, device = jax.enable_x64.value, jax.default_device.value
-
-        def task() -> Any:
-            with jax.enable_x64(x64), jax.default_device(device):
-                return fn(*args, **kwargs)
-
-        return super().submit(task)

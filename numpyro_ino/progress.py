@@ -12,17 +12,17 @@ from tqdm import tqdm
 
 @dataclass
 class _Line:
-    """The one bar: the `tasks` under way, outermost first, and the share of a budget `left`."""
+    """The one bar: the `tasks` under way, oldest first, and the share of a budget `left`."""
 
     bar: tqdm
     left: Callable[[], float] | None
-    tasks: list[str] = field(default_factory=list)
+    tasks: dict[object, str] = field(default_factory=dict)
 
     def draw(self, at_once: bool = False) -> None:
         if self.left:
             self.bar.n = 100 * (1 - min(max(self.left(), 0), 1))
             self.bar.unit = f"{100 - self.bar.n:.0f}% of the budget is left. "
-        self.bar.set_description_str(" › ".join(self.tasks), refresh=at_once)
+        self.bar.set_description_str(" › ".join(self.tasks.copy().values()), refresh=at_once)
         self.bar.update(0)  # which draws at most once a second
 
 
@@ -72,20 +72,20 @@ class Progress:
             if line is None:
                 yield lambda: None
                 return
-            depth, done = len(line.tasks), 0
+            key, done = object(), 0
 
             def count() -> None:
                 nonlocal done
                 done += 1
-                line.tasks[depth:] = [task.replace("{n}", str(done))]
+                line.tasks[key] = task.replace("{n}", str(done))
                 line.draw()
 
-            line.tasks.append(task.replace("{n}", "0"))
+            line.tasks[key] = task.replace("{n}", "0")
             line.draw(at_once=True)
             try:
                 yield count
             finally:
-                del line.tasks[depth:]
+                del line.tasks[key]
 
     def tracker(self, task: str) -> Callable[[Iterable], Iterable]:
         """A function that counts the items of an iterable as `task`."""

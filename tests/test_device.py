@@ -16,7 +16,8 @@ ON_THE_SECOND = """
 import jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 2)
 import numpyro_ino as ino
-from numpyro_ino.device import Workers, default_device
+from numpyro_ino.device import default_device
+from numpyro_ino.workers import Workers
 
 f, second = np.random.default_rng(0).normal(size=(6, 8)), jax.devices()[1]
 with jax.default_device(second), jax.enable_x64(True):

@@ -16,7 +16,7 @@ import threadpoolctl
 from problems import GRID, NEW, F, U, close, kernel, smooth_pairs
 
 import numpyro_ino as ino
-from numpyro_ino import linalg
+from numpyro_ino import blas, linalg
 from numpyro_ino.linalg.lapack import routines, threads
 
 
@@ -26,7 +26,7 @@ def scipy_built_with(monkeypatch):
 
     def forget():
         routines._integer_type.cache_clear()
-        threads._thread_control.cache_clear()
+        blas._thread_control.cache_clear()
 
     def pretend(blas):
         monkeypatch.setattr(
@@ -87,8 +87,8 @@ def test_accelerate_shares_the_blocks(scipy_built_with, monkeypatch, name, limit
 def test_blas_is_found_beside_a_module_that_exports_none_of_it(scipy_built_with, monkeypatch):
     """As on Windows."""
     scipy_built_with({"name": "openblas"})
-    monkeypatch.setattr(threads.cython_lapack, "__file__", np.random.mtrand.__file__)
-    with threadpoolctl.threadpool_limits(3, "blas"), threads.single_threaded_blas() as count:
+    monkeypatch.setattr(blas.cython_lapack, "__file__", np.random.mtrand.__file__)
+    with threadpoolctl.threadpool_limits(3, "blas"), blas.single_threaded_blas() as count:
         assert count == 3
 
 

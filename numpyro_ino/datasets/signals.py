@@ -1,7 +1,7 @@
 """A signal in time whose present depends on its whole past."""
 
 import numpy as np
-from scipy import signal
+import scipy
 
 from numpyro_ino.checks import check_count
 from numpyro_ino.datasets.checks import check_positive
@@ -36,7 +36,8 @@ def hysteresis(
     sizes = check_positive("force", force) * np.array([run.uniform(0.5, 1.5) for run in runs])
     white, errors = np.stack([run.normal(size=(points, 2)).T for run in runs], 1)
     cutoff = 4 * _STEP
-    forces = sizes[:, None] * signal.lfilter(*signal.butter(2, cutoff), white) / cutoff**0.5
+    smooth = scipy.signal.lfilter(*scipy.signal.butter(2, cutoff), white)
+    forces = sizes[:, None] * smooth / cutoff**0.5
     states, dt = np.zeros((points, 3, n)), _STEP / _SUBSTEPS
     for t in range(1, points):
         state, change = states[t - 1], (forces[:, t] - forces[:, t - 1]) / _SUBSTEPS

@@ -11,6 +11,7 @@ from jax import Array
 
 from numpyro_ino.evolution.equation import Equation, Units
 from numpyro_ino.pytree import Pytree
+from numpyro_ino.workers import raise_if_stopped
 
 # A program works on about so many values at once, which keeps them in the cache.
 _VALUES_AT_ONCE = 2048
@@ -71,6 +72,7 @@ class Objective:
         return self._call(_linearised, position, runs, probes)
 
     def _call(self, program: Any, *arguments: Any) -> Any:
+        raise_if_stopped()
         with jax.enable_x64(False):
             single = jax.tree.map(lambda x: np.asarray(x, np.float32), (self.units, *arguments))
             return jax.tree.map(lambda x: np.array(x, float), program(self.equation, *single))

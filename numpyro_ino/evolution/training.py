@@ -111,7 +111,7 @@ def _without_outliers(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _Curvature:
-    """A running mean of the Gauss-Newton matrix."""
+    """A running mean of the Gauss-Newton matrix. It shuns NumPy's BLAS, whose threads spin."""
 
     def __init__(self, size: int) -> None:
         self._matrix, self._count, self._waiting = np.zeros((size, size)), 0, list[np.ndarray]()
@@ -122,11 +122,13 @@ class _Curvature:
         if self._count < 2 * _REFACTORISING or not self._count % _REFACTORISING:
             share = (1 - _MEMORY ** len(self._waiting)) / (1 - _MEMORY**self._count)
             rows, self._waiting = np.concatenate(self._waiting), []
-            self._matrix += share * (rows.T @ rows / len(rows) - self._matrix)
+            latest = linalg.blas.dgemm(1 / len(rows), rows.T, rows.T, trans_b=True).T
+            self._matrix += share * (latest - self._matrix)
             ridge = max(damping * np.trace(self._matrix) / len(self._matrix), decay)
             self._factor = linalg.cho_factor(self._matrix + ridge * np.eye(len(self._matrix)))
 
     def solve(self, gradient: np.ndarray) -> tuple[np.ndarray, float]:
         """The damped step; and its curvature, on the latest runs if that is the larger."""
         step = linalg.cho_solve(self._factor, gradient, check_finite=False)
-        return step, max(step @ self._matrix @ step, np.mean((self._latest @ step) ** 2))
+        whole, latest = (np.einsum("ij,j", x, step) for x in (self._matrix, self._latest))
+        return step, max(step @ whole, np.mean(latest**2))

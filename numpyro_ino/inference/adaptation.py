@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_ino.blas import single_threaded_blas
 from numpyro_ino.inference.chains import DEEPEST_TREE, stack, state_at, take_step
 from numpyro_ino.inference.metric import Metric, fit_metric
 from numpyro_ino.inference.modes import Mode, safe_spread
 from numpyro_ino.inference.potential import Potential
 from numpyro_ino.inference.skew import Skew, State
-from numpyro_ino.linalg.lapack.threads import single_threaded_blas
 
 # A parameter that rests on a bound meets a steep wall, where longer steps diverge. So NumPyro's own
 # target, which takes a third fewer gradients, is kept for a posterior that is all but normal.

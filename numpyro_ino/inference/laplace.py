@@ -1,6 +1,7 @@
 """Laplace's approximation, corrected and checked by Pareto-smoothed importance sampling."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 from scipy.special import logsumexp
@@ -33,10 +34,12 @@ def laplace_draws(
     """
     count = max(count, _FEWEST_DRAWS)
     normals = rng.normal(size=(count if count >= _FEW_DRAWS else 4 * count, potential.size))
-    below, above = ([_width(potential, mode, side * x) for x in mode.root.T] for side in (-1, 1))
+    measured = potential.each(partial(_width, potential, mode), [*-mode.root.T, *mode.root.T])
+    below, above = np.reshape(list(measured), (2, -1))
     widths = np.where(normals < 0, below, above) * (1 + 0.4 / np.sqrt(potential.size))
     positions = mode.position + (normals * widths) @ mode.root.T
-    energies = np.array([potential.energy(position) for position in track(positions)])
+    each = zip(track(positions), potential.each(potential.energy, positions), strict=True)
+    energies = np.array([energy for _, energy in each])
     log_ratios = np.sum(normals**2 / 2 + np.log(widths), 1) - energies
     if not np.isfinite(log_ratios).any():
         raise ValueError(

@@ -9,9 +9,9 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import minimize
 
+from numpyro_ino.blas import single_threaded_blas
 from numpyro_ino.inference.adam import descend_with_adam
 from numpyro_ino.inference.potential import MANY_PARAMETERS, Potential
-from numpyro_ino.linalg.lapack.threads import single_threaded_blas
 
 # Energies are in nats, so these hold for any model: a descent ends once it has gained this little
 # in this many steps.
@@ -224,7 +224,9 @@ def _inverse_hessian_root(
     """By differences of gradients along `probe`'s columns. It is nowhere wider than the prior."""
     width = potential.width
     probe = np.diag(1e-3 * width) if probe is None else probe
-    changes = [(potential(position + x)[1] - potential(position - x)[1]) / 2 for x in probe.T]
-    inner, inverse = np.array(changes) @ probe, np.linalg.inv(probe) * width
+    changes = potential.each(
+        lambda x: (potential(position + x)[1] - potential(position - x)[1]) / 2, probe.T
+    )
+    inner, inverse = np.array(list(changes)) @ probe, np.linalg.inv(probe) * width
     values, vectors = np.linalg.eigh(inverse.T @ (inner + inner.T) @ inverse / 2)
     return width[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 1))

@@ -11,7 +11,6 @@ from numpyro.infer.util import constrain_fn
 
 from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import seldom_collecting
-from numpyro_ino.device import Workers
 from numpyro_ino.inference.adaptation import FIRST_STEP_SIZE, compile_pilot, tune
 from numpyro_ino.inference.metric import Metric
 from numpyro_ino.inference.modes import centre_of_mass, descend_from_each, starting_points
@@ -19,6 +18,7 @@ from numpyro_ino.inference.potential import Potential, Programs, seeded
 from numpyro_ino.inference.skew import Skew
 from numpyro_ino.inference.tuned_nuts import WarmNUTS
 from numpyro_ino.precision import require_float64
+from numpyro_ino.workers import Workers
 
 MOST_PARAMETERS = 2000
 

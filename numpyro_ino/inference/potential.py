@@ -3,10 +3,10 @@
 import inspect
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,12 +19,18 @@ from numpyro.infer.util import potential_energy
 
 from numpyro_ino.compiling import Program
 from numpyro_ino.precision import to_numpy
+from numpyro_ino.workers import in_parallel
+
+T = TypeVar("T")
 
 _PRIOR_DRAWS = 63
 # Above this, a curvature costs more gradients than a whole descent.
 MANY_PARAMETERS = 100
 # About so many gradients find a mode and its curvature; or so many for each of many latent values.
 SEARCH_GRADIENTS, _GRADIENTS_PER_VALUE = 100, 10
+# Between these amounts of work, densities gain from being taken side by side. Smaller ones mostly
+# wait for Python, and a larger one keeps the cores busy and the memory full.
+_SHARED_WORK = 1e8, 5e10
 # NumPyro has one stack of handlers for all threads, so they take turns to run a model.
 MODEL_LOCK = threading.RLock()
 
@@ -139,6 +145,11 @@ class Potential:
         if np.isfinite(energy) and np.isfinite(gradient).all():
             return float(energy), gradient.astype(float)
         return np.inf, np.zeros(self.size)
+
+    def each(self, fn: Callable[[Any], T], items: Iterable) -> Iterator[T]:
+        """`map`, for a function that evaluates this potential."""
+        shared = _SHARED_WORK[0] < self.work < _SHARED_WORK[1]
+        return in_parallel(fn, items, None if shared else 1)
 
     def energy(self, position: np.ndarray) -> float:
         """The energy alone, which is cheaper but compiles apart."""

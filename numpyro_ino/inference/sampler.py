@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from numpyro_ino.checks import check_count
-from numpyro_ino.device import Workers, devices_for_chains
+from numpyro_ino.device import devices_for_chains
 from numpyro_ino.inference.adaptation import Track, Tuning, retune, tune
 from numpyro_ino.inference.chains import USUAL_GRADIENTS, Step, stack, take_step
 from numpyro_ino.inference.convergence import MOST_DIVERGENT, poor_mixing
@@ -18,6 +18,7 @@ from numpyro_ino.inference.draws import with_tree_depth
 from numpyro_ino.inference.modes import Mode
 from numpyro_ino.inference.potential import Potential
 from numpyro_ino.inference.skew import State
+from numpyro_ino.workers import Workers
 
 __all__ = ["USUAL_GRADIENTS", "Chains", "Sampler"]
 

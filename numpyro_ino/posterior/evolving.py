@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from threading import Event
+from contextlib import nullcontext
+from threading import Semaphore
 from typing import Any
 
 import equinox as eqx
@@ -22,6 +22,7 @@ from numpyro_ino.predictors.corrected import Earlier
 from numpyro_ino.preprocessing.gaps import has_mean_shape
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.progress import Progress
+from numpyro_ino.workers import lanes, side_by_side
 
 # There are so many operators. The first is watched on so many runs.
 FOLDS, _WATCHED = 3, 32
@@ -68,22 +69,25 @@ class Evolution(Stage):
         def trained(number: int) -> Member:
             (present, unseen), states = splits[number], []
             runs: Any = (*(x[present] for x in _arrays(data)), rounds, seed + number)
-            for operator in untrained(data, steps, seed + number).training(*runs):
-                if stopped.is_set():
-                    raise CancelledError
+            each = untrained(data, steps, seed + number).training(*runs)
+            for _ in range(rounds):
+                with spare_cores if number else nullcontext():
+                    states.append(next(each))
                 if not number:
-                    watch(_error(operator, data, unseen[:_WATCHED]))
-                states.append(operator)
+                    watch(_error(states[-1], data, unseen[:_WATCHED]))
                 count()
             return states[-1], _before(states)
 
-        total, stopped = len(splits) * rounds, Event()
+        # The first has a core to itself, as it may show that the others are not needed.
+        total, spare_cores = len(splits) * rounds, Semaphore(lanes() - 1)
         status = Progress(progress).status(f"Learning the step: {{n}} of {total} rounds")
-        with status as count, ThreadPoolExecutor(len(splits)) as pool:
+        with status as count, side_by_side(len(splits)) as pool:
+            others = [pool.submit(trained, number) for number in range(1, len(splits))]
             try:
-                members = [trained(0), *pool.map(in_float64(trained), range(1, len(splits)))]
+                first = trained(0)
             finally:
-                stopped.set()
+                spare_cores.release(len(splits))
+            members = [first, *(other.result() for other in others)]
         self._set(data, members)
 
     @property

@@ -13,8 +13,8 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 import xarray
-from scipy import stats
 
 from numpyro_ino.checks import check_count, check_probability
 from numpyro_ino.distributions.arguments import Details
@@ -93,7 +93,7 @@ def sensitivity(
     layout, parameters = design.example.training.layout, len(design.names)
     domain, channels = layout.domain, layout.out_channels or 1
     rng, size = np.random.default_rng(seed), domain.size * channels
-    points = stats.qmc.Sobol(2 * parameters, seed=rng).random(count)
+    points = scipy.stats.qmc.Sobol(2 * parameters, seed=rng).random(count)
 
     def predicted(points: np.ndarray) -> Mixture:
         runs, details = design.runs(points), Details(include_noise=False)
@@ -141,7 +141,7 @@ def _variances(outputs: np.ndarray, parameters: int) -> tuple[np.ndarray, np.nda
     parts = np.zeros((2, parameters, len(variance)))
     if varies.any():
         given = {"f_A": values[0, varies], "f_B": values[1, varies], "f_AB": values[2:, varies]}
-        result = stats.sobol_indices(func=given, n=values.shape[-1])
+        result = scipy.stats.sobol_indices(func=given, n=values.shape[-1])
         both = np.reshape([result.first_order, result.total_order], (2, -1, parameters))
         parts[..., varies] = both.mT * variance[varies]
     return parts, variance * varies
@@ -192,7 +192,7 @@ def _quantile(
     if distribution is None:
         if not levels:
             return lambda p: trained.min() + np.ptp(trained) * p[:, None]
-        distribution = stats.randint(0, len(levels))
+        distribution = scipy.stats.randint(0, len(levels))
     inverse = getattr(distribution, "ppf", None) or getattr(distribution, "icdf", None)
     if inverse is None:
         raise TypeError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -124,13 +124,19 @@ class ConditionedDraws(Predictor):
         for name in _CACHES:
             vars(self).pop(name, None)
 
-    @cached_property
-    def _factorised(self) -> Ensemble:
-        return self._with_factors(self.ensemble)
+    # Before Python 3.12, `cached_property` would make the threads of all leaves take turns.
+    def _cached(self, name: str, ensemble: Callable[[], Ensemble]) -> Ensemble:
+        if name not in vars(self):
+            vars(self)[name] = self._with_factors(ensemble())
+        return vars(self)[name]
 
-    @cached_property
+    @property
+    def _factorised(self) -> Ensemble:
+        return self._cached("_factorised", lambda: self.ensemble)
+
+    @property
     def _padded(self) -> Ensemble:
-        return self._with_factors(with_spare_room(self.ensemble))
+        return self._cached("_padded", lambda: with_spare_room(self.ensemble))
 
     def _factorised_for(self, domain: Domain | None) -> Ensemble:
         """For new runs on `domain`. A finer grid needs its own factors, and the latest are kept."""

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas
-from scipy.stats import rankdata
 
 from numpyro_ino.checks import warn
 from numpyro_ino.domains.base import Domain
@@ -186,7 +185,7 @@ def _approached(parameters: list[np.ndarray], values: np.ndarray, flat: np.ndarr
     """`flat` runs beyond a threshold: the run with the nearest parameters is nearly flat too."""
     approached, others = np.zeros_like(flat), ~flat & np.isfinite(values).any(1)
     if parameters and flat.any():
-        ranks = rankdata(np.hstack(parameters), axis=0, nan_policy="omit")
+        ranks = pandas.DataFrame(np.hstack(parameters)).rank().to_numpy()
         for run in np.flatnonzero(flat):
             sizes = np.nanmax(np.abs(values[others] - np.nanmax(values[run])), 1)
             nearest = sizes[np.linalg.norm(ranks[others] - ranks[run], axis=1).argmin()]

@@ -50,6 +50,11 @@ class Budget:
             )
         self.left, self.spent = self.left - work, self.spent + work
 
+    def promise(self, error: float, evidence: str) -> None:
+        """Raise unless the `error` that a proposal is on course for is below its rival's."""
+        if not error < self.rival:
+            raise HopelessError(evidence)
+
 
 def planned(
     prior: Prior,

@@ -14,7 +14,7 @@ from numpyro_ino.posterior.evolving import (
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.progress import Progress
 from numpyro_ino.surrogate import judge
-from numpyro_ino.surrogate.budget import Budget, HopelessError
+from numpyro_ino.surrogate.budget import Budget
 from numpyro_ino.surrogate.rules import RULES
 
 
@@ -47,12 +47,12 @@ def trained_step(
             return
         # It is taken to go on falling by the power of the time that the last two rounds show.
         power = min(np.log(error / errors[-3]) / np.log(done / (done - 2)), 0)
-        if not error * (rounds / done) ** power < budget.rival:
-            raise HopelessError(f"after {done} of {rounds} rounds it still errs by {error:.3g}")
+        evidence = f"after {done} of {rounds} rounds it still errs by {error:.3g}"
+        budget.promise(error * (rounds / done) ** power, evidence)
 
     options = {"steps": steps, "rounds": rounds, "seed": seed}
     step = Evolution(data, progress=progress.shown, watch=watch, **options)
-    budget.spend(work - budget.spent)
+    budget.spend(work - work / FOLDS)
     return step
 
 

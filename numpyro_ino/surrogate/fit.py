@@ -24,7 +24,7 @@ from numpyro_ino.progress import Progress
 from numpyro_ino.solvers import Solver
 from numpyro_ino.surrogate import judge
 from numpyro_ino.surrogate.budget import Budget
-from numpyro_ino.surrogate.moves import MOVES
+from numpyro_ino.surrogate.moves import select
 from numpyro_ino.surrogate.options import Options, names_causal
 from numpyro_ino.surrogate.recipes import Builder, Recipe
 from numpyro_ino.surrogate.rules import RULES
@@ -150,12 +150,9 @@ def fit(
     # 2. Keep each proposal that predicts held-out functions clearly better than the best so far.
     builder = Builder(data, solver, check_count("seed", seed, 0), log, effort)
     budget = Budget(RULES.budget * (RULES.thorough if effort == "thorough" else 1))
-    selection = Selection(builder, options, budget)
     whole = budget.left
     with log.bar(lambda: budget.left / whole):
-        for move in MOVES:
-            for proposal in move(selection):
-                selection.consider(proposal)
+        selection = select(builder, options, budget)
 
         # 3. Build the winner in full, draw its hyperparameters, and calibrate its bands.
         log.say(_describe(selection.best.recipe, selection.best.score))

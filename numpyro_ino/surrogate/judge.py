@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
+import pandas
 
 from numpyro_ino.posterior.posterior import Posterior
 from numpyro_ino.preprocessing.training_data import TrainingData
@@ -78,7 +78,7 @@ def clearly_below(first: np.ndarray, second: np.ndarray, by: float, groups: Any 
     hard function would raise the standard error as fast as the mean, and hide a gain on the rest.
     """
     gains = _differences(second, first, groups)
-    ranks = np.sign(gains) * rankdata(np.abs(gains))
+    ranks = np.sign(gains) * pandas.Series(np.abs(gains)).rank().to_numpy()
     return bool(first.mean() < second.mean() and ranks.mean() > by * _standard_error(ranks))
 
 

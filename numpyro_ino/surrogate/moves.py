@@ -11,13 +11,15 @@ from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers import Inducing, Spectral
 from numpyro_ino.surrogate import judge, symmetries
+from numpyro_ino.surrogate.budget import Budget
 from numpyro_ino.surrogate.evolution import is_slow, outweighs_the_step, why_no_step
-from numpyro_ino.surrogate.options import AUTO
-from numpyro_ino.surrogate.recipes import Choice, Recipe
+from numpyro_ino.surrogate.options import AUTO, Options
+from numpyro_ino.surrogate.recipes import Builder, Choice, Recipe
 from numpyro_ino.surrogate.rules import RULES
 from numpyro_ino.surrogate.selection import Candidate, Proposal, Selection, forget_factors
 from numpyro_ino.surrogate.signals import the_past, why_signals_suffice
 from numpyro_ino.surrogate.tuning import can_tune
+from numpyro_ino.workers import Workers, lanes, side_by_side
 
 Move = Callable[[Selection], Iterator[Proposal]]
 
@@ -40,7 +42,7 @@ def evolution(selection: Selection) -> Iterator[Proposal]:
     options, best = selection.options, selection.best
     if not options.may_evolve:
         return
-    if reason := why_signals_suffice(selection) or why_no_step(selection.data, best.score):
+    if reason := _why_no_step(selection):
         yield Proposal("evolution", None, reason)
         return
     first = best.recipe.lead if options.named else Choice(priors.remainder)
@@ -69,16 +71,11 @@ def other_priors(selection: Selection) -> Iterator[Proposal]:
 
 def _each_prior(selection: Selection, indices: range) -> Iterator[Proposal]:
     """Each prior alone. A local one may be given more inducing points, and then be tuned."""
-    options = selection.options
-    for index, prior in ((k, options.priors[k]) for k in indices):
-        name, recipe = (
-            prior.__name__,
-            Recipe((Choice(prior),), logarithm=options.transform == "log"),
-        )
-        if index and not options.named and (reason := _why_needless(name, selection)):
-            yield Proposal(name, None, reason)
+    for index in indices:
+        yield (proposal := _alone(selection, index))
+        if proposal.recipe is None:
             continue
-        yield Proposal(name, recipe, essential=not index or options.named)
+        name, recipe = proposal.name, proposal.recipe
         if (
             _within(RULES.reach, name, selection)
             and not selection.kept
@@ -87,9 +84,27 @@ def _each_prior(selection: Selection, indices: range) -> Iterator[Proposal]:
             yield Proposal(
                 name := f"{name}, with all its points", recipe := replace(recipe, screening=False)
             )
-        tunable = prior is priors.local and not options.named and can_tune(selection.data)
-        if tunable and _within(RULES.modest_gain, name, selection):
-            yield Proposal("local, tuned", replace(recipe, first=(Choice(prior, tuned=True),)))
+        if (tuned := _tuned(selection, recipe)) and _within(RULES.modest_gain, name, selection):
+            yield tuned
+
+
+def _alone(selection: Selection, index: int) -> Proposal:
+    options, prior = selection.options, selection.options.priors[index]
+    name, essential = prior.__name__, not index or options.named
+    if selection.tried and not essential and (reason := _why_needless(name, selection)):
+        return Proposal(name, None, reason)
+    recipe = Recipe((Choice(prior),), logarithm=options.transform == "log")
+    return Proposal(name, recipe, essential=essential)
+
+
+def _tuned(selection: Selection, recipe: Recipe) -> Proposal | None:
+    if (
+        recipe.lead.prior is priors.local
+        and not selection.options.named
+        and can_tune(selection.data)
+    ):
+        return Proposal("local, tuned", replace(recipe, first=(Choice(priors.local, tuned=True),)))
+    return None
 
 
 def logarithm(selection: Selection) -> Iterator[Proposal]:
@@ -228,6 +243,39 @@ MOVES: tuple[Move, ...] = (
     stated_stages,
     group_residuals,
 )
+
+
+def select(builder: Builder, options: Options, budget: Budget) -> Selection:
+    """Make all the moves. Spare cores work ahead, unless one proposal keeps them all busy."""
+    data = builder.data
+    ahead = lanes() > 1 and len(data) * data.values.nbytes <= RULES.largest_in_parallel
+    with side_by_side(lanes()) if ahead else Workers(1) as pool:
+        selection = Selection(builder, options, budget, pool)
+        for number, move in enumerate(MOVES):
+            for proposal in move(selection):
+                early = ahead and number <= MOVES.index(other_priors)
+                selection.expect(_likely(selection) if early else ())
+                selection.consider(proposal)
+    return selection
+
+
+def _likely(selection: Selection) -> Iterator[Proposal]:
+    """The priors and the step that are yet to be decided, unless the best so far rules them out."""
+    options, made = selection.options, {x.name for x in selection.decisions}
+    for index in range(len(options.priors)):
+        step = index == _first_count(selection) and options.may_evolve and not options.named
+        if step and "evolution" not in made and not _why_no_step(selection):
+            yield Proposal("evolution", Recipe((Choice(priors.remainder),), evolves=True))
+            return  # its training takes the other cores
+        if (proposal := _alone(selection, index)).recipe is not None:
+            each = proposal, _tuned(selection, proposal.recipe)
+            yield from (x for x in each if x and x.name not in made)
+
+
+def _why_no_step(selection: Selection) -> str | None:
+    if not selection.tried:
+        return why_no_step(selection.data, np.inf)
+    return why_signals_suffice(selection) or why_no_step(selection.data, selection.best.score)
 
 
 def _why_needless(name: str, selection: Selection) -> str | None:

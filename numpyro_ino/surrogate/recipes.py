@@ -25,6 +25,7 @@ from numpyro_ino.surrogate.evolution import trained_step
 from numpyro_ino.surrogate.presentation import in_user_units
 from numpyro_ino.surrogate.rules import RULES
 from numpyro_ino.surrogate.tuning import tuned_layer
+from numpyro_ino.workers import in_parallel
 
 # Arguments of `infer`: for an operator that is not the lead, and for comparing proposals.
 _AT_THE_MODE: dict[str, Any] = {"method": "map", "budget": SAMPLING_WORK}
@@ -99,6 +100,17 @@ class Builder:
     _layers: dict[tuple, dict[str, np.ndarray]] = field(default_factory=dict)
     steps: dict[tuple[Symmetry, ...], Evolution] = field(default_factory=dict)
 
+    def afresh(self) -> "Builder":
+        """One that has inferred nothing."""
+        return Builder(self.data, self.solver, self.seed, self.progress, self.effort)
+
+    def adopt(self, other: "Builder") -> None:
+        """Keep what an `other` has inferred, too."""
+        self._rough |= other._rough
+        self._modes |= other._modes
+        self._layers |= other._layers
+        self.steps |= other.steps
+
     def build(
         self, recipe: Recipe, budget: Budget, sampling: Mapping[str, Any] | None = None
     ) -> Posterior:
@@ -122,13 +134,12 @@ class Builder:
                 return self._rough_operator(part, data, budget)
             return self._operator(part, data, budget, **(sampling if leads else _AT_THE_MODE))
 
-        members = [
-            operator(
-                replace(recipe, first=(choice,), stages=()), data, not (index or recipe.stages)
-            )
-            for index, choice in enumerate(recipe.first)
-        ]
-        posterior = average(*members)
+        def member(choice: Choice) -> Posterior:
+            leads = choice is recipe.first[0] and not recipe.stages
+            return operator(replace(recipe, first=(choice,), stages=()), data, leads)
+
+        # Proposals share a budget, and so take turns.
+        posterior = average(*in_parallel(member, recipe.first, None if sampling else 1))
         for count in range(1, len(recipe.stages) + 1):
             stage, part = Stage(data, posterior), replace(recipe, stages=recipe.stages[:count])
             posterior = stage.restore(operator(part, stage.data, count == len(recipe.stages)))
@@ -163,7 +174,7 @@ class Builder:
             **units.options,
         )
         place, key = (
-            (choice.prior, choice.feedback, len(part.stages), part.evolves),
+            (choice.prior, choice.tuned, choice.feedback, len(part.stages), part.evolves),
             replace(part, screening=True),
         )
         if choice.tuned and place not in self._layers:

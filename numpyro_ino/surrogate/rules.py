@@ -26,6 +26,8 @@ class Rules:
     screening_points: int = 800
     # Spectral factors keep every frequency, unless they would take more bytes than this.
     largest_factor: float = 3.2e9
+    # Proposals are built side by side if such factors would take at most so many.
+    largest_in_parallel: float = 5e8
 
     # The one test: two errors differ if a paired test puts them so many standard errors apart. It
     # asks for no least share, as noise can hide a large gain in a small one. A laxer test gives

@@ -1,6 +1,7 @@
 """The best recipe so far, and the record of every proposal."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import InitVar, dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,11 @@ from numpyro_ino.preprocessing.training_data import TrainingData
 from numpyro_ino.solvers.base import UnsuitableSolverError
 from numpyro_ino.surrogate import judge
 from numpyro_ino.surrogate.budget import Budget, HopelessError, OverBudgetError
+from numpyro_ino.surrogate.lookahead import Lookahead
 from numpyro_ino.surrogate.options import AUTO, Options
 from numpyro_ino.surrogate.recipes import Builder, Recipe
 from numpyro_ino.surrogate.rules import RULES
+from numpyro_ino.workers import Workers
 
 
 class Proposal(NamedTuple):
@@ -74,9 +77,13 @@ class Selection:
     builder: Builder
     options: Options
     budget: Budget
+    pool: InitVar[Workers]
     tried: dict[str, Candidate] = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
     future_helps: bool = True
+
+    def __post_init__(self, pool: Workers) -> None:
+        self._ahead = Lookahead(self._candidate, self.builder, pool)
 
     @property
     def data(self) -> TrainingData:
@@ -125,6 +132,13 @@ class Selection:
         narrow = np.log(data.values[data.counted]).std() < RULES.least_log_spread
         return "the outputs vary too little for it to matter" if narrow else None
 
+    def expect(self, proposals: Iterable[Proposal]) -> None:
+        """Start on these `proposals` in the background, and give up any others."""
+        left = self.budget.left
+        self._ahead.expect(
+            {x.recipe: np.inf if x.essential else left for x in proposals if x.recipe}
+        )
+
     def consider(self, proposal: Proposal) -> None:
         """Build and cross-validate a proposal if the budget allows, and decide on it."""
         budget = Budget() if proposal.essential else Budget(self.budget.left, proposal.rival)
@@ -132,7 +146,7 @@ class Selection:
         try:
             if proposal.recipe is not None:
                 with self.builder.progress.status(f"Trying {name}"):
-                    self.tried[name] = self._candidate(proposal.recipe, budget)
+                    self.tried[name] = self._ahead.take(proposal.recipe, budget)
                 verdict = self._verdict(self.tried[name], proposal)
         except HopelessError as sign:
             verdict = np.nan, np.nan, False, f"dropped early, as {sign}"
@@ -153,8 +167,8 @@ class Selection:
             f"{name}: " + f"error {error:.3g}, " * (name in self.tried) + reason
         )
 
-    def _candidate(self, recipe: Recipe, budget: Budget) -> Candidate:
-        return self._judged(recipe, self.builder.build(recipe, budget))
+    def _candidate(self, builder: Builder, recipe: Recipe, budget: Budget) -> Candidate:
+        return self._judged(recipe, builder.build(recipe, budget))
 
     def _judged(self, recipe: Recipe, posterior: Posterior) -> Candidate:
         errors = judge.held_out_errors(posterior, self.data)

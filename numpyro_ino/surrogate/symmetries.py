@@ -24,8 +24,8 @@ from numpyro_ino.surrogate.judge import by_function, clearly_below
 from numpyro_ino.surrogate.rules import RULES
 from numpyro_ino.surrogate.selection import Candidate
 
-# So many runs' images are predicted, so many at a time.
-_TESTED, _AT_ONCE = 120, 20
+# So many runs' images are predicted, so many at a time: a power of two, as tiles are.
+_TESTED, _AT_ONCE = 120, 16
 # Held-out errors are not independent, so it takes this many standard errors to contradict one.
 _CONTRADICTION = 3
 # A true symmetry changes how the data are standardised, which can raise the held-out error a

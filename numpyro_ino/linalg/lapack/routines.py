@@ -7,22 +7,17 @@ that it leaves there is, read in C order, the L of A = L Lᴴ.
 import ctypes
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
 
 import numpy as np
-import scipy
 from scipy.linalg import cython_blas, cython_lapack
+
+from numpyro_ino.blas import build_config
 
 _PREFIX = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 # A call of fewer multiplications keeps the GIL, as getting that back would take longer.
 _BRIEF = 50_000
 # A triangle up to this order is inverted in one call. The routines for more, with their arguments.
 _SMALLEST_HALVED, _INVERTING = 64, (("trtri", 6), ("trmm", 11), ("lauum", 5))
-
-
-def build_config() -> dict[str, Any]:
-    """What SciPy records of the BLAS that it was built with."""
-    return scipy.show_config(mode="dicts")["Build Dependencies"]["blas"]
 
 
 @cache

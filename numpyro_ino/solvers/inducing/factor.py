@@ -1,5 +1,6 @@
 """Prediction and cross-validation through the inducing points."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -15,15 +16,13 @@ from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diag
 from numpyro_ino.memory import require_memory, split_evenly
 from numpyro_ino.solvers.dense import Nodes
 from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments
-from numpyro_ino.solvers.inducing.points import InducingPoints
+from numpyro_ino.solvers.inducing.points import TILE, InducingPoints
 from numpyro_ino.solvers.leaving_out import by_group, for_each, from_free_nodes
 from numpyro_ino.solvers.predictive import PointCovariance
 from numpyro_ino.solvers.problem import Observations
 
 # Smaller matrix products lose more speed than symmetry saves.
-_LEAST_BLOCK = 256
-# Matrix products reach their speed with about this many points at a time.
-TILE = 1024
+_LEAST_PANEL, _MOST_PANELS = 400, 5
 
 
 class InducingFactor(Factor):
@@ -57,15 +56,16 @@ class InducingFactor(Factor):
             both = jnp.concatenate([features.T, residuals[at]], 1)
             both = whiten_noise(backend, covariance, variance, kept[at] & (tile < len(kept)), both)
             features, values = jnp.split(both, [count], 1)
-            return (totals[0] + gram(features), totals[1] + features.T @ values), variance
+            added = _lower_panels(features), features.T @ values
+            return jax.tree.map(jnp.add, totals, added), variance
 
         by_function = covariance.count, covariance.domain.size  # which a residual ties together
         tiles, size = by_function if covariance.residual else split_evenly(len(kept), 2 * TILE)
-        start = jnp.eye(count), jnp.zeros((count, residuals.shape[-1]))
-        (precision, projected), variance = inducing.scan(
+        start = _lower_panels(jnp.zeros((0, count))), jnp.zeros((count, residuals.shape[-1]))
+        (panels, projected), variance = inducing.scan(
             covariance, add_tile, start, np.arange(tiles * size).reshape(tiles, size)
         )
-        factor = backend.cholesky(precision[None])
+        factor = backend.cholesky((_symmetric(panels) + jnp.eye(count))[None])
         whitened = backend.solve(factor, projected[None])[0]
         return cls(inducing, factor, whitened, variance.ravel()[: len(kept)])
 
@@ -268,9 +268,19 @@ def whiten_noise(
 
 
 def gram(columns: Array) -> Array:
-    """Xᵀ X. Of a large one only the blocks on one side of the diagonal are computed."""
-    if (half := columns.shape[1] // 2) < _LEAST_BLOCK:
-        return columns.T @ columns
-    first, second = jnp.split(columns, [half], 1)
-    corner = first.T @ second
-    return jnp.block([[gram(first), corner], [corner.T, gram(second)]])
+    """Xᵀ X."""
+    return columns.T @ columns
+
+
+def _lower_panels(columns: Array) -> list[Array]:
+    """Xᵀ X in a few panels of rows, each only as far as the diagonal."""
+    rows, count = columns.T, columns.shape[1]
+    edges = np.linspace(0, count, np.clip(count // _LEAST_PANEL, 1, _MOST_PANELS) + 1).astype(int)
+    return [rows[start:end] @ rows[:end].T for start, end in itertools.pairwise(edges)]
+
+
+def _symmetric(panels: list[Array]) -> Array:
+    """The whole matrix of some `_lower_panels`."""
+    count = panels[-1].shape[1]
+    lower = jnp.concatenate([jnp.pad(x, ((0, 0), (0, count - x.shape[1]))) for x in panels])
+    return jnp.where(jnp.tri(count, dtype=bool), lower, lower.T)

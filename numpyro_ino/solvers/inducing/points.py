@@ -20,6 +20,8 @@ from numpyro_ino.pytree import Pytree
 # On a mesh the first layers take a batch of values at a time, with up to so many features in all.
 BATCH_FEATURES = 8_000_000
 _BYTES_PER_FEATURE = 80
+# Matrix products reach their speed with about this many points at a time.
+TILE = 1024
 
 # Called as step(state, the values' rows, their features, their unexplained variance).
 Step = Callable[[Any, Array, Array, Array], tuple[Any, Any]]
@@ -85,18 +87,20 @@ class InducingPoints(Pytree):
         """
         (count, size), last = tiles.shape, covariance.size - 1
         most = at_once(BATCH_FEATURES, _BYTES_PER_FEATURE) // (size * covariance.entry_size[1])
-        # A grid's patches cost too little to be worth keeping.
+        # A mesh keeps a batch's windows for its tiles. On a grid the points' own patches would be
+        # filtered again for each tile, so a few small tiles are taken as one.
         keeps = isinstance(covariance.plain, MeshOperator)
-        batches, each = split_evenly(count, most // covariance.terms if keeps else 1)
+        most = most // covariance.terms if keeps else min(most, 2 * TILE // size)
+        batches, each = split_evenly(count, most)
         padded = np.pad(tiles, ((0, batches * each - count), (0, 0)), constant_values=last + 1)
 
         def batch(state: Any, rows: Array) -> tuple[Any, Any]:
             # Padding runs on through the nodes, as the layers prefer them evenly visited.
             at = jnp.where(rows > last, np.arange(rows.size).reshape(rows.shape) % (last + 1), rows)
-            entries = self.against(covariance, at.ravel())
+            features = (self._kept if keeps else self._at_once)(covariance, at)
 
             def real(state: Any, k: Array) -> tuple[Any, Any]:
-                return step(state, rows[k], *self.whiten(*entries(k * size + jnp.arange(size))))
+                return step(state, rows[k], *features(k))
 
             def tile(state: Any, k: Array) -> tuple[Any, Any]:
                 nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(real, state, k)[1])
@@ -106,6 +110,17 @@ class InducingPoints(Pytree):
 
         state, results = jax.lax.scan(batch, start, jnp.reshape(padded, (batches, each, size)))
         return state, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+
+    def _kept(self, covariance: CovarianceOperator, tiles: Array) -> Callable[[Array], tuple]:
+        """The `features` of one of some `tiles`, by its number. The first layers take them all."""
+        entries, size = self.against(covariance, tiles.ravel()), tiles.shape[1]
+        return lambda k: self.whiten(*entries(k * size + jnp.arange(size)))
+
+    def _at_once(self, covariance: CovarianceOperator, tiles: Array) -> Callable[[Array], tuple]:
+        """As `_kept`, with all the features computed together."""
+        features, unexplained = self.features(covariance, tiles.ravel())
+        features, unexplained = features.reshape(-1, *tiles.shape), unexplained.reshape(tiles.shape)
+        return lambda k: (features[:, k], unexplained[k])
 
 
 class WindowPoints(InducingPoints):

@@ -16,9 +16,10 @@ from numpyro_ino.solvers.base import Cost, Solver
 from numpyro_ino.solvers.dense import Dense, Nodes
 from numpyro_ino.solvers.factor import Factor
 from numpyro_ino.solvers.inducing.coarse import CoarseFactor, Level
-from numpyro_ino.solvers.inducing.factor import TILE, InducingFactor
+from numpyro_ino.solvers.inducing.factor import InducingFactor
 from numpyro_ino.solvers.inducing.points import (
     BATCH_FEATURES,
+    TILE,
     InducingPoints,
     most_telling,
     random_rows,
