@@ -31,6 +31,7 @@ _UNOPTIMISED = _GENERATOR | {
     "xla_backend_optimization_level": 0,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
+_SOURCE_LINES = "jax_traceback_in_locations_limit"
 
 
 class Program:
@@ -72,14 +73,21 @@ def jit(fn: Any = None, *, work: Callable[..., float] | None = None, **options: 
 
 
 @contextmanager
-def seldom_collecting() -> Iterator[None]:
-    """Run the garbage collector less often. Tracing makes many objects, and few cycles."""
-    first, *others = before = gc.get_threshold()
+def quick_tracing() -> Iterator[None]:
+    """For a job that builds many programs. Each of these savings is about a tenth of that time.
+
+    The garbage collector runs less often, as tracing makes many objects and few cycles. And the
+    programs do not record their lines of source, which only a profiler would show.
+    """
+    first, *others = thresholds = gc.get_threshold()
+    lines = jax.config.values[_SOURCE_LINES]
     gc.set_threshold(first and max(first, 50_000), *others)
+    jax.config.update(_SOURCE_LINES, 0)
     try:
         yield
     finally:
-        gc.set_threshold(*before)
+        gc.set_threshold(*thresholds)
+        jax.config.update(_SOURCE_LINES, lines)
 
 
 def is_tracing() -> bool:

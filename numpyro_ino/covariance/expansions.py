@@ -139,7 +139,8 @@ def _ones(space: Space, pairs: Pairs) -> Form:
     if not isinstance(space, Point):
         return Expansion.of(jnp.ones((pairs.count, space.size, 1)), space, pairs)
     locations = space.locations
-    return Patches.of(locations.in_function(jnp.ones((*locations.space.shape, 1))), pairs)
+    ones, (rows, *points) = jnp.ones((1, *locations.space.shape, 1)), locations.index
+    return Patches.of(Locations(locations.space, ones, (0 * rows, *points)), pairs)
 
 
 def _times(unit: Form, constant: Form) -> Form:

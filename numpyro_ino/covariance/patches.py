@@ -17,6 +17,7 @@ from numpyro_ino.covariance.forms import Form, Lags
 from numpyro_ino.covariance.pairs import Pairs
 from numpyro_ino.domains.axis import along
 from numpyro_ino.domains.space import Space
+from numpyro_ino.linalg.matrices import inner_products
 
 
 @dataclass(frozen=True)
@@ -121,10 +122,17 @@ class Products(Form):
 
     def materialize(self) -> Lags:
         left, right = (side.reshape(-1, side.shape[-1]) for side in (self.left, self.right))
-        values = self.pairs.combine(lambda a, b: jnp.einsum("t...,t...->...", a, b), left, right)
+        values = self.pairs.combine(_summed_products, left, right)
         return Lags(self.space, self.pairs, values[(None,) * self.space.ndim])
 
     def __add__(self, other: Form) -> Form:
         if isinstance(other, Products) and other.right is self.right:
             return replace(self, left=self.left + other.left)  # one matrix product serves both
         return self.materialize() + other
+
+
+def _summed_products(left: Array, right: Array) -> Array:
+    """Over the first axis of two arrays `(terms, rows, columns)`, which broadcast."""
+    if left.shape[2] == right.shape[1] == 1:
+        return inner_products(left[:, :, 0], right[:, 0])
+    return jnp.einsum("t...,t...->...", left, right)

@@ -158,7 +158,7 @@ class Process(Pytree):
         """For predicting with less of its residual, from the factors that it had with all of it."""
         return replace(self, residual=residual, coupled=self._together)
 
-    @jax.jit
+    @partial(jax.jit, inline=True)  # so that `Hoisted` sees its operations
     def log_prob(self, outputs: Array) -> Array:
         """The log density of `outputs`, `(n, *domain.shape, channels)`, if it has no `units`."""
         channels = self.channels(outputs.shape[-1])

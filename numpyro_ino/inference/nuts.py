@@ -10,7 +10,7 @@ from numpyro.infer import NUTS
 from numpyro.infer.util import constrain_fn
 
 from numpyro_ino.checks import check_count, warn
-from numpyro_ino.compiling import seldom_collecting
+from numpyro_ino.compiling import quick_tracing
 from numpyro_ino.inference.adaptation import FIRST_STEP_SIZE, compile_pilot, tune
 from numpyro_ino.inference.metric import Metric
 from numpyro_ino.inference.modes import centre_of_mass, descend_from_each, starting_points
@@ -23,7 +23,7 @@ from numpyro_ino.workers import Workers
 MOST_PARAMETERS = 2000
 
 
-@seldom_collecting()
+@quick_tracing()
 def warm_nuts(
     model: Callable,
     *args: Any,

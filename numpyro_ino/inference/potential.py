@@ -4,7 +4,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from numpyro.infer import init_to_uniform
 from numpyro.infer.util import potential_energy
 
 from numpyro_ino.compiling import Program
+from numpyro_ino.inference.hoisting import Hoisted
 from numpyro_ino.precision import to_numpy
 from numpyro_ino.workers import in_parallel
 
@@ -35,7 +36,7 @@ _SHARED_WORK = 1e8, 5e10
 MODEL_LOCK = threading.RLock()
 
 # A NumPyro model with its arguments bound. As a pytree, it is an argument of compiled programs.
-BoundModel = Callable[[], Any]
+BoundModel = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Latents:
 
 def energy_at(position: Array, model: BoundModel, latents: Latents) -> Array:
     """The potential energy, −log posterior."""
+    if isinstance(model, Hoisted):
+        return model(position)
     with MODEL_LOCK:
         return potential_energy(model, (), {}, latents.unravel(position))
 
@@ -146,6 +149,11 @@ class Potential:
             return float(energy), gradient.astype(float)
         return np.inf, np.zeros(self.size)
 
+    def hoisted(self) -> "Potential":
+        """The same, with all that no position changes computed once, by one more program."""
+        hoist = self.programs[_hoist].for_work(self.work)
+        return replace(self, model=hoist(self.model, latents=self.latents))
+
     def each(self, fn: Callable[[Any], T], items: Iterable) -> Iterator[T]:
         """`map`, for a function that evaluates this potential."""
         shared = _SHARED_WORK[0] < self.work < _SHARED_WORK[1]
@@ -169,6 +177,10 @@ def seeded(model: Callable, seed: Any) -> Callable:
             return init_to_uniform(site)
 
     return handlers.substitute(handlers.seed(model, seed), substitute_fn=draw)
+
+
+def _hoist(model: BoundModel, latents: Latents) -> Hoisted:
+    return Hoisted.of(lambda x: energy_at(x, model, latents), np.zeros(latents.size))
 
 
 def _value_and_gradient(position: Array, model: BoundModel, latents: Latents) -> tuple:

@@ -34,6 +34,7 @@ from numpyro_ino.inference.replay import Replay, by_site
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK, Plan, Scored
 from numpyro_ino.priors.hyperpriors import nearest_mirror_image
 from numpyro_ino.progress import Progress
+from numpyro_ino.solvers import Inducing
 
 # A few steps of L-BFGS tell the starts apart, and this many more are enough to compare models.
 _FIRST_STEPS, ROUGH_STEPS = 20, 60
@@ -112,7 +113,13 @@ class Problem:
 
     @cached_property
     def potential(self) -> Potential:
-        return next(self.potentials())
+        """The first of those. On `Inducing`, a hidden layer that is held fixed is most of it."""
+        potential = next(self.potentials())
+        return (
+            potential.hoisted()
+            if self.plan and isinstance(self.plan.solver, Inducing)
+            else potential
+        )
 
     def ensemble_at(self, positions: np.ndarray) -> Ensemble:
         return self.replay.at(by_site(positions, self.latents)).ensemble

@@ -42,6 +42,8 @@ class HermiteWindows(FilterBank):
 
     def at(self, functions: Array, rows: Array, nodes: Array) -> Array:
         mesh, dimensions = self.mesh, self.mesh.coordinates.shape[1]
+        if len(functions) == 1 and len(nodes) > mesh.size:
+            return self(functions[0]).mT[..., nodes]
         # Far below the shortest edge, the window holds one node to the last bit.
         radius = jnp.maximum(self.radius, 0.01 * mesh.geometry.edge_lengths.min(initial=np.inf))
         weighted = mesh.weights[:, None] * functions

@@ -29,6 +29,11 @@ def own_blocks(matrices: Array, size: int) -> Array:
     return jnp.moveaxis(jnp.diagonal(split, axis1=-4, axis2=-2), -1, -3)
 
 
+def inner_products(first: Array, second: Array) -> Array:
+    """Aᵀ B. XLA's quick route on a CPU needs Aᵀ stored by rows, so it is made to copy that."""
+    return jax.lax.optimization_barrier(first.T) @ second
+
+
 def plus_diagonal(matrices: Array, diagonal: Array) -> Array:
     """Add `diagonal`, which broadcasts against `(..., n)`, to each matrix."""
     return matrices + jnp.where(jnp.eye(matrices.shape[-1], dtype=bool), diagonal[..., None], 0)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from numpyro_ino.checks import check_count, warn
-from numpyro_ino.compiling import seldom_collecting
+from numpyro_ino.compiling import quick_tracing
 from numpyro_ino.distributions.latent import WHITE_SUFFIX
 from numpyro_ino.inference.draws import Draws, is_auxiliary
 from numpyro_ino.inference.laplace import laplace_draws
@@ -59,7 +59,7 @@ class _Result(NamedTuple):
 
 
 @in_float64
-@seldom_collecting()
+@quick_tracing()
 def infer(
     model: Callable,
     *args: Any,

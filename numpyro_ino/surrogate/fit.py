@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from numpyro_ino import priors
 from numpyro_ino.checks import check_count, warn
-from numpyro_ino.compiling import seldom_collecting
+from numpyro_ino.compiling import quick_tracing
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Symmetry
 from numpyro_ino.inference.sampler import Sampler
@@ -38,7 +38,7 @@ NamedPrior = str | Callable[[], Kernel]
 
 
 @in_float64
-@seldom_collecting()
+@quick_tracing()
 def fit(
     inputs: ArrayLike | None,
     outputs: ArrayLike,

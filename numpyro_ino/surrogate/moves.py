@@ -1,6 +1,6 @@
 """What `fit` tries. A move proposes recipes from the best one so far, and sees each verdict."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +25,9 @@ Move = Callable[[Selection], Iterator[Proposal]]
 
 # For a prior that may be slow: the quicker one whose error says whether it can win.
 _RELATIVES = {"linear": "filter", "pooled": "filter", "local": "graph"}
+# The error below which a prior is needless, where that is not `RULES.solved`.
+_ENOUGH = dict.fromkeys(("stationary", "position"), RULES.exact)
+_ENOUGH |= dict.fromkeys(("residual", "filter", "linear", "pooled"), RULES.explained)
 
 
 def first_prior(selection: Selection) -> Iterator[Proposal]:
@@ -70,22 +73,21 @@ def other_priors(selection: Selection) -> Iterator[Proposal]:
 
 
 def _each_prior(selection: Selection, indices: range) -> Iterator[Proposal]:
-    """Each prior alone. A local one may be given more inducing points, and then be tuned."""
+    """Each prior alone. A local one may then be tuned."""
     for index in indices:
-        yield (proposal := _alone(selection, index))
-        if proposal.recipe is None:
-            continue
-        name, recipe = proposal.name, proposal.recipe
-        if (
-            _within(RULES.reach, name, selection)
-            and not selection.kept
-            and _is_screened(name, selection)
-        ):
-            yield Proposal(
-                name := f"{name}, with all its points", recipe := replace(recipe, screening=False)
-            )
-        if (tuned := _tuned(selection, recipe)) and _within(RULES.modest_gain, name, selection):
-            yield tuned
+        last = yield from _with_more_points(selection, proposal := _alone(selection, index))
+        if (tuned := _tuned(selection, proposal)) and _within(RULES.modest_gain, last, selection):
+            yield from _with_more_points(selection, tuned)
+
+
+def _with_more_points(selection: Selection, proposal: Proposal) -> Generator[Proposal, None, str]:
+    """The `proposal`; and again with all its inducing points, if it nearly won. The last's name."""
+    yield proposal
+    name, recipe = proposal.name, proposal.recipe
+    near = _within(RULES.reach, name, selection) and not selection.kept
+    if recipe and near and _is_screened(name, selection):
+        yield Proposal(name := f"{name}, with all its points", replace(recipe, screening=False))
+    return name
 
 
 def _alone(selection: Selection, index: int) -> Proposal:
@@ -97,14 +99,11 @@ def _alone(selection: Selection, index: int) -> Proposal:
     return Proposal(name, recipe, essential=essential)
 
 
-def _tuned(selection: Selection, recipe: Recipe) -> Proposal | None:
-    if (
-        recipe.lead.prior is priors.local
-        and not selection.options.named
-        and can_tune(selection.data)
-    ):
-        return Proposal("local, tuned", replace(recipe, first=(Choice(priors.local, tuned=True),)))
-    return None
+def _tuned(selection: Selection, proposal: Proposal) -> Proposal | None:
+    recipe, allowed = proposal.recipe, not selection.options.named and can_tune(selection.data)
+    if not (allowed and recipe and recipe.lead.prior is priors.local):
+        return None
+    return Proposal("local, tuned", replace(recipe, first=(Choice(priors.local, tuned=True),)))
 
 
 def logarithm(selection: Selection) -> Iterator[Proposal]:
@@ -254,7 +253,7 @@ def select(builder: Builder, options: Options, budget: Budget) -> Selection:
         for number, move in enumerate(MOVES):
             for proposal in move(selection):
                 early = ahead and number <= MOVES.index(other_priors)
-                selection.expect(_likely(selection) if early else ())
+                selection.expect(_slowest_first(*_likely(selection)) if early else ())
                 selection.consider(proposal)
     return selection
 
@@ -268,8 +267,13 @@ def _likely(selection: Selection) -> Iterator[Proposal]:
             yield Proposal("evolution", Recipe((Choice(priors.remainder),), evolves=True))
             return  # its training takes the other cores
         if (proposal := _alone(selection, index)).recipe is not None:
-            each = proposal, _tuned(selection, proposal.recipe)
+            each = proposal, _tuned(selection, proposal)
             yield from (x for x in each if x and x.name not in made)
+
+
+def _slowest_first(*proposals: Proposal) -> list[Proposal]:
+    """After the next one. The local prior would otherwise end up running alone."""
+    return [*proposals[:1], *sorted(proposals[1:], key=lambda x: x.name != "local")]
 
 
 def _why_no_step(selection: Selection) -> str | None:
@@ -285,15 +289,7 @@ def _why_needless(name: str, selection: Selection) -> str | None:
         return reason
     if _step_has_won(selection) and not (name == "local" and is_slow(data)):
         return "the step is far ahead"
-    unlike_the_metric, for_measurements = (
-        ("stationary", "position"),
-        ("residual", "filter", "linear", "pooled"),
-    )
-    enough = (
-        RULES.explained
-        if name in for_measurements
-        else RULES.solved * (name not in unlike_the_metric)
-    )
+    enough = _ENOUGH.get(name, RULES.solved)
     if error < enough and data.grid.ndim and not data.layout.source.crosses:
         return f"the error is already below {enough:g}"
     if (relative := _RELATIVES.get(name)) in selection.tried and not _within(
@@ -318,7 +314,14 @@ def _step_has_won(selection: Selection) -> bool:
 
 
 def _within(factor: float, name: str, selection: Selection) -> bool:
-    return name in selection.tried and selection.tried[name].score < factor * selection.best.score
+    """Whether a candidate errs by under so many times the best one, apart from white noise."""
+    if name not in selection.tried:
+        return False
+    data, best = selection.data, selection.best
+    # A prior's own errors may be rough, but the step's are smooth.
+    noise = judge.white_noise(best.errors, data) if best.recipe.evolves else 0
+    own, least = (max(x.score**2 - noise**2, 0) for x in (selection.tried[name], best))
+    return own < factor**2 * least
 
 
 def _is_screened(name: str, selection: Selection) -> bool:

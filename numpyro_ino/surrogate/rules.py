@@ -38,6 +38,8 @@ class Rules:
     # has little to win over the noise's floor.
     explained: float = 0.05
     solved: float = 3e-4
+    # Only the metric can err by less than this, a hundredth of the other priors' floor.
+    exact: float = 1e-6
     # A slow proposal is made only if its quick relative erred at most so many times the best.
     reach: float = 2.0
     # A prior is averaged in only if it erred at most so many times the best. One that is poorer can

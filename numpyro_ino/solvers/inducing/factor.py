@@ -12,7 +12,7 @@ from jax import Array
 from numpyro_ino.covariance.operator import CovarianceOperator
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.linalg.backend import Backend
-from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, keep_only, plus_diagonal
+from numpyro_ino.linalg.matrices import LOG_2PI, diagonals, inner_products, keep_only, plus_diagonal
 from numpyro_ino.memory import require_memory, split_evenly
 from numpyro_ino.solvers.dense import Nodes
 from numpyro_ino.solvers.factor import Factor, LowRankUpdate, Moments
@@ -269,7 +269,7 @@ def whiten_noise(
 
 def gram(columns: Array) -> Array:
     """Xᵀ X."""
-    return columns.T @ columns
+    return inner_products(columns, columns)
 
 
 def _lower_panels(columns: Array) -> list[Array]:
