@@ -48,20 +48,18 @@ nav:
       - tutorials/01_your_own_model.md
       - tutorials/02_the_prior.md
       - tutorials/03_one_call.md
-      - tutorials/04_choosing_an_architecture.md
+      - tutorials/04_choosing_a_prior.md
       - tutorials/05_darcy_flow.md
-      - tutorials/06_inverse_problem.md
-      - tutorials/07_rollout.md
-      - tutorials/08_active_learning.md
+      - tutorials/06_meshes.md
+      - tutorials/07_steps_and_rollouts.md
+      - tutorials/08_signals_in_time.md
       - tutorials/09_measured_data.md
       - tutorials/10_hierarchical_model.md
-      - tutorials/11_meshes.md
-      - tutorials/12_gradient_descent.md
-      - tutorials/13_fit_by_hand.md
-      - tutorials/14_repeated_visits.md
-      - tutorials/15_calibrating_a_simulator.md
-      - tutorials/16_learning_the_step.md
-      - tutorials/17_signals_in_time.md
+      - tutorials/11_repeated_visits.md
+      - tutorials/12_inverse_problem.md
+      - tutorials/13_calibrating_a_simulator.md
+      - tutorials/14_active_learning.md
+      - tutorials/15_gradient_descent.md
   - Manual:
       - starting.md
       - fit.md

@@ -18,10 +18,10 @@ import simulations
 import tables
 from measure import FITS
 from peers import PEERS
-from rows import DAILY, ROWS
+from rows import DAILY, HUNDRED, ROWS
 
 HERE = Path(__file__).resolve().parent
-SUBSETS = {"all": list(ROWS), "daily": DAILY}
+SUBSETS = {"all": list(ROWS), "daily": DAILY, "hundred": HUNDRED}
 # These would spare a process some compiling.
 UNSET = ("JAX_COMPILATION_CACHE_DIR", "JAX_DISABLE_MOST_OPTIMIZATIONS")
 
@@ -95,17 +95,20 @@ def run(arguments):
     if missing := [f"{x}.npz" for x in given if not data_path(x, arguments).exists()]:
         sys.exit(f"{arguments.data} lacks {', '.join(missing)}. Give their folder as --data DIR.")
     cores = sorted(os.sched_getaffinity(0))
-    if not 1 <= arguments.jobs <= len(cores):
-        sys.exit(f"Each job needs its own core, so --jobs must be from 1 to {len(cores)}.")
+    if not 1 <= arguments.jobs * arguments.cores <= len(cores):
+        sys.exit(
+            f"Each job needs its own cores, so --jobs times --cores must be 1 to {len(cores)}."
+        )
 
-    def take_a_core():
-        os.sched_setaffinity(0, {cores.pop()})  # for this thread, and the processes that it starts
+    def take_cores():
+        # For this thread, and the processes that it starts.
+        os.sched_setaffinity(0, {cores.pop() for _ in range(arguments.cores)})
 
     arguments.record.parent.mkdir(parents=True, exist_ok=True)
     unrecorded = []
     with tempfile.TemporaryDirectory() as folder:
         package = export(commit, folder)
-        pool = ThreadPoolExecutor(arguments.jobs, initializer=take_a_core)
+        pool = ThreadPoolExecutor(arguments.jobs, initializer=take_cores)
         try:
             jobs = {pool.submit(run_row, x, arguments, package): x for x in names}
             for job in as_completed(jobs):
@@ -125,6 +128,9 @@ def compare(arguments):
     """Print each row's change from one commit to another, and the totals."""
     commits = map(short_hashes, (arguments.old, arguments.new))
     results = record.read(arguments.record)
+    if arguments.rerun:
+        results, factor = record.rescaled(results, record.read(arguments.rerun))
+        print(f"The recorded times of that commit are scaled by {factor:.3f}.")
     print(record.compare(results, chosen_rows(arguments), *commits))
 
 
@@ -169,12 +175,14 @@ def command_line():
     option("--data", type=Path, default=".", metavar="DIR", help="the folder of the .npz files")
     option("--cache", type=Path, default="results", metavar="DIR", help="for simulated data")
     option("--jobs", type=int, default=1, help="how many rows run at once")
+    option("--cores", type=int, default=1, help="how many each row has")
     option("--cap", type=float, default=1200, metavar="SECONDS", help="of CPU time for a row")
     option("--again", action="store_true", help="measure recorded rows too, and replace them")
     option = command(compare)
     option("old")
     option("new", nargs="?", default="HEAD")
     option("--rows", **rows)
+    option("--rerun", type=Path, metavar="FILE", help="a few rows of OLD from this machine")
     command(merge)("file", type=Path)
     option = command(docs)
     option("--commit", help="the commit to show, or several as NEW+OLD; by default the page's own")

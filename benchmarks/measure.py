@@ -5,6 +5,7 @@ It runs on any commit of the package, so it may use only public names.
 
 import inspect
 import json
+import os
 import signal
 import sys
 import time
@@ -29,20 +30,20 @@ PROBABILITY, STEEPEST = 0.9, 0.05
 
 
 class Stopwatch:
-    """Adds up the CPU seconds of all threads. At `cap`, the system ends the process by SIGPROF."""
+    """Adds up seconds on the clock. After `cap` of CPU time, SIGPROF ends the process."""
 
     def __init__(self, cap):
         self.cap, self.seconds = cap, 0.0
 
     @contextmanager
     def running(self):
-        start = time.process_time()
+        start = time.perf_counter()
         signal.setitimer(signal.ITIMER_PROF, max(self.cap - self.seconds, 1e-3))
         try:
             yield
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
-            self.seconds += time.process_time() - start
+            self.seconds += time.perf_counter() - start
 
 
 def error_of(predicted, truth, rms=False):
@@ -182,7 +183,7 @@ def measure(name, method, paths, cap):
     except Exception as error:
         traceback.print_exc()
         numbers = {"failure": f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]}
-    return numbers | {"seconds": stopwatch.seconds}
+    return numbers | {"seconds": stopwatch.seconds, "cores": len(os.sched_getaffinity(0))}
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ FORMATS = {
     "coverage": ".3f",
     "log_score": ".3f",
     "seconds": ".1f",
+    "cores": ".0f",
     "peak_gb": ".1f",
     "steep_coverage": ".3f",
     "average_coverage": ".3f",
@@ -58,6 +59,18 @@ def of_commits(results, commits):
         if commit == wanted
     }
     return results | chosen
+
+
+def rescaled(results, reruns):
+    """With one commit's times as the `reruns` of a few of its rows imply; and their mean factor."""
+    factor = geometric_mean(x["seconds"] / results[key]["seconds"] for key, x in reruns.items())
+    (own,) = {key[:2] for key in reruns}
+    scaled = {
+        key: x | {"seconds": factor * x["seconds"]}
+        for key, x in results.items()
+        if key[:2] == own and "seconds" in x
+    }
+    return results | scaled | reruns, factor
 
 
 def is_complete(result):

@@ -251,6 +251,16 @@ PUBLISHED = {
 }
 ROWS = EQUATIONS | VARIATIONS | NOISY | MESHES | MEASURED | PUBLISHED
 
+# The rows that have 100 training runs.
+_OTHER_SIZES = {
+    "navier_stokes_32_from_20",
+    "navier_stokes_64",
+    "holed_poisson",
+    "airfoil_transonic",
+}
+_OTHER_SIZES |= {"weather", "gait", "gasoline", "sea_temperature", "tecator_172"}
+HUNDRED = [name for name in ROWS if name not in _OTHER_SIZES]
+
 # The longest come first, so that two cores finish together.
 DAILY = [
     "darcy_16",

@@ -106,15 +106,29 @@ def darcy_16(arguments):
     return (*load(arguments.data, "darcy_16"), grid), 1000, 50
 
 
-def shocks(arguments):
-    return ino.datasets.burgers_shocks(150, 16 if arguments.quick else 103), 100, 50
+def paper_model(arguments):
+    """It has a `Linear` branch on the inputs, and so needs the dense solver."""
+    f, u, grid = ino.datasets.burgers_shocks(150, 16 if arguments.quick else 103)
+    train, start = 20 if arguments.quick else 100, time.perf_counter()
+    f, u = f / f[:train].std(), u / u[:train].std()
 
+    def model(f, u):
+        fourier = numpyro.sample("fourier", dist.LogNormal(0.0, 2.0))
+        linear = numpyro.sample("linear", dist.LogNormal(-2.0, 2.0))
+        noise = numpyro.sample("noise", dist.LogUniform(1e-4, 1.5))
+        kernel = ino.FourierConv(5, fourier / 11) + ino.Linear(linear) >> ino.ReLU() >> ino.Linear()
+        numpyro.sample("u", ino.InfiniteNO(kernel, f, grid, noise=noise), obs=u)
 
-def paper_prior():
-    """The paper's model has a `Linear` branch on the inputs, and so needs the dense solver."""
-    fourier = numpyro.sample("fourier", dist.LogNormal(0.0, 2.0))
-    linear = numpyro.sample("linear", dist.LogNormal(-2.0, 2.0))
-    return ino.FourierConv(5, fourier / 11) + ino.Linear(linear) >> ino.ReLU() >> ino.Linear()
+    posterior = ino.infer(model, f[:train], u[:train], method="laplace", num_samples=60)
+    inferred, prediction = time.perf_counter(), posterior.predict(f[-50:])
+    return {
+        "error": relative_error(prediction.mean, u[-50:]),
+        "coverage": band_scores(marginals(prediction), u[-50:], grid.free)["coverage"],
+        "infer_seconds": inferred - start,
+        "seconds": time.perf_counter() - start,
+        "peak_gb": peak_gigabytes(),
+        "pareto_k": posterior.pareto_k,
+    }
 
 
 CASES = {
@@ -122,7 +136,7 @@ CASES = {
     "conditioning": conditioning,
     "burgers_1024": partial(surrogate, burgers_1024),
     "million_values": partial(surrogate, million_values, prior="local"),
-    "paper_model": partial(surrogate, shocks, method="laplace", prior=paper_prior, num_samples=60),
+    "paper_model": paper_model,
 }
 # 500 epochs of this many functions would take the peer hours in all.
 EPOCHS = {navier_stokes: 30, burgers_16: 200, burgers_smooth: 200, darcy_16: 100}

@@ -115,3 +115,11 @@ def test_a_run_stores_the_cap_and_resumes(tmp_path, capsys):
     assert "gait" in capsys.readouterr().out
     command(*words)
     assert not capsys.readouterr().out
+
+
+def test_reruns_of_a_few_rows_scale_the_other_times_of_their_commit():
+    results = {("fit", commit, row): answer(1.0) for commit in "ab" for row in "xyz"}
+    reruns = {("fit", "a", "x"): answer(1.0, 2.0), ("fit", "a", "y"): answer(1.0, 8.0)}
+    scaled, factor = record.rescaled(results, reruns)
+    assert factor == pytest.approx(0.4)
+    assert [x["seconds"] for x in scaled.values()] == pytest.approx([2, 8, 4, 10, 10, 10])

@@ -11,6 +11,7 @@ import pytest
 from problems import GRID, NEW, F, U, close, kernel, smooth_pairs
 
 import numpyro_ino as ino
+from numpyro_ino.inference import search, shortcuts
 from numpyro_ino.inference.modes import carried_on, descend
 
 
@@ -37,6 +38,19 @@ def test_it_finds_the_posterior(method, chains):
     assert abs(draws.mean() - mean) < 0.3 * std
     close(draws.std(), std, 0.2)
     assert posterior.calibration is not None
+
+
+def test_a_slow_model_is_searched_on_a_part_of_the_data_and_ends_exact(monkeypatch):
+    monkeypatch.setattr(search, "_SLOW", 0)
+    monkeypatch.setattr(shortcuts, "_FEWEST_FUNCTIONS", 2)
+    followed, follow = [], search.newton_mode
+    monkeypatch.setattr(search, "newton_mode", lambda *x: followed.append(x[1]) or follow(*x))
+    posterior = ino.infer(MODEL, method="laplace", num_samples=400, calibrate=False, progress=False)
+    (mean, std), draws = exact(), posterior.samples["loc"]
+    assert abs(followed[0].position[0] - mean) > 0.01 * std  # the part has another mode
+    assert abs(draws.mean() - mean) < 0.2 * std
+    close(draws.std(), std, 0.15)
+    assert not any("Hyperparameters come" in note for note in posterior.notes)
 
 
 def test_other_arguments_go_to_the_model_and_it_computes_in_float64():

@@ -3,7 +3,7 @@
 #
 # `ino.fit` takes arrays in any units, and returns a surrogate with calibrated error bars. Here it
 # learns Burgers' equation from 60 runs, measured with 2% noise and with some values lost. `stages=1` keeps
-# it a Gaussian process throughout: a later notebook adds [a learnt step](16_learning_the_step.ipynb).
+# it a Gaussian process throughout: a later notebook adds [a learnt step](07_steps_and_rollouts.ipynb).
 
 # %%
 import os

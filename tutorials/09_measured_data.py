@@ -57,7 +57,8 @@ plt.show()
 year = ino.Grid.from_coordinates(day, boundary="periodic")
 options = {"prior": "residual", "method": "map"} if QUICK else {}
 posterior = ino.fit(temperature[:TRAINING], rainfall[:TRAINING], year, progress=False, **options)
-posterior
+print(posterior)
+posterior.summary().round(3)
 
 # %% [markdown]
 # A prediction keeps the data's names and coordinates. With `include_noise=False` it leaves out the

@@ -11,7 +11,6 @@ import os
 import warnings
 
 import arviz as az
-import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -21,8 +20,9 @@ import numpyro.distributions as dist
 import numpyro_ino as ino
 
 numpyro.enable_x64()
+warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"  # without its file's path
 QUICK = os.environ.get("INO_QUICK") == "1"
-TRAINING, RODS, POINTS, DRAWS = (12, 20, 8, 30) if QUICK else (24, 124, 16, 400)
+TRAINING, RODS, POINTS, METHOD = (12, 20, 8, "laplace") if QUICK else (24, 124, 16, "nuts")
 BATCHES = ["A", "B", "C", "D"]
 
 rng, grid = np.random.default_rng(0), ino.Grid(POINTS)
@@ -81,12 +81,9 @@ def model(f, batch, u=None, discrepancy=True):
 
 
 def infer(**kwargs):
-    sampler = ino.warm_nuts(model, *training, model_kwargs=kwargs)
-    options = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
-    mcmc = numpyro.infer.MCMC(sampler, num_warmup=50, num_samples=DRAWS, **options)
-    mcmc.run(jax.random.key(0), *training, **kwargs)
     names = {"dims": {"u": ["rod", "x"]}, "coords": {"batch": BATCHES}}
-    return ino.Posterior.from_mcmc(mcmc, *training, model_kwargs=kwargs, **names)
+    options = {"method": METHOD, "num_samples": 30 if QUICK else 300, "progress": False}
+    return ino.infer(model, *training, **kwargs, **names, **options)
 
 
 posterior = infer()
@@ -139,12 +136,12 @@ plt.show()
 # ## Is the discrepancy needed?
 #
 # Without it, the residual has to absorb the reaction, as if that were luck. `az.compare` ranks the
-# two models by how well each rod is predicted from the others. Its `warning` column says that some
-# rods move the posterior far. That makes the scores a little optimistic, by much less than their gap.
+# two models by how well each rod is predicted from the others. It warns that some rods move the
+# posterior far. That makes the scores a little optimistic, by much less than their gap.
 
 # %%
 posteriors = {"with a discrepancy": posterior, "physics alone": infer(discrepancy=False)}
-warnings.filterwarnings("ignore", "Estimated shape parameter")  # as in that column
+print(posteriors["physics alone"].summary().filter(["mean", "sd", "ess_bulk", "r_hat"]).round(3))
 az.compare({name: each.idata for name, each in posteriors.items()})
 
 # %% [markdown]

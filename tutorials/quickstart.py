@@ -2,7 +2,6 @@
 
 import os
 
-import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -31,15 +30,7 @@ def model(f, u=None):
 
 
 print("Finding the mode, and then sampling ...")
-mcmc = numpyro.infer.MCMC(
-    ino.warm_nuts(model, f, u),
-    num_warmup=10,  # warm_nuts has already tuned the sampler
-    num_samples=20 if QUICK else 200,
-    num_chains=2,
-    chain_method="sequential",
-)
-mcmc.run(jax.random.key(0), f, u)
-posterior = ino.Posterior.from_mcmc(mcmc, f, u)
+posterior = ino.infer(model, f, u, num_samples=20 if QUICK else 200)
 print(posterior.summary().to_string(float_format="{:.3g}".format, na_rep=""))
 
 prediction = posterior.predict(f_test, include_noise=False)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_ino.blas import single_threaded_blas
 from numpyro_ino.inference.chains import DEEPEST_TREE, stack, state_at, take_step
 from numpyro_ino.inference.metric import Metric, fit_metric
 from numpyro_ino.inference.modes import Mode, safe_spread
-from numpyro_ino.inference.potential import Potential
+from numpyro_ino.inference.potential import Potential, sparing_blas
 from numpyro_ino.inference.skew import Skew, State
 
 # A parameter that rests on a bound meets a steep wall, where longer steps diverge. So NumPyro's own
@@ -58,7 +57,7 @@ def compile_pilot(potential: Potential) -> None:
     take_step(potential, state, metric, 0.0, np.random.default_rng(0), 1)
 
 
-@single_threaded_blas()
+@sparing_blas
 def tune(
     potential: Potential,
     mode: Mode,
@@ -98,7 +97,7 @@ def tune(
     return tuning
 
 
-@single_threaded_blas()
+@sparing_blas
 def retune(
     potential: Potential, tuning: Tuning, draws: State, rng: np.random.Generator, track: Track
 ) -> Tuning | None:

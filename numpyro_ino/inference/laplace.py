@@ -15,6 +15,8 @@ _FEWEST_DRAWS = 30
 _FEW_DRAWS = 60
 # The widths are measured so many standard deviations from the mode.
 _PROBE = 2.0
+# One that is within this share of the curvature's is not measured again.
+_AS_A_NORMAL = 0.1
 
 
 def laplace_draws(
@@ -61,6 +63,8 @@ def _width(potential: Potential, mode: Mode, direction: np.ndarray) -> float:
         change = np.clip(_PROBE / np.sqrt(2 * max(rise, 1e-6)), 0.25, 4)
         # The whole step would overshoot where the energy rises faster than a parabola.
         width *= change**0.75
+        if abs(change - 1) < _AS_A_NORMAL:
+            break
     return width
 
 

@@ -9,15 +9,16 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import minimize
 
-from numpyro_ino.blas import single_threaded_blas
 from numpyro_ino.inference.adam import descend_with_adam
-from numpyro_ino.inference.potential import MANY_PARAMETERS, Potential
+from numpyro_ino.inference.potential import MANY_PARAMETERS, Potential, sparing_blas
 
 # Energies are in nats, so these hold for any model: a descent ends once it has gained this little
 # in this many steps.
 _NEGLIGIBLE_GAIN, _PATIENCE = 2e-3, 4
 # A slope, for each standard deviation of a mode nearby, that leaves a negligible gain.
 _NEGLIGIBLE_SLOPE = 0.05
+# Newton's steps end where the slope promises to gain half of this; or give way to L-BFGS.
+_NEGLIGIBLE_FALL, _NEWTON_STEPS = 0.1, 25
 # A descent that runs out of steps while it gains this much in twice that many is taken up again.
 _FAST, _FURTHER_DESCENTS = 100, 3
 # A point on the way down replaces the mode if it holds this much more log mass.
@@ -140,6 +141,32 @@ def follow_mode(potential: Potential, similar: Mode, curvature: bool) -> Mode:
     return Mode(position, energy, _inverse_hessian_root(potential, position, similar.root / 4))
 
 
+def newton_mode(potential: Potential, near: Mode) -> Mode:
+    """The mode, by as few gradients as may be, from a `near` one with about the right curvature.
+
+    These are whole steps of BFGS, where a line search would start at one standard deviation.
+    """
+    position, inverse = near.position, near.root @ near.root.T
+    (energy, gradient), share = potential(position), 1.0
+    for _ in range(_NEWTON_STEPS):
+        step = -share * inverse @ gradient
+        if -step @ gradient < _NEGLIGIBLE_FALL:
+            break
+        there, slope = potential(position + step)
+        if np.isfinite(there) and (bend := step @ (slope - gradient)) > 0:
+            turn = np.eye(len(step)) - np.outer(step, slope - gradient) / bend
+            inverse = turn @ inverse @ turn.T + np.outer(step, step) / bend
+        if there < energy:
+            position, energy, gradient, share = position + step, there, slope, 1.0
+        else:
+            share /= 2
+    else:
+        return follow_mode(potential, Mode(position, energy, near.root), curvature=True)
+    return Mode(
+        position, energy, _inverse_hessian_root(potential, position, near.root / 4, gradient)
+    )
+
+
 def carried_on(potential: Potential, end: Point, steps: int) -> Point:
     """`end`; or if it was still falling fast, where further descents of so many `steps` lead.
 
@@ -167,8 +194,7 @@ def safe_spread(potential: Potential, mode: Mode, rng: np.random.Generator) -> f
     return spread
 
 
-# SciPy's optimiser would wake BLAS's threads, which then spin while the model needs the cores.
-@single_threaded_blas()
+@sparing_blas
 def descend(
     potential: Potential,
     start: np.ndarray,
@@ -219,14 +245,25 @@ def descend(
 
 
 def _inverse_hessian_root(
-    potential: Potential, position: np.ndarray, probe: np.ndarray | None = None
+    potential: Potential,
+    position: np.ndarray,
+    probe: np.ndarray | None = None,
+    gradient: np.ndarray | None = None,
 ) -> np.ndarray:
-    """By differences of gradients along `probe`'s columns. It is nowhere wider than the prior."""
+    """By differences of gradients along `probe`'s columns. It is nowhere wider than the prior.
+
+    Given the `gradient` at `position`, they are one-sided, and take half the work.
+    """
     width = potential.width
     probe = np.diag(1e-3 * width) if probe is None else probe
-    changes = potential.each(
-        lambda x: (potential(position + x)[1] - potential(position - x)[1]) / 2, probe.T
-    )
+
+    def change(offset: np.ndarray) -> np.ndarray:
+        ahead = potential(position + offset)[1]
+        return (
+            (ahead - potential(position - offset)[1]) / 2 if gradient is None else ahead - gradient
+        )
+
+    changes = potential.each(change, probe.T)
     inner, inverse = np.array(list(changes)) @ probe, np.linalg.inv(probe) * width
     values, vectors = np.linalg.eigh(inverse.T @ (inner + inner.T) @ inverse / 2)
     return width[:, None] * vectors / np.sqrt(np.maximum(np.abs(values), 1))

@@ -4,9 +4,10 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -17,8 +18,10 @@ from numpyro.distributions import biject_to
 from numpyro.infer import init_to_uniform
 from numpyro.infer.util import potential_energy
 
+from numpyro_ino.blas import single_threaded_blas
 from numpyro_ino.compiling import Program
 from numpyro_ino.inference.hoisting import Hoisted
+from numpyro_ino.interrupts import Function
 from numpyro_ino.precision import to_numpy
 from numpyro_ino.workers import in_parallel
 
@@ -163,6 +166,22 @@ class Potential:
         """The energy alone, which is cheaper but compiles apart."""
         energy = float(self.run(energy_at, position))
         return energy if np.isfinite(energy) else np.inf
+
+
+def sparing_blas(loop: Function) -> Function:
+    """For a `loop` on the host whose first argument is a potential.
+
+    Its own small BLAS calls would wake threads, which then spin while the model needs the cores. So
+    BLAS keeps to one, unless the model is known to be large enough to use them itself.
+    """
+
+    @wraps(loop)
+    def wrapper(potential: Potential, *args: Any, **kwargs: Any) -> Any:
+        large = _SHARED_WORK[1] < potential.work < math.inf
+        with nullcontext() if large else single_threaded_blas():
+            return loop(potential, *args, **kwargs)
+
+    return cast(Function, wrapper)
 
 
 def seeded(model: Callable, seed: Any) -> Callable:

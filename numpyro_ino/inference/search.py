@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from numpyro_ino.device import relative_speed
 from numpyro_ino.distributions.ensemble import Ensemble
 from numpyro_ino.inference import shortcuts
 from numpyro_ino.inference.adam import descend_with_adam
+from numpyro_ino.inference.adaptation import compile_pilot
 from numpyro_ino.inference.compressed import cannot_compress
 from numpyro_ino.inference.models import Bound
 from numpyro_ino.inference.modes import (
@@ -25,6 +27,7 @@ from numpyro_ino.inference.modes import (
     descend_from_each,
     find_mode,
     follow_mode,
+    newton_mode,
     starting_points,
 )
 from numpyro_ino.inference.nuts import MOST_PARAMETERS
@@ -35,12 +38,16 @@ from numpyro_ino.inference.shortcuts import SAMPLING_WORK, Plan, Scored
 from numpyro_ino.priors.hyperpriors import nearest_mirror_image
 from numpyro_ino.progress import Progress
 from numpyro_ino.solvers import Inducing
+from numpyro_ino.workers import Workers, lanes
 
 # A few steps of L-BFGS tell the starts apart, and this many more are enough to compare models.
 _FIRST_STEPS, ROUGH_STEPS = 20, 60
 # Adam trains many `numpyro.param` values in so many steps. Gaps are imputed in so many rounds,
 # or in one for a rough search.
 _ADAM_STEPS, _IMPUTATIONS = 500, 3
+# An exact density of more work than this takes seconds. Its mode is first sought on a part of the
+# data, which takes this share of that.
+_SLOW, _PART = 1e11, 1 / 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,18 +88,26 @@ class Problem:
     def latents(self) -> Latents:
         return self.exact.latents
 
+    @property
+    def has_fixed_outputs(self) -> bool:
+        """Whether the operator's outputs are the same at every draw, as shortcuts need."""
+        draws = self._two_draws()
+        return len(draws.outputs) == 1 and draws.processes.units is None
+
+    def _two_draws(self) -> Ensemble:
+        return self.ensemble_at(self.exact.prior_draws[:2])
+
     def within(self, budget: float | None) -> "Problem":
         """With the shortcuts that bring one density within `budget`, if that is not None."""
         if budget is None:
             return self
         if (data := self.data) is None:
-            data = self.ensemble_at(self.exact.prior_draws[:2])
-            if len(data.outputs) > 1 or data.processes.units is not None:
+            if not self.has_fixed_outputs:
                 raise ValueError(
                     f"budget needs outputs that are observed as they are, but {self.replay.site!r} "
                     "is latent or has a transform that varies. Leave it out."
                 )
-            if cannot_compress(data.processes):
+            if cannot_compress((data := self._two_draws()).processes):
                 return self
             data = replace(data.select(slice(1)), outputs=shortcuts.interpolated(data)[None])
         plan = Plan.within(budget, self.replay.process, np.asarray(data.outputs[0]), data.observed)
@@ -168,17 +183,25 @@ class Search:
 
     def roughly(self) -> Optimum:
         """Near the mode of the cheapest likelihood, with no curvature."""
-        problem, (end, *_) = self._descend(rough=True)
+        problem, (end, *_) = self._descend(self._cheapest(), rough=True)
         return Optimum(problem, Mode(end.position, end.energy, np.diag(problem.exact.width)))
 
     def precisely(self, by_mass: bool) -> Optimum:
         """At the mode of the cheapest likelihood; or if `by_mass`, where most of its mass lies."""
-        problem, ends = self._descend(rough=False)
-        with self._counting(problem) as potential:
-            mode, rival = (centre_of_mass if by_mass else best_mode)(potential, ends)
+        problem = self._cheapest()
+        slow = self.budget is None and problem.exact.work > _SLOW * relative_speed()
+        if in_part := slow and not problem.params and problem.has_fixed_outputs:
+            problem = problem.within(_PART * problem.exact.work / relative_speed())
+        with Workers(1) as background:
+            if by_mass and lanes() > 1 and not (slow or problem.params):
+                background.submit(compile_pilot, problem.potential)  # an error there would recur
+            problem, ends = self._descend(problem, rough=False)
+            with self._counting(problem) as potential:
+                mode, rival = (centre_of_mass if by_mass else best_mode)(potential, ends)
         if rival is not None and _is_mirror_image(rival, mode, problem.latents):
             rival = None
-        return Optimum(problem, mode, rival)
+        optimum = Optimum(problem, mode, rival)
+        return self._exactly(optimum) if in_part else optimum
 
     def refined(self, optimum: Optimum, curvature: bool) -> Optimum:
         """Follow the mode to the likelihood that the whole budget allows."""
@@ -199,9 +222,28 @@ class Search:
         with self.progress.status("Converging on the mode: {n} gradients") as count:
             yield replace(problem.potential, on_gradient=count)
 
-    def _descend(self, rough: bool) -> tuple[Problem, list[Point]]:
-        cheapest = None if self.budget is None else min(self.budget, SAMPLING_WORK)
-        problem = Problem.of(self.bound.with_free_params(), self.site, self.seed).within(cheapest)
+    def _exactly(self, optimum: Optimum) -> Optimum:
+        """Follow the mode, and any rival, from a part of the data to the model's own likelihood."""
+        if (plan := optimum.problem.plan) is None:
+            return optimum
+        problem, narrower = (
+            replace(optimum.problem, plan=None),
+            (plan.functions / plan.total) ** 0.5,
+        )
+        with self._counting(problem) as potential:
+            modes = (replace(x, root=narrower * x.root) for x in (optimum.mode, optimum.rival) if x)
+            followed = (newton_mode(potential, x) for x in modes)
+            best, *others = sorted(followed, key=lambda x: x.energy)
+        rivals = (
+            x for x in others if x.energy < best.energy + 10 and best.distance(x.position) > 4
+        )
+        return Optimum(problem, best, next(rivals, None))
+
+    def _cheapest(self) -> Problem:
+        budget = None if self.budget is None else min(self.budget, SAMPLING_WORK)
+        return Problem.of(self.bound.with_free_params(), self.site, self.seed).within(budget)
+
+    def _descend(self, problem: Problem, rough: bool) -> tuple[Problem, list[Point]]:
         starts = self._starts(problem)
         if problem.exact.size > MANY_PARAMETERS and problem.params:
             track = self.progress.tracker("Adam")

@@ -109,7 +109,8 @@ def infer(
         rough: With `"map"`, whether to stop near the mode, which is enough to compare models.
         budget: The floating-point operations that one density of the operator may take; `fit` uses
             8e9. The hyperparameters then come from a cheaper likelihood, as `Posterior.notes` says,
-            and NUTS keeps within 7e8. By default the likelihood is exact.
+            and NUTS keeps within 7e8. By default the likelihood is exact. If it takes seconds, the
+            search for its mode starts on a part of the data.
         progress: Whether to show progress bars and notes.
 
     Raises:

@@ -24,7 +24,7 @@ from numpyro_ino.workers import Workers, lanes, side_by_side
 Move = Callable[[Selection], Iterator[Proposal]]
 
 # For a prior that may be slow: the quicker one whose error says whether it can win.
-_RELATIVES = {"linear": "filter", "pooled": "filter", "local": "graph"}
+_RELATIVES = {"linear": "filter", "pooled": "filter", "integral": "pooled", "local": "graph"}
 # The error below which a prior is needless, where that is not `RULES.solved`.
 _ENOUGH = dict.fromkeys(("stationary", "position"), RULES.exact)
 _ENOUGH |= dict.fromkeys(("residual", "filter", "linear", "pooled"), RULES.explained)
@@ -127,6 +127,9 @@ def found_symmetries(selection: Selection) -> Iterator[Proposal]:
         yield Proposal("symmetries", None, reason)
         return
     best = selection.best
+    if best.score < RULES.exact:
+        yield Proposal("symmetries", None, f"the error is already below {RULES.exact:g}")
+        return
     if best.recipe.evolves and outweighs_the_step(best.posterior.cost, selection.data):
         yield Proposal("symmetries", None, "they would take more work than the step did")
         return

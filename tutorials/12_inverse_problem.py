@@ -14,18 +14,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import MCMC
 
 import numpyro_ino as ino
 
 numpyro.enable_x64()  # needed to use a Posterior inside a model
 plt.rcParams["figure.constrained_layout.use"] = True
 QUICK = os.environ.get("INO_QUICK") == "1"
-sizes = {
-    "num_warmup": 20 if QUICK else 300,
-    "num_samples": 20 if QUICK else 400,
-    "progress_bar": False,
-}
 
 f, u, grid = ino.datasets.burgers(81, points=32)
 (x,) = grid.coordinates
@@ -52,8 +47,11 @@ def inverse(readings):
     numpyro.sample("readings", final.project(sensors, noise), obs=readings)
 
 
-mcmc = MCMC(ino.warm_nuts(inverse, readings), **sizes)
+options = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
+sampler = ino.warm_nuts(inverse, readings)
+mcmc = MCMC(sampler, num_warmup=20, num_samples=20 if QUICK else 400, **options)
 mcmc.run(jax.random.key(0), readings)
+mcmc.print_summary()
 initial = mcmc.get_samples()["initial"]
 
 _, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6))
@@ -62,7 +60,7 @@ left.fill_between(x, *np.quantile(initial, [0.05, 0.95], axis=0), alpha=0.5, lab
 left.plot(x, f[80], "k--", label="truth")
 left.set(xlabel="x", title="Initial state, 90% bands")
 left.legend()
-right.plot(x, surrogate.predict(initial[::10]).mean.T, color="C0", alpha=0.2)
+right.plot(x, surrogate.predict(initial[::20]).mean.T, color="C0", alpha=0.2)
 right.plot(sensors @ x, readings, "ko", label="sensors")
 right.set(xlabel="x", title="Final states of the draws")
 right.legend()
@@ -90,9 +88,8 @@ def counter(f, counts):
     numpyro.sample("counts", dist.Poisson(jnp.exp(log_rate)).to_event(2), obs=counts)
 
 
-mcmc = MCMC(NUTS(counter, max_tree_depth=7), **sizes)
-mcmc.run(jax.random.key(0), inputs[:20], counts)
-latent = ino.Posterior.from_mcmc(mcmc, inputs[:20], counts)
+latent = ino.infer(counter, inputs[:20], counts, method="map" if QUICK else "nuts", progress=False)
+print(latent.summary().filter(["mean", "sd", "ess_bulk", "r_hat"]).round(3))
 
 _, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6))
 ino.plot.prediction(latent.predict(inputs[0]), log_rates[0], ax=left)

@@ -97,6 +97,7 @@ posterior.summary().round(3)
 
 # %%
 trusting = ino.infer(model, *data, discrepancy=False, method=METHOD, progress=False, **options)
+print(trusting.summary().filter(["mean", "sd", "ess_bulk", "r_hat"]).round(3))
 _, axes = plt.subplots(1, 3, figsize=(11, 3), layout="constrained")
 for k, ax in enumerate(axes):
     for each, label in ((posterior, "with a discrepancy"), (trusting, "without")):

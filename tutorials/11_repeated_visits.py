@@ -81,6 +81,7 @@ posterior.summary().round(3)
 
 # %%
 naive = ino.infer(model, *data, by_patient=False, method=METHOD, progress=False)
+print(naive.summary().filter(["mean", "sd", "ess_bulk", "r_hat"]).round(3))
 typical = np.tile(predictor[past].mean(0), (2, 1))
 
 _, axes = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained", sharey=True)
