@@ -28,12 +28,6 @@ DETAILS = {
     "log_score": ("Log score", ".2f"),
     "seconds": ("Seconds", ".0f"),
     "peak_gb": ("GB", ".1f"),
-    "commit": ("Commit", ""),
-    "prior": ("Prior", ""),
-    "inference": ("Inference", ""),
-    "r_hat": ("R-hat", ".2f"),
-    "ess": ("Effective draws", ".0f"),
-    "divergences": ("Divergences", ".0f"),
 }
 USUAL = ["coverage", "log_score", "seconds"]
 ON_GRIDS = ["coverage", "steep_coverage", "log_score", "seconds"]
@@ -57,12 +51,6 @@ TABLES = {
         ["quick", "kernel_ridge"],
         [*USUAL, "peak_gb"],
     ),
-    "inference": (
-        rows.ROWS,
-        ["fit"],
-        ["prior", "inference", "r_hat", "ess", "divergences", "commit"],
-        None,
-    ),
 }
 
 
@@ -72,13 +60,12 @@ def commit_of(page):
 
 def table(results, commit, names, methods, details, error="error"):
     """A Markdown table, with each row's least error in bold, and below it why a row has none."""
-    shown = methods if error else []
-    header = ["Row", *(TITLES[x] for x in shown), *(DETAILS[x][0] for x in details)]
+    header = ["Row", *(TITLES[x] for x in methods), *(DETAILS[x][0] for x in details)]
     lines, failures = [header, ["---"] * len(header)], []
     for name in names:
         own = results.get((methods[0], commit, name), {})
         found = [own, *(results.get((peer, "", name), {}) for peer in methods[1:])]
-        errors = [result.get(error) for result in found[: len(shown)]]
+        errors = [result.get(error) for result in found]
         known = [x for x in errors if x is not None]
         best = min(known) if len(known) > 1 and error in own else None
         cells = [
@@ -87,7 +74,7 @@ def table(results, commit, names, methods, details, error="error"):
         cells += [format(own[x], DETAILS[x][1]) if x in own else ABSENT for x in details]
         if "error" not in own:
             cells[0] = "no answer" if own else "not recorded"
-        if "failure" in own and error:
+        if "failure" in own:
             failures.append(f"- `{name}`: `{own['failure'].replace('`', '')}`")
         lines.append([f"`{name}`", *cells])
     text = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
@@ -101,10 +88,7 @@ def render(page, results, commit):
     def block(match):
         opening, name, closing = match.groups()
         if name == "commit":
-            text = (
-                f"The figures of `fit` are those of `{commit}`: for each row, the first of those "
-                "commits at which it was measured. The [last table](#what-fit-chose) says which."
-            )
+            text = f"The figures of `fit` are those of `{commit}`."
         else:
             text = table(results, commit, *TABLES[name])
         return f"{opening}\n{text}\n\n{closing}"

@@ -34,6 +34,7 @@ def box_cox(power):
     ]
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("inferred", [False, True])
 def test_any_increasing_transform_gives_numpyros_density(inferred, rng, tmp_path):
     powers = DRAWS if inferred else [0.5]
@@ -80,6 +81,7 @@ OPAQUE = {
 }
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("name", OPAQUE)
 def test_any_other_transform_leaves_the_operator_latent(name, tmp_path):
     steps, plate = OPAQUE[name], (2,) * (name == "in a plate")
@@ -124,6 +126,7 @@ def test_a_transform_may_shift_each_function():
         ours.predict(NEW)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     "layers",
     [

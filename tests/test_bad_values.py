@@ -218,7 +218,7 @@ def test_rollouts_and_coarse_inputs_carry_that_error_too(fitted):
     assert 0.86 < covered(prediction, U[N:]).mean() < 0.99
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["kronecker", "spectral"])
 def test_a_rollouts_step_is_as_wide_as_a_prediction_after_training_with_gaps(solver, rng):
     observed = (rng.random((10, 12)) > 0.3) & (np.arange(12) != 4)

@@ -101,6 +101,7 @@ def test_the_matern_correlation_equals_the_bessel_function(log_nu, log_lengthsca
     np.testing.assert_allclose(matern.correlation(distances, lengthscale, nu), expected, atol=1e-11)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     ("name", "solver", "points"),
     [
@@ -188,6 +189,7 @@ def test_a_budget_changes_no_density_of_a_filter_with_gaps_and_two_noises():
         np.testing.assert_allclose(ours, theirs, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_residual_a_sign_and_the_position_join_a_causal_kernel():
     kernel, reference = KERNELS["shallow"]
     residual = bessel_matern(STEP * abs(np.subtract.outer(*[np.arange(9)] * 2)), 0.6, 2.5)

@@ -62,7 +62,7 @@ def test_both_forms_of_a_program_agree_and_nest():
     ],
     ids=["spectral", "gaps", "equivariant", "dense", "inducing", "kronecker", "truncated"],
 )
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 def test_updates_compile_nothing_and_match_conditioning_afresh(kernel, grid, observed, options):
     def model(count):
         mask = None if observed is None else observed[:count]

@@ -334,6 +334,7 @@ def check(case, solver, optimised=False):
         close(own["path"][1][:, free][..., free], joint[:, free][..., free], tolerance)
 
 
+@pytest.mark.slow(after=2)
 @pytest.mark.parametrize("domain", DOMAINS)
 def test_every_case_gets_the_solver_that_suits_it(domain):
     for case in [x for x in CASES if x.domain == domain and x.gaps in ("complete", "many")]:
@@ -346,7 +347,7 @@ def test_every_case_gets_the_solver_that_suits_it(domain):
                 case.operator(THETA, name)
 
 
-@pytest.mark.slow(after=3)
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     ("case", "solver"), [(x, name) for x in SOLVED for name in x.solvers], ids=str
 )
@@ -354,7 +355,7 @@ def test_each_solver_agrees_with_a_dense_computation(case, solver):
     check(case, solver)
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -33,6 +33,7 @@ def convection(u, omega):
     return -0.5j * omega * np.fft.rfft(u**2)
 
 
+@pytest.mark.slow(after=3)
 @pytest.mark.parametrize("name", [x for x in NAMES if not x.startswith(("mesh_", "hysteresis"))])
 def test_runs_depend_on_the_seed_alone(name):
     simulate, ends = getattr(datasets, name), name in WALLED

@@ -167,6 +167,7 @@ def test_derivatives_match_finite_differences(name):
     np.testing.assert_allclose(reverse, forward, atol=1e-11)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("name", DISTINCT)
 def test_finite_at_the_edges(name):
     pairs = itertools.combinations_with_replacement([0, 1e-200, 1e-12, 1, 1e12], 2)

@@ -52,7 +52,7 @@ def by_exponential(kernel, f, u, new, grid):
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 def test_each_structure_solves_the_differential_equation(kernel, grid, blocks, rng):
     f, new, u = (rng.normal(size=(n, *grid.shape, 2)) for n in (3, 2, 3))
     flow, exact = ino.gradient_flow(kernel, f, u, grid), by_exponential(kernel, f, u, new, grid)

@@ -21,6 +21,7 @@ def local(radius=0.5):
     return ino.LocalConv(radius, 0.4, np.inf) + ino.Bias(0.1) >> ino.Erf() >> ino.Linear()
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("name", GRIDS)
 def test_entries_are_those_of_the_covariance(name, rng):
     grid = GRIDS[name]

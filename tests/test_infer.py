@@ -152,6 +152,7 @@ def test_a_search_that_is_still_falling_fast_is_carried_on():
         """A quadratic whose directions differ a thousandfold in their width."""
 
         size, width, curvature = 12, np.ones(12), np.geomspace(1e3, 1e9, 12)
+        work, each = 0, staticmethod(map)
 
         def __call__(self, position):
             return self.curvature @ position**2 / 2, self.curvature * position

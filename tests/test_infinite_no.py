@@ -27,6 +27,7 @@ def prior(variance=1.0, **options):
     return ino.InfiniteNO(kernel(variance), F, GRID, **{"noise": 0.1} | options)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     ("grid", "solver"), [(GRID, "spectral"), (WALLS, "spectral"), (WALLS, "dense")]
 )
@@ -130,6 +131,7 @@ def test_any_kind_of_array_is_accepted(convert):
     close(actual, expected)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("solver", ["spectral", "dense"])
 def test_a_prediction_is_the_conditional_gaussian(solver, rng):
     prediction = prior(solver=solver).condition(U).predict(NEW[0])
@@ -152,6 +154,7 @@ def test_a_prediction_does_not_depend_on_its_batch_or_on_chunks(monkeypatch):
     close(conditioned.predict(NEW).mean, expected)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("solver", ["spectral", ino.Spectral(band=2)], ids=repr)
 def test_loo_equals_conditioning_without_the_function(solver, monkeypatch):
     monkeypatch.setattr(ino.linalg.block_factors, "CHUNK_ENTRIES", 80)

@@ -297,7 +297,7 @@ def test_effects(case):
     close(effects.interval(0.9)[1], effects.mean + 1.6448536269514722 * effects.std)
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [CASES[0], CASES[3], CASES[5], CASES[6]], ids=str)
 def test_on_a_finer_grid_the_spectral_solver_agrees_with_the_dense_one(case):
     grid = ino.Grid(9, 2.0, boundary=case.grid.boundary)

@@ -164,6 +164,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow(after=4)
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(rng, name):
     grid, kernel = CASES[name]

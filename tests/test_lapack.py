@@ -69,7 +69,7 @@ def test_every_integer_has_the_width_that_scipy_takes(scipy_built_with, monkeypa
 )
 def test_accelerate_shares_the_blocks(scipy_built_with, monkeypatch, name, limit, expected):
     scipy_built_with({"name": name})
-    monkeypatch.setattr(threads, "_THREAD_CONTROLS", ())
+    monkeypatch.setattr(blas, "_THREAD_CONTROLS", ())
     monkeypatch.setattr(threads, "_pool", threads._pool.__wrapped__)
     monkeypatch.setattr("os.cpu_count", lambda: 3)
     monkeypatch.setenv("VECLIB_MAXIMUM_THREADS", limit)
@@ -132,7 +132,7 @@ def summaries(predict, new):
     return prediction.interval(), prediction.log_prob(new), projected.variance, drawn
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ino.Spectral, ino.Kronecker, ino.Dense, ino.Inducing])
 def test_so_can_a_prediction_after_gaps(kind):
     prior = ino.MaternIntegral(0.5, 1.5) if kind is ino.Kronecker else kernel()

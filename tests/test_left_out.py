@@ -115,7 +115,7 @@ def check(process, u, given, groups):
         close([x[:, i] for x in actual], [x[:, i] for x in expected], 1e-7)
 
 
-@pytest.mark.slow(after=3)
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("case", [x for x in CASES if x != "coarse"])
 def test_left_out_is_the_prediction_from_the_other_groups(case):
     process, u = problem(case)

@@ -104,6 +104,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow(after=2)
 @pytest.mark.parametrize("case", CASES)
 def test_density_predictions_and_loo(case):
     solver, kernel, mesh, residual, observed = CASES[case]

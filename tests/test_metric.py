@@ -124,7 +124,7 @@ def by_hand(y, train, new, weights=1.0):
 
 @pytest.mark.parametrize("gaps", [False, True])
 @pytest.mark.parametrize("grid", [RING, square(3)], ids=str)
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 def test_each_value_is_kernel_ridge_regression_with_its_own_amplitude(grid, gaps):
     u, new, labels = outputs_on(grid).copy(), np.arange(N, N + 3), np.array([*"aabcbdeff"])
     if gaps:

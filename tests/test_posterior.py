@@ -64,6 +64,7 @@ def test_warm_nuts_warns_of_a_rival_optimum():
         ino.warm_nuts(two_wells)
 
 
+@pytest.mark.slow
 def test_nuts_matches_quadrature_and_feeds_arviz():
     u = np.asarray(ino.InfiniteNO(kernel(2.0), F, GRID, noise=0.2).sample(KEY))
     mcmc = MCMC(

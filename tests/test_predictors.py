@@ -69,6 +69,7 @@ def test_gaps_do_not_leak_and_are_predicted(rng):
     close(ours.log_prob(gappy)[first], sensors.log_prob(U[first, seen[first]])[0])
 
 
+@pytest.mark.slow
 def test_a_record_is_predicted_forward_in_time(rng):
     times = rng.permutation(16)
     ours = posterior(order=np.datetime64("2020-01-01") + times).cross_validate()
@@ -154,6 +155,7 @@ def with_known_noise(u, noise):
     return stage.restore(fixed(stage.data, kernel(), stage.data.noise[..., 0]))
 
 
+@pytest.mark.slow
 def test_a_stage_shrinks_its_correction_but_never_the_noise():
     u = np.sin(2 * F) + np.roll(F, 3, 1)
     assert with_known_noise(u, 0.1).predict(F).std.min() >= 0.1
@@ -228,7 +230,7 @@ def damped(parameters):
     return parameters[:, :1] * np.exp(-parameters[:, 1:2] * t) * np.sin(2 * parameters[:, 2:] * t)
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", [3, 2, 5, 10])
 def test_few_runs_know_their_error_and_cover(runs, rng):
     grid, new = ino.Grid(20, 4.0, boundary="open"), rng.uniform(0.5, 1, (64, 3))

@@ -44,7 +44,7 @@ def test_the_factor_stays_fixed_and_is_no_layer_with_weights():
         plain.normalized(0 * F, GRID)
 
 
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("name", [*ON_GRIDS, "metric", "integral"])
 def test_no_prior_has_units(name):
     def density(length, size, scale):

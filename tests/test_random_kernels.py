@@ -97,7 +97,7 @@ def problems(seed):
         yield u, operators, refusals
 
 
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("INO_RANDOM_KERNELS", 6))))
 def test_each_solver_agrees_with_dense_or_names_the_cause(seed):
     u, operators, refusals = next(x for x in problems(seed) if len(x[1]) > 1)

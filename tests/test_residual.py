@@ -71,7 +71,7 @@ def test_crossing_is_pooling_on_one_domain_and_a_correlation_on_the_other(rng):
         ("inducing", WALLS, None, True),
     ],
 )
-@pytest.mark.slow(after=3)
+@pytest.mark.slow(after=1)
 def test_every_solver_matches_numpy_with_a_residual(solver, grid, input_grid, gaps, rng):
     kernel = (
         ino.FourierConv(2, 0.1) >> ino.Erf() >> ino.Linear()
@@ -148,7 +148,7 @@ def test_kronecker_derivatives_are_the_dense_ones_despite_repeated_eigenvalues(r
 
 
 @pytest.mark.parametrize("solver", ["kronecker", "spectral"])
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_samples_and_rollouts_have_the_residual(solver, rng):
     (f, u), key = rng.normal(size=(2, 3, 6)), jax.random.key(0)
 

@@ -106,6 +106,7 @@ def calibrated_loop():
     return ino.calibrate(loop()[0])
 
 
+@pytest.mark.slow
 def test_a_loop_is_saved_updated_and_differentiated(tmp_path):
     posterior, (f, u, _) = calibrated_loop(), ringing(2, 60, 4)
     posterior.save(tmp_path / "loop.nc")

@@ -86,6 +86,7 @@ def by_solver(solver, kernel, f, u, grid, noise, observed, new):
     return run(kernel)
 
 
+@pytest.mark.slow(after=2)
 @pytest.mark.parametrize("name", GRIDS)
 def test_both_solvers_match_numpy(name):
     grid = GRIDS[name]
@@ -107,7 +108,7 @@ def test_both_solvers_match_numpy(name):
         ("odd", "dense", 4),
     ],
 )
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 def test_missing_values_match_the_gaussian_on_the_rest(name, solver, gaps, rng):
     grid = GRIDS[name]
     f, u = problem(grid)
@@ -127,7 +128,7 @@ def test_missing_values_match_the_gaussian_on_the_rest(name, solver, gaps, rng):
         ("odd", "spectral", True),
     ],
 )
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 def test_gradient_and_hessian_match_autodiff_of_multivariate_normal(name, solver, gaps, rng):
     grid = GRIDS[name]
     f, u = problem(grid, n=3, channels=1)
@@ -196,7 +197,7 @@ def test_gradient_matches_finite_differences_in_every_argument(rng):
         (GRIDS["open"], ino.Grid((5, 2), 3.0, boundary=("open", "periodic"), points="both"), False),
     ],
 )
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 def test_spectral_equals_dense_on_another_grid(grid, other, gaps, rng):
     f, u = problem(grid, channels=1)
     new, observed = rng.normal(size=(2, *other.shape)), rng.random(u.shape[:-1]) > 0.2 * gaps

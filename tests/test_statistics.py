@@ -71,6 +71,7 @@ def test_samples_are_joint_unless_that_is_declined(conditioned, monkeypatch):
         conditioned.predict(np.tile(NEW, (600, 1))).sample(KEY)
 
 
+@pytest.mark.slow
 def test_calibration_keeps_the_correlation_between_functions(calibrated):
     ours, plain = (calibrated.predict(SIMILAR, calibrate=x) for x in (True, False))
 
@@ -150,6 +151,7 @@ def test_a_staged_surrogate_has_effects_contrasts_and_known_values_on_any_grid(t
         close(samples.std(0), prediction.contrast(WEIGHTS).std, 0.04)
 
 
+@pytest.mark.slow
 def test_the_effects_of_a_linear_operator_are_its_greens_function(rng):
     inputs, outputs = ino.Grid(10, 1.0, boundary="open"), ino.Grid(6, 3.0, boundary="open")
     (s,), (t,) = inputs.coordinates, outputs.coordinates
@@ -475,6 +477,7 @@ def test_a_traced_channel_covariance_that_is_not_positive_definite_has_no_densit
     assert jax.jit(log_prob)(1.0001) == -np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixes", [False, True])
 def test_a_value_that_pins_its_latent_one_is_scored_with_that_integrated_out(mixes, rng):
     """With a normal likelihood, the cavity gives the exact density of a value left out."""

@@ -184,6 +184,7 @@ def test_smooth_inputs_on_a_shifted_grid_give_the_shifted_prediction(rng):
     close((moved.mean, moved.std), (np.roll(own.mean, -2), np.roll(own.std, -2)))
 
 
+@pytest.mark.slow
 def test_each_channel_has_its_own_signs(rng):
     grid, (f, u) = ino.Grid(5, 2.0), rng.normal(size=(2, 3, 5, 2))
 

@@ -45,7 +45,7 @@ LOG_DENSITIES = {
 
 
 @pytest.mark.parametrize("model", [schools, wall])
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_a_scale_that_may_be_zero_matches_quadrature_and_mixes(model):
     options = {"num_chains": 2, "chain_method": "vectorized", "progress_bar": False}
     mcmc = numpyro.infer.MCMC(ino.warm_nuts(model), num_warmup=50, num_samples=1500, **options)

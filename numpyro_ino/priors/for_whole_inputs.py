@@ -37,6 +37,14 @@ def metric(inputs: ArrayLike | None, grid: Domain | None, **options: Unpack[Opti
 
     Each parameter has a warp and weights, and input functions are partly whitened. `Components`
     learns the covariance between the output points if `learns_outputs`. Otherwise that is Matérn.
+
+    Its sites are:
+
+    - `exponents`: each parameter's Box–Cox warp. 1 is none, and 0 the logarithm.
+    - `relevance`, `gain`: the weight of each parameter and each function in the distance. Those in
+      the linear term start with `linear_`, and each output channel's are `channel_relevance`.
+    - `whitening`, `floor`: as in `Metric`, so that a faint feature can matter.
+    - `smooth`, `rough`, `linear`, `noise`: the size of each term, and of what no input explains.
     """
     return _operator(inputs, grid, options, by_channel=False)
 

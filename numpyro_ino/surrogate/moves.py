@@ -248,9 +248,9 @@ MOVES: tuple[Move, ...] = (
 
 
 def select(builder: Builder, options: Options, budget: Budget) -> Selection:
-    """Make all the moves. Spare cores work ahead, unless one proposal keeps them all busy."""
-    data = builder.data
-    ahead = lanes() > 1 and len(data) * data.values.nbytes <= RULES.largest_in_parallel
+    """Make all the moves. Spare cores work ahead, unless one proposal may keep them all busy."""
+    small = len(builder.data) * builder.data.values.nbytes <= RULES.largest_in_parallel
+    ahead = lanes() > 1 and small and not options.named
     with side_by_side(lanes()) if ahead else Workers(1) as pool:
         selection = Selection(builder, options, budget, pool)
         for number, move in enumerate(MOVES):
@@ -265,7 +265,7 @@ def _likely(selection: Selection) -> Iterator[Proposal]:
     """The priors and the step that are yet to be decided, unless the best so far rules them out."""
     options, made = selection.options, {x.name for x in selection.decisions}
     for index in range(len(options.priors)):
-        step = index == _first_count(selection) and options.may_evolve and not options.named
+        step = index == _first_count(selection) and options.may_evolve
         if step and "evolution" not in made and not _why_no_step(selection):
             yield Proposal("evolution", Recipe((Choice(priors.remainder),), evolves=True))
             return  # its training takes the other cores

@@ -32,6 +32,10 @@ class Mesh(Domain):
     Functions on it are `(n, m)` or `(n, m, channels)`, with one value for each node, in the order
     of `points`. It may have several disconnected parts.
 
+    Coinciding or unused nodes, and flat or folded cells, are refused. A gap stays open if it is
+    wider than a hundredth of a cell. In a cloud, a hole under four spacings across is filled, and
+    two parallel curves become a strip.
+
     Args:
         points: `(m, d)` with d up to 3; or `(m,)` for an uneven axis, in any order.
         cells: Indices into `points`, counted from 0: `(cells, 2)` for segments, `(cells, 3)` for

@@ -34,13 +34,31 @@ def read(
 ) -> tuple[np.ndarray, np.ndarray, Grid]:
     """Read `(inputs, outputs, grid)` from an HDF5, MATLAB, netCDF, PyTorch or `.npz` file.
 
-    The layouts of PDEBench, The Well, neuraloperator and the FNO paper are known, and so are arrays
-    `(runs, *points)` named `x` and `y`, or `inputs` and `outputs`. For any other, name the `axes`.
+    These layouts need no names. For any other, name the arrays and their `axes`. Where an array has
+    times, the first is mapped to the last.
+
+    - PDEBench in one dimension: `tensor` `(n, times, m)`, periodic, on the centres `x-coordinate`.
+      Its Darcy flow: `nu` → `tensor` `(n, 1, m, m)`, between Dirichlet walls. Its files by run:
+      `0000/data` `(times, *shape, channels)` and so on, open, on `0000/grid`. Its compressible
+      flows: `density`, `pressure`, `Vx`, … as channels, with no boundary given.
+    - The FNO paper's `.mat` files. Burgers: `a` → `u`, periodic. Darcy: `coeff` → `sol`, with both
+      Dirichlet walls. Navier–Stokes: `u` `(n, m, m, times)`, from `a` if there is one, periodic.
+    - The Well: the components of each field that varies in time are channels, and fields that vary
+      by run only are further inputs. `boundary_conditions` make an axis periodic or open.
+    - neuraloperator's `.pt`: `x` → `y`, as `(n[, channels][, times], *shape)`.
+    - netCDF, but not CDF-5: any of these pairs of names, or the only variable. `sample`, `run` or
+      `member` count the runs (or else each time is one), `time`, `t` or `step` the times, and
+      `channel` the channels. Axes are sorted. Longitudes round the globe are periodic; other
+      longitudes, latitudes, levels and times are open. Packed integers are unpacked, and fill
+      values and those outside the valid range become NaN.
+    - Your own: `x` → `y`, or `inputs` → `outputs`, as `(n[, times], *shape[, channels])`. Only the
+      outputs may have times. Arrays `x` and `y` that may be coordinates are not taken as data.
 
     Args:
         path: The file. Its suffix gives its format.
         count: Read only the first `count` runs.
-        stride: Keep every `stride`-th point; one value, or one per axis.
+        stride: Keep every `stride`-th point; one value, or one per axis. It must divide the number
+            of cells, but on an open axis. An even one over cell centres cannot keep walls.
         times: Indices into the axis of times; by default the first and the last. The first is the
             input, unless `inputs` names an array without times. The others are the outputs, which
             have the channels of each time in turn.

@@ -30,6 +30,10 @@ class Components(Solver):
     point the variance that those leave out. A `Residual` has that covariance too, and only its
     variance counts. The work is n³ + n²m, and under a `budget` a density takes n³.
 
+    It keeps 128 components, and takes a held-out run out of them too. It needs ten whole runs, and
+    no symmetry, known noise or grouped residual; otherwise the prior `metric` ends in a
+    `MaternIntegral`.
+
     Its `log_prob` is a composite likelihood of the hyperparameters, and no density of the outputs:
     the mean over the points of their own densities, times the number of independent ones. Compare
     it with other models by held-out errors or `az.loo`.

@@ -38,6 +38,10 @@ class Inducing(Solver):
     uses them all, through the operator's values at some random points; what those leave unexplained
     counts as noise. `loo` is exact for that approximation. Drawing from the prior uses `Dense`.
 
+    The points are random, as favouring large residuals predicts worse. With few, the bands widen. A
+    causal kernel with filters after its first layer needs the whole covariance, and predicts only
+    records of the training length.
+
     Attributes:
         count: The number of inducing points. With as many as there are outputs, nothing is lost.
         subset: The number of values that `log_prob` counts.

@@ -33,6 +33,9 @@ class Kronecker(Solver):
     Symmetries must leave the noise and the residual unchanged. If they move the nodes in h ways, G
     has the order n·h.
 
+    The density's derivative is exact. Second derivatives, and those of predictions in the
+    hyperparameters, are good to 1e-4 at repeated eigenvalues.
+
     Attributes:
         truncated: Whether the job's mesh omits some eigenpairs, so that the solver is not `exact`.
             `choose_solver` sets it, and it changes no result.
