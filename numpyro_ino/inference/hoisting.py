@@ -18,7 +18,7 @@ class Hoisted(Pytree):
     values: list[Array]
 
     @classmethod
-    def of(cls, fn: Callable[[Array], Array], example: Array) -> "Hoisted":
+    def of(cls, fn: Callable[[Array], Array], example: Any) -> "Hoisted":
         """Evaluate all that follows from what `fn` closes over, but not from its argument."""
         traced = jax.make_jaxpr(fn)(example)
         whole = traced.jaxpr
