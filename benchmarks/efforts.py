@@ -8,7 +8,6 @@ import record
 import tables
 
 HERE = Path(__file__).resolve().parent
-ROWS = {"burgers_smooth": "Burgers", "shallow_water": "Shallow water"}
 EFFORTS = {"quick": "quick", "fit": "normal", "thorough": "thorough"}
 PEERS = {"kernel_ridge": ("s", "C1"), "augmented_fno": ("^", "C2")}
 
@@ -23,18 +22,17 @@ def draw(ax, results, commit, row):
         ax.annotate(label, place, (-7, -4), textcoords="offset points", ha="right", color="C0")
     for peer, (marker, colour) in PEERS.items():
         ax.loglog(*point(peer, ""), marker, color=colour, label=tables.TITLES[peer])
-    ax.set(title=ROWS[row], xlabel="seconds, on two cores")
-    ax.margins(0.1)
+    ax.set(title=row, xlabel="seconds, on two cores", ylabel="relative test error")
+    ax.margins(0.12)
+    ax.legend(loc="lower left")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=HERE.parent / "docs/figures/efforts.png")
-    path, commit = parser.parse_args().out, tables.commit_of(tables.PAGE.read_text("utf-8"))
+    parser.add_argument("--row", default="burgers_smooth", help="one that has all five results")
+    arguments, commit = parser.parse_args(), tables.commit_of(tables.PAGE.read_text("utf-8"))
     results = record.of_commits(record.read(HERE / "accuracy.csv"), commit)
-    figure, axes = plt.subplots(1, len(ROWS), figsize=(10, 3.8), layout="constrained")
-    for ax, row in zip(axes, ROWS, strict=True):
-        draw(ax, results, commit, row)
-    axes[0].set_ylabel("relative test error")
-    axes[0].legend(loc="lower left")
-    figure.savefig(path, dpi=110)
+    figure, ax = plt.subplots(figsize=(6.5, 4), layout="constrained")
+    draw(ax, results, commit, arguments.row)
+    figure.savefig(arguments.out, dpi=110)

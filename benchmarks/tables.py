@@ -88,7 +88,7 @@ def render(page, results, commit):
     def block(match):
         opening, name, closing = match.groups()
         if name == "commit":
-            text = f"The figures of `fit` are those of `{commit}`."
+            text = f"The figures of `fit` are those of `{commit}`: each row's latest."
         else:
             text = table(results, commit, *TABLES[name])
         return f"{opening}\n{text}\n\n{closing}"

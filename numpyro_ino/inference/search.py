@@ -130,11 +130,8 @@ class Problem:
     def potential(self) -> Potential:
         """The first of those. On `Inducing`, a hidden layer that is held fixed is most of it."""
         potential = next(self.potentials())
-        return (
-            potential.hoisted()
-            if self.plan and isinstance(self.plan.solver, Inducing)
-            else potential
-        )
+        on_inducing = self.plan and isinstance(self.plan.solver, Inducing)
+        return potential.hoisted() if on_inducing else potential
 
     def ensemble_at(self, positions: np.ndarray) -> Ensemble:
         return self.replay.at(by_site(positions, self.latents)).ensemble
@@ -226,10 +223,8 @@ class Search:
         """Follow the mode, and any rival, from a part of the data to the model's own likelihood."""
         if (plan := optimum.problem.plan) is None:
             return optimum
-        problem, narrower = (
-            replace(optimum.problem, plan=None),
-            (plan.functions / plan.total) ** 0.5,
-        )
+        problem = replace(optimum.problem, plan=None)
+        narrower = (plan.functions / plan.total) ** 0.5
         with self._counting(problem) as potential:
             modes = (replace(x, root=narrower * x.root) for x in (optimum.mode, optimum.rival) if x)
             followed = (newton_mode(potential, x) for x in modes)
