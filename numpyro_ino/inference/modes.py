@@ -17,8 +17,10 @@ from numpyro_ino.inference.potential import MANY_PARAMETERS, Potential, sparing_
 _NEGLIGIBLE_GAIN, _PATIENCE = 2e-3, 4
 # A slope, for each standard deviation of a mode nearby, that leaves a negligible gain.
 _NEGLIGIBLE_SLOPE = 0.05
-# Newton's steps end where the slope promises to gain half of this; or give way to L-BFGS.
-_NEGLIGIBLE_FALL, _NEWTON_STEPS = 0.1, 25
+# Newton's steps end where the slope promises to gain half of this, or after so many. After so many
+# rounds they give way to L-BFGS. A curvature holds if the one that set its probes was under so many
+# times as wide.
+_NEGLIGIBLE_FALL, _NEWTON_STEPS, _NEWTON_ROUNDS, _LONGEST_PROBE = 0.1, 15, 3, 2
 # A descent that runs out of steps while it gains this much in twice that many is taken up again.
 _FAST, _FURTHER_DESCENTS = 100, 3
 # A point on the way down replaces the mode if it holds this much more log mass.
@@ -144,15 +146,28 @@ def follow_mode(potential: Potential, similar: Mode, curvature: bool) -> Mode:
 def newton_mode(potential: Potential, near: Mode) -> Mode:
     """The mode, by as few gradients as may be, from a `near` one with about the right curvature.
 
-    These are whole steps of BFGS, where a line search would start at one standard deviation.
+    It ends once a curvature confirms both that this is the mode, and the scale of its own probes.
     """
-    position, inverse = near.position, near.root @ near.root.T
-    (energy, gradient), share = potential(position), 1.0
+    mode, (energy, gradient) = near, potential(near.position)
+    for _ in range(_NEWTON_ROUNDS):
+        position, energy, gradient = _whole_steps(potential, mode, energy, gradient)
+        root = _inverse_hessian_root(potential, position, mode.root / 4, gradient)
+        misfit = np.linalg.norm(np.linalg.solve(root, mode.root), 2)
+        mode = Mode(position, energy, root)
+        if np.sum((gradient @ root) ** 2) < _NEGLIGIBLE_FALL and misfit < _LONGEST_PROBE:
+            return mode
+    return follow_mode(potential, mode, curvature=True)
+
+
+def _whole_steps(
+    potential: Potential, start: Mode, energy: float, gradient: np.ndarray
+) -> tuple[np.ndarray, float, np.ndarray]:
+    """Where BFGS leads. A line search would begin at one standard deviation, and waste steps."""
+    position, inverse, share = start.position, start.root @ start.root.T, 1.0
     for _ in range(_NEWTON_STEPS):
-        step = -share * inverse @ gradient
-        if -step @ gradient < _NEGLIGIBLE_FALL:
+        if gradient @ inverse @ gradient < _NEGLIGIBLE_FALL:
             break
-        there, slope = potential(position + step)
+        there, slope = potential(position + (step := -share * inverse @ gradient))
         if np.isfinite(there) and (bend := step @ (slope - gradient)) > 0:
             turn = np.eye(len(step)) - np.outer(step, slope - gradient) / bend
             inverse = turn @ inverse @ turn.T + np.outer(step, step) / bend
@@ -160,11 +175,7 @@ def newton_mode(potential: Potential, near: Mode) -> Mode:
             position, energy, gradient, share = position + step, there, slope, 1.0
         else:
             share /= 2
-    else:
-        return follow_mode(potential, Mode(position, energy, near.root), curvature=True)
-    return Mode(
-        position, energy, _inverse_hessian_root(potential, position, near.root / 4, gradient)
-    )
+    return position, energy, gradient
 
 
 def carried_on(potential: Potential, end: Point, steps: int) -> Point:
