@@ -88,26 +88,22 @@ class Problem:
     def latents(self) -> Latents:
         return self.exact.latents
 
-    @property
-    def has_fixed_outputs(self) -> bool:
-        """Whether the operator's outputs are the same at every draw, as shortcuts need."""
-        draws = self._two_draws()
-        return len(draws.outputs) == 1 and draws.processes.units is None
-
-    def _two_draws(self) -> Ensemble:
-        return self.ensemble_at(self.exact.prior_draws[:2])
+    def fixed_data(self) -> Ensemble | None:
+        """The operator at two draws; None if its outputs differ between them, barring shortcuts."""
+        data = self.ensemble_at(self.exact.prior_draws[:2])
+        return data if len(data.outputs) == 1 and data.processes.units is None else None
 
     def within(self, budget: float | None) -> "Problem":
         """With the shortcuts that bring one density within `budget`, if that is not None."""
         if budget is None:
             return self
         if (data := self.data) is None:
-            if not self.has_fixed_outputs:
+            if (data := self.fixed_data()) is None:
                 raise ValueError(
                     f"budget needs outputs that are observed as they are, but {self.replay.site!r} "
                     "is latent or has a transform that varies. Leave it out."
                 )
-            if cannot_compress((data := self._two_draws()).processes):
+            if cannot_compress(data.processes):
                 return self
             data = replace(data.select(slice(1)), outputs=shortcuts.interpolated(data)[None])
         plan = Plan.within(budget, self.replay.process, np.asarray(data.outputs[0]), data.observed)
@@ -187,7 +183,7 @@ class Search:
         """At the mode of the cheapest likelihood; or if `by_mass`, where most of its mass lies."""
         problem = self._cheapest()
         slow = self.budget is None and problem.exact.work > _SLOW * relative_speed()
-        if in_part := slow and not problem.params and problem.has_fixed_outputs:
+        if in_part := slow and not problem.params and problem.fixed_data() is not None:
             problem = problem.within(_PART * problem.exact.work / relative_speed())
         with Workers(1) as background:
             if by_mass and lanes() > 1 and not (slow or problem.params):

@@ -50,7 +50,7 @@ class _Task(NamedTuple):
 
 @dataclass
 class Lookahead(Generic[T]):
-    """Gives just what `build` would in turn, so that a fit is the same on any number of cores.
+    """Gives just what `build` would in turn, but for the rounding that BLAS's threads change.
 
     Each task has a builder of its own, and leaves no trace unless its recipe is proposed. So only
     recipes that start from nothing can be expected.
