@@ -2,7 +2,7 @@
 
 On a CPU, most of XLA's time goes into optimising machine code. Without that a program compiles
 about six times faster, and runs up to twice as long. With only the first level of it, it compiles
-twice as fast, and these programs run as quickly. The choice follows from the job's size and
+twice as fast, and most loops run as quickly. The choice follows from the job's size and
 never from the clock, so that a seed still fixes the result.
 """
 
@@ -22,6 +22,8 @@ from numpyro_ino.workers import raise_if_stopped
 
 # Optimising takes about two seconds, and saves as much on this many floating-point operations.
 WORTH_OPTIMISING = 2e10
+# From this many, a job earns back XLA's own defaults, which also vectorise loops that run in place.
+_WORTH_EVERYTHING = 1e12
 # What a program is taken to spend on each value of its arguments, unless it says otherwise.
 _WORK_PER_VALUE = 2000
 # JAX 0.10 has a second, older code generator, which is much the quicker.
@@ -47,7 +49,7 @@ class Program:
         """The form for a job whose calls take so many operations in all."""
         raise_if_stopped()
         # Inside `jit` or `grad`, the outermost program decides.
-        if is_tracing() or not on_cpu():
+        if is_tracing() or not on_cpu() or _WORTH_EVERYTHING < work < np.inf:
             return self._plain
         return self._unoptimised if work < WORTH_OPTIMISING else self._optimised
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -11,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_ino.allocator import reusing_memory
 from numpyro_ino.checks import check_channels
-from numpyro_ino.compiling import Program, is_tracing
+from numpyro_ino.compiling import WORTH_OPTIMISING, Program, is_tracing
 from numpyro_ino.covariance.operator import ENTRY_WORK, CovarianceOperator
 from numpyro_ino.covariance.tiles import tile_size
 from numpyro_ino.distributions.arguments import (
@@ -46,6 +48,8 @@ _BYTES_PER_ENTRY = 48
 _LEAST_TILE = 32
 # A tile is padded with up to this many functions, as long as they take less than this work.
 _MOST_PADDING, _PADDING_WORK = 64, 2e9
+# A program that serves any number of functions is compiled for so many calls.
+_USUAL_CALLS = 3
 
 # The fields of a query: those with an axis of draws, those with a value for each function, and all
 # that may differ by function.
@@ -234,7 +238,12 @@ class Query(Pytree):
             tiles, tile = 1, _fixed_tile(chunk, most, work, self.ensemble.factors)
         else:
             tiles, tile = split_evenly(chunk, most)
-        sweep = _SWEEP.for_work(count * work + (0 if kept_factors else self.ensemble.work))
+        # A new function takes about the work that each training one did.
+        own = self.ensemble.abstract_process
+        total = count * max(work, len(draws) * own.cost.work / own.covariance.count)
+        sweep = _SWEEP.for_work(
+            _USUAL_CALLS * total if kept_factors else total + self.ensemble.work
+        )
 
         def by_input(values: Array) -> Array | None:
             return values if len(values) > 1 else None
@@ -252,7 +261,8 @@ class Query(Pytree):
 
         for first in range(0, count, chunk):
             stop = min(first + chunk, count)
-            parts = [run(start, stop) for start in range(first, stop, tiles * tile)]
+            with reusing_memory() if total > WORTH_OPTIMISING else nullcontext():
+                parts = [run(start, stop) for start in range(first, stop, tiles * tile)]
             yield jax.tree.map(lambda *x: array_module(x).concatenate(x, 1), *parts)
 
     def entries(self, joint: bool) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from numpyro_ino import priors
+from numpyro_ino.allocator import reusing_memory
 from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import quick_tracing
 from numpyro_ino.domains.base import Domain
@@ -39,6 +40,7 @@ NamedPrior = str | Callable[[], Kernel]
 
 @in_float64
 @quick_tracing()
+@reusing_memory()
 def fit(
     inputs: ArrayLike | None,
     outputs: ArrayLike,

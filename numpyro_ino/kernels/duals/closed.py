@@ -44,9 +44,20 @@ def leaky_relu(v1: Array, v2: Array, c: Array, slope: float | Array) -> Array:
     return slope * c + (1 - slope) ** 2 * relu(v1, v2, c)
 
 
+@jax.custom_jvp
 def erf(v1: Array, v2: Array, c: Array) -> Array:
     """The dual of the error function."""
     return (2 / math.pi) * arcsin(c * (jax.lax.rsqrt(0.5 + v1) * jax.lax.rsqrt(0.5 + v2)))
+
+
+@erf.defjvp
+def _erf_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """With one common factor, the gradient stores a third as many arrays."""
+    (v1, v2, c), (dv1, dv2, dc) = primals, tangents
+    scale = jax.lax.rsqrt(0.5 + v1) * jax.lax.rsqrt(0.5 + v2)
+    rho = c * scale
+    slope = (2 / math.pi) * scale * inverse_std((1 - rho) * (1 + rho))
+    return erf(*primals), slope * (dc - c * (dv1 / (1 + 2 * v1) + dv2 / (1 + 2 * v2)))
 
 
 def gelu(v1: Array, v2: Array, c: Array) -> Array:
