@@ -44,6 +44,23 @@ def test_entries_are_those_of_the_covariance(name, rng):
     close(some(), (expected[rows][:, columns], expected[rows][:, rows], np.diag(expected)[rows]))
 
 
+@pytest.mark.slow(after=2)
+@pytest.mark.parametrize("invariant", [True, False])
+@pytest.mark.parametrize("boundary", ["dirichlet", "padded", "periodic"])
+def test_entries_against_some_rows_are_the_dense_ones_under_a_group(boundary, invariant, rng):
+    grid, f = ino.Grid(5, boundary=boundary, points="center"), rng.normal(size=(3, 5))
+    first = ino.LocalConv(0.3, 0.2, 1.5) + ino.Bias(0.3)
+    first = first if invariant else first + (ino.Coordinates() >> ino.Linear())
+    group = [ino.Symmetry(flip=0), ino.Symmetry(inputs=-1, outputs=-1)]
+    kernel = (first >> ino.Erf() >> ino.Linear()).equivariant(*group)
+    expected = np.reshape(kernel.covariance(f, f, grid), (15, 15))
+    rows, columns, at = rng.permutation(15)[:6], rng.permutation(15)[:9], np.array([7, 0, 3])
+    found = jax.jit(
+        lambda: kernel.operator(f[..., None], grid).entries_against(rows, columns)(at)
+    )()
+    close(found, (expected[rows][:, columns[at]], np.diag(expected)[columns[at]]))
+
+
 def test_a_padded_axis_is_a_longer_periodic_one_with_zeros(rng):
     f = rng.normal(size=(2, 6))
     longer = local().covariance(*[np.pad(f, ((0, 0), (0, 3)))] * 2, ino.Grid(9, 4.5))

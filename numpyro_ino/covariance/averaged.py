@@ -17,11 +17,17 @@ from jax import Array
 from numpyro_ino.covariance.forms import Form, correlation_of, level_of, split_tile
 from numpyro_ino.covariance.grid import GridOperator, on_grid
 from numpyro_ino.covariance.layers import Index, LayerOperator
-from numpyro_ino.covariance.mesh import MeshOperator
 from numpyro_ino.covariance.operator import CrossCovariance, Route, Wrapper
 from numpyro_ino.covariance.pairs import Matched, Rectangle
 from numpyro_ino.covariance.structure import Structure
-from numpyro_ino.covariance.tiles import at_each_node, by_function, by_pair, spread, tile_size
+from numpyro_ino.covariance.tiles import (
+    at_each_node,
+    by_function,
+    by_pair,
+    spread,
+    tile_size,
+    weighted_sum,
+)
 from numpyro_ino.domains.action import Action
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.symmetry import Element, Group
@@ -139,12 +145,11 @@ class Averaged(Wrapper):
     def entries_against(
         self, rows: Array, columns: Array
     ) -> Callable[[Array], tuple[Array, Array]]:
-        if not isinstance(plain := self._on_copies, MeshOperator):
-            return Wrapper.entries_against(self, rows, columns)
-        left, right = (
-            [self._moved(x, g) for g in range(self.group.order)] for x in (rows, columns)
-        )
-        return plain.sums_against(left, right, self.weights)
+        """It is symmetric, so the rows may have the fewer terms. The columns need them all."""
+        by_column, by_row = self.weights
+        left = [self._moved(rows, g) for g in range(len(by_row))]
+        right = [self._moved(columns, g) for g in range(len(by_column))]
+        return self._on_copies.sums_against(left, right, jnp.outer(by_row, by_column))
 
     def separable_factors(self) -> tuple[Array, Form]:
         columns = len(self.column_elements)
@@ -228,16 +233,8 @@ class Averaged(Wrapper):
             source, self.on_outputs.closed.shape
         )
 
-    def _mean(self, term: Any) -> Array:
-        """The weighted sum of `term(h, g)`. Only one is held at a time, for derivatives too."""
-        weights = jnp.outer(*self.weights)
-        pairs = np.indices(weights.shape).reshape(2, -1)
-
-        def add(total: Array, item: tuple) -> tuple[Array, None]:
-            return total + item[0] * jax.checkpoint(term, prevent_cse=False)(*item[1:]), None
-
-        shape = jax.eval_shape(term, *pairs[:, 0])
-        return jax.lax.scan(add, jnp.zeros(shape.shape, shape.dtype), (weights.ravel(), *pairs))[0]
+    def _mean(self, term: Callable[[Array, Array], Array]) -> Array:
+        return weighted_sum(term, jnp.outer(*self.weights))
 
 
 class AveragedCross(CrossCovariance):

@@ -13,7 +13,7 @@ from jax import Array
 from numpyro_ino.covariance.forms import Form
 from numpyro_ino.covariance.layers import Index, LayerOperator
 from numpyro_ino.covariance.operator import CovarianceOperator, Route
-from numpyro_ino.covariance.pairs import Diagonal
+from numpyro_ino.covariance.pairs import Diagonal, Pairs, Rectangle
 from numpyro_ino.covariance.structure import Deviation, Structure
 from numpyro_ino.covariance.tiles import tile_size
 from numpyro_ino.covariance.windows import OnWindows, windows_at
@@ -133,6 +133,19 @@ class CausalOperator(LayerOperator):
         if not self.has_windows:
             return self.diagonal()[rows] if columns is None else self._whole()[*rows, *columns]
         return self._on_pairs(rows, columns, OnWindows.matched) * self.is_random(rows)
+
+    def _at(self, *indices: Index) -> Callable[[Pairs], Array]:
+        index = tuple(map(jnp.concatenate, zip(*indices, strict=True)))
+
+        def evaluate(pairs: Pairs) -> Array:
+            rows, columns = (
+                tuple(side(x).ravel() for x in index) for side in (pairs.left, pairs.right)
+            )
+            if isinstance(pairs, Rectangle):
+                return self.entries_at(rows, columns)
+            return self.matched_entries_at(rows, columns)[None]
+
+        return evaluate
 
     def _routes(self, count: int) -> Iterator[Route]:
         whole, *others = LayerOperator._routes(self, count)

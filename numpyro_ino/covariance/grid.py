@@ -61,7 +61,7 @@ class GridOperator(LayerOperator):
         signs, images = zip(*self._images(columns or rows), strict=True)
         before = () if columns is None else (next(self._images(rows))[1],)
         pairs = Rectangle(slice(count), slice(count * len(before), None))
-        values = self._on_torus(*before, *images)(pairs)
+        values = self._at(*before, *images)(pairs)
         values = jnp.broadcast_to(values, (count, len(signs) * len(images[0][0])))
         return sum(map(jnp.multiply, signs, jnp.split(values, len(signs), 1)), jnp.zeros(()))
 
@@ -69,7 +69,7 @@ class GridOperator(LayerOperator):
         count = len(rows[0])
         signs, images = zip(*self._images(columns or rows), strict=True)
         before = () if columns is None else (next(self._images(rows))[1],)
-        evaluate = self._on_torus(*before, *images)
+        evaluate = self._at(*before, *images)
         parts = [slice(k * count, (k + 1) * count) for k in range(len(before) + len(signs))]
         terms = (evaluate(Matched(parts[0], part))[0] for part in parts[len(before) :])
         return sum(map(jnp.multiply, signs, terms), jnp.zeros(count))
@@ -138,8 +138,7 @@ class GridOperator(LayerOperator):
             values = jnp.take(values, form.torus.harmonics[k].lag_index[lags], k)
         return values
 
-    def _on_torus(self, *indices: Index) -> Callable[[Pairs], Array]:
-        """The covariance for any pairs of these locations on the torus, taken in turn."""
+    def _at(self, *indices: Index) -> Callable[[Pairs], Array]:
         index = tuple(map(jnp.concatenate, zip(*indices, strict=True)))
         functions = self.grid.extend(jnp.asarray(self.inputs))
         return self._at_locations(Locations(self.grid.torus, functions, index))

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from jax import Array
 from numpyro_ino.covariance.expansions import Expansion
 from numpyro_ino.covariance.forms import Features, Form, Lags, correlation_of, level_of
 from numpyro_ino.covariance.operator import CovarianceOperator, CrossCovariance, Given
-from numpyro_ino.covariance.pairs import Diagonal, Pairs, Rectangle
+from numpyro_ino.covariance.pairs import Diagonal, Matched, Pairs, Rectangle
 from numpyro_ino.covariance.patches import Locations, Patches
 from numpyro_ino.covariance.structure import Deviation, Layers, Separability, Structure
 from numpyro_ino.covariance.tiles import (
@@ -24,6 +24,7 @@ from numpyro_ino.covariance.tiles import (
     map_tiles,
     spread,
     tile_size,
+    weighted_sum,
 )
 from numpyro_ino.domains.base import Domain
 from numpyro_ino.domains.grid import Grid, as_grid
@@ -69,6 +70,14 @@ class LayerOperator(CovarianceOperator):
     @abstractmethod
     def matched_entries_at(self, rows: Index, columns: Index | None = None) -> Array:
         """The diagonal of `entries_at`."""
+
+    @abstractmethod
+    def _at(self, *indices: Index) -> Callable[[Pairs], Array]:
+        """The covariance for any pairs of these locations in `space`, which are taken in turn."""
+
+    def _images(self, rows: Index) -> Iterator[tuple[int, Index]]:
+        """The locations in `space` whose sum gives these outputs, each with its sign."""
+        yield 1, rows
 
     def like_own(self, domain: Domain) -> Domain:
         """`domain`, with the boundary that the layers see: a padded grid has no mirror images."""
@@ -141,6 +150,47 @@ class LayerOperator(CovarianceOperator):
 
     def diagonal_entries(self, rows: Array) -> Array:
         return jnp.maximum(self.matched_entries_at(self.locate(rows)), 0)
+
+    def entries_against(
+        self, rows: Array, columns: Array
+    ) -> Callable[[Array], tuple[Array, Array]]:
+        return self.sums_against([self.locate(rows)], [self.locate(columns)], np.ones((1, 1)))
+
+    def sums_against(
+        self, rows: Sequence[Index], columns: Sequence[Index], weights: Any
+    ) -> Callable[[Array], tuple[Array, Array]]:
+        """`entries_against`, for sums over some copies of the `rows` and of the `columns`.
+
+        The first layers see each location once, however many terms and calls follow.
+
+        Args:
+            columns: Their first copies correspond to those of the `rows`.
+            weights: `(copies of the rows, copies of the columns)`.
+        """
+        lefts = [next(self._images(x))[1] for x in rows]
+        signs, rights = zip(*(image for x in columns for image in self._images(x)), strict=True)
+        evaluate, images = self._at(*lefts, *rights), len(rights) // len(columns)
+        weights = jnp.repeat(weights, images, 1) * np.array(signs)
+        height, width = len(rows[0][0]), len(columns[0][0])
+
+        def row(copy: Array) -> Array | slice:
+            return slice(height) if len(rows) == 1 else copy * height + jnp.arange(height)
+
+        def column(copy: Array, at: Array) -> Array:
+            return len(rows) * height + copy * width + at
+
+        def own(h: Array, g: Array) -> Array:
+            sides = (column(copy, jnp.arange(width)) for copy in (h * images, g))
+            return jnp.broadcast_to(evaluate(Matched(*sides))[0], width)
+
+        def against(at: Array) -> tuple[Array, Array]:
+            def term(h: Array, g: Array) -> Array:
+                return spread(evaluate(Rectangle(row(h), column(g, at))), height, len(at))
+
+            return weighted_sum(term, weights), variance[at]
+
+        variance = jnp.maximum(weighted_sum(own, weights), 0)
+        return against
 
     def separable_factors(self, columns: int | None = None) -> tuple[Array, Form]:
         """G may have only its first `columns`."""

@@ -3,9 +3,7 @@
 The layers act on the training mesh. Outputs at other points are interpolated from its nodes.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -75,45 +73,14 @@ class MeshOperator(LayerOperator):
     def entries_at(self, rows: Index, columns: Index | None = None) -> Array:
         count, parts = len(rows[0]), [rows] if columns is None else [rows, columns]
         pairs = Rectangle(slice(count), slice(count * (len(parts) - 1), None))
-        return self._at_nodes(*parts)(pairs)
+        return self._at(*parts)(pairs)
 
     def matched_entries_at(self, rows: Index, columns: Index | None = None) -> Array:
         count, parts = len(rows[0]), [rows] if columns is None else [rows, columns]
         pairs = Matched(slice(count), slice(count * (len(parts) - 1), None))
-        return self._at_nodes(*parts)(pairs)[0]
+        return self._at(*parts)(pairs)[0]
 
-    def entries_against(
-        self, rows: Array, columns: Array
-    ) -> Callable[[Array], tuple[Array, Array]]:
-        return self.sums_against([self.locate(rows)], [self.locate(columns)], ([1.0], [1.0]))
-
-    def sums_against(
-        self, rows: Sequence[Index], columns: Sequence[Index], weights: tuple[Any, Any]
-    ) -> Callable[[Array], tuple[Array, Array]]:
-        """`entries_against`, for weighted sums of several locations each, on the left and right.
-
-        The first layers see each location once, however many calls follow.
-        """
-        evaluate, height, width = (
-            self._at_nodes(*rows, *columns),
-            len(rows[0][0]),
-            len(columns[0][0]),
-        )
-        terms = list(itertools.product(*(enumerate(side) for side in weights)))
-        starts = len(rows) * height + width * np.arange(len(columns))
-        parts = [slice(start, start + width) for start in starts]
-        variance = sum(a * b * evaluate(Matched(parts[h], parts[g]))[0] for (h, a), (g, b) in terms)
-
-        def against(at: Array) -> tuple[Array, Array]:
-            chosen = jnp.ravel(starts[: len(weights[1]), None] + at)
-            values = evaluate(Rectangle(slice(len(rows) * height), chosen))
-            values = values.reshape(len(rows), height, -1, len(at))
-            total = sum(a * b * values[h, :, g] for (h, a), (g, b) in terms)
-            return jnp.asarray(total), jnp.maximum(variance, 0)[at]
-
-        return against
-
-    def _at_nodes(self, *indices: Index) -> Callable[[Pairs], Array]:
+    def _at(self, *indices: Index) -> Callable[[Pairs], Array]:
         function, node = map(jnp.concatenate, zip(*indices, strict=True))
         own = self._at_locations(Locations(self.space, jnp.asarray(self.inputs), (function, node)))
         free = jnp.asarray(self.mesh.free)[node]

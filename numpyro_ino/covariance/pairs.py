@@ -46,8 +46,8 @@ class Diagonal(Pairs):
 class Matched(Pairs):
     """The k-th function of `first` with the k-th of `second`: one row."""
 
-    first: slice
-    second: slice | np.ndarray
+    first: slice | Array
+    second: slice | Array | np.ndarray
 
     def combine(self, fn: Combiner, left: Array, right: Array) -> Array:
         return fn(left[..., None, self.first], right[..., None, self.second])

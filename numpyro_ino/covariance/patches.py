@@ -28,7 +28,7 @@ class Locations:
     functions: Array
     index: tuple[Array, ...]
 
-    @cached_property
+    @property
     def centres(self) -> Array:
         """`(channels, locations)`."""
         return self.functions[self.index].T
@@ -81,18 +81,24 @@ class Patches(Form):
         assert isinstance(other, Patches)
         return replace(self, weights=self.weights + other.weights)
 
-    def filtered(
+    def through(
         self, covariances: Sequence[Callable[[Array], Array]], variance: Array | float
-    ) -> "Products":
-        """After a convolution whose filter has these covariances between lags, one per axis.
+    ) -> Callable[[Form], "Products"]:
+        """The map of a convolution whose filter has these covariances between lags, one per axis.
 
-        Each is a function that multiplies an array's first axis by that covariance.
+        Each is a function that multiplies an array's first axis by that covariance. The patches are
+        filtered once, for all the pairs that are then mapped.
         """
         left = patches = self.locations.patches
         for position, covariance in enumerate(covariances, start=1):
             left = jnp.moveaxis(covariance(jnp.moveaxis(left, position, 0)), 0, position)
-        left = left * along(variance * self.weights, 0, left.ndim)
-        return Products(self.space, self.pairs, left, patches)
+
+        def step(form: Form) -> Products:
+            assert isinstance(form, Patches)
+            weights = along(variance * form.weights, 0, left.ndim)
+            return Products(form.space, form.pairs, left * weights, patches)
+
+        return step
 
     def materialize(self) -> Lags:
         centres = self.locations.centres

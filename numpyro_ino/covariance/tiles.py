@@ -30,6 +30,19 @@ def map_tiles(tile: Callable[[Array], Array], rows: np.ndarray | Array) -> Array
     return jax.lax.map(jax.checkpoint(tile, prevent_cse=False), jnp.asarray(rows))
 
 
+def weighted_sum(term: Callable[[Array, Array], Array], weights: Array) -> Array:
+    """Σ weights[h, g] · term(h, g). Only one term is held at a time, for derivatives too."""
+    pairs = np.indices(weights.shape).reshape(2, -1)
+    if weights.size == 1:
+        return weights[0, 0] * term(*pairs[:, 0])
+
+    def add(total: Array, item: tuple) -> tuple[Array, None]:
+        return total + item[0] * jax.checkpoint(term, prevent_cse=False)(*item[1:]), None
+
+    shape = jax.eval_shape(term, *pairs[:, 0])
+    return jax.lax.scan(add, jnp.zeros(shape.shape, shape.dtype), (weights.ravel(), *pairs))[0]
+
+
 def spread(values: Array, rows: int, columns: int) -> Array:
     """Broadcast the last two axes to a whole tile."""
     return jnp.broadcast_to(values, (*values.shape[:-2], rows, columns))

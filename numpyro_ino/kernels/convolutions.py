@@ -59,14 +59,6 @@ def _times_covariance(spectrum: Array, window: Array) -> Callable[[Array], Array
     return product
 
 
-def _on_patches(covariances: Sequence[Callable[[Array], Array]], variance: Scalar) -> CovarianceMap:
-    def step(form: Form) -> Form:
-        assert isinstance(form, Patches)
-        return form.filtered(covariances, variance)
-
-    return step
-
-
 def _filtered(form: Form, gains: Array) -> Lags:
     return Lags(form.torus, form.pairs, form.torus.synthesise(form.spectrum(), gains))
 
@@ -111,7 +103,7 @@ class StationaryConvolution(Convolution):
             torus = as_torus(diagonal.locations.space)
             spectra = map(halve_nyquist, self.spectra(torus), torus.shape)
             covariances = list(map(_times_covariance, spectra, map(jnp.ones, torus.shape)))
-            return _on_patches(covariances, self.variance * (torus.volume / torus.size) ** 2)
+            return diagonal.through(covariances, self.variance * (torus.volume / torus.size) ** 2)
         gains = filter_gains(diagonal.torus, self.spectra(diagonal.torus), self.variance)
         return lambda form: _filtered(form, gains)
 
@@ -296,7 +288,7 @@ class LocalConv(Convolution):
         if isinstance(diagonal, Patches):
             spectra = aliased_spectra(torus, self.lengthscale, self.nu)
             covariances = list(map(_times_covariance, spectra, self.windows(torus)))
-            return _on_patches(covariances, self.variance)
+            return diagonal.through(covariances, self.variance)
         if isinstance(diagonal, Lags):
             gains = self.variance * torus.separable(self.power(torus))
             return lambda form: _filtered(form, gains)

@@ -110,7 +110,7 @@ class InducingFactor(Factor):
             return values * ~domain.fixed[..., None]
 
         # By way of these weights, a program that needs only the mean skips both large solves.
-        mean = interpolated(cross.T @ self.weights(self.whitened))
+        mean = interpolated(inner_products(self.weights(self.whitened), cross).T)
         if not joint and training.same_nodes(domain):
             own = interpolated(unexplained + jnp.sum(uncertain**2, 0))[..., 0]
             return Moments(mean, own + covariance.residual_variance(training) * ~domain.fixed)

@@ -93,7 +93,10 @@ class Inducing(Solver):
         nodes, sets = self._nodes(covariance), noise_structure.channel_sets
         values = covariance.count * nodes
         work = values * points * (3 * points + covariance.terms * images * (2 * width + 100))
-        peak = 6 * max(images, sets) * points**2 + 4 * (points + images * TILE) * width
+        peak = (
+            6 * max(images, sets) * points**2
+            + 4 * (points + images * TILE) * len(covariance.images) * width
+        )
         peak += 3 * min(self.candidates, values) ** 2
         peak += 4 * nodes**2 if covariance.residual else 0
         stored = 2 * min(self.count, values) ** 2
@@ -174,14 +177,17 @@ class Inducing(Solver):
         if len(points) > self.count:
             points = points[most_telling(operator.entries(points), real, self.count)]
             real = real[: self.count]
-        matrix = operator.entries(points) * (real[:, None] & real)
+        # Some other values show what the points leave unexplained. One pass serves both.
+        both = jnp.concatenate([points, sample := self._choose(kept, TILE // 2, 2, present)])
+        cross, variance = operator.entries_against(points, both)(jnp.arange(len(both)))
+        matrix = cross[:, : len(points)] * (real[:, None] & real)
         limits, trace = jnp.finfo(matrix.dtype), jnp.sum(operator.magnitudes(points) * real)
         jitter = _JITTER * limits.eps * jnp.maximum(trace, limits.tiny**0.25)
         root = backend.cholesky(plus_diagonal(matrix[None], jitter))
         inducing = InducingPoints.at(backend, operator, points, real, root)
-        sample = self._choose(kept, TILE // 2, 2, present)
+        _, unexplained = inducing.whiten(cross[:, len(points) :], variance[len(points) :])
         drawn = jnp.arange(len(sample)) < observations.is_present.sum() * covariance.domain.size
-        typical = jnp.mean(inducing.features(covariance, sample)[1] * kept[sample], where=drawn)
+        typical = jnp.mean(unexplained * kept[sample], where=drawn)
         return InducingFactor.of(inducing, covariance, observations, typical + jitter)
 
     def refinement(self, domain: Domain, *others: Domain) -> tuple[int, ...]:
@@ -197,5 +203,5 @@ class Inducing(Solver):
             sparse = max(covariance.domain.size, domain.size) * (48 if joint else 4)
             return max(nodes * max(points, width, joint * nodes), sparse)
         return images * InducingFactor.prediction_size(
-            covariance, domain, max(points, width), joint
+            covariance, domain, max(points, len(covariance.images) * width), joint
         )
