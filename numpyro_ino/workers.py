@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
@@ -69,7 +69,9 @@ def raise_if_stopped() -> None:
         raise CancelledError
 
 
-def in_parallel(fn: Callable[[Any], T], items: Iterable, at_once: int | None = None) -> Iterator[T]:
+def in_parallel(
+    fn: Callable[[Any], T], items: Iterable, at_once: int | None = None
+) -> Generator[T, None, None]:
     """`map`, with as many items `at_once` as there are lanes, unless that is given."""
     items = list(items)
     if (count := min(at_once or lanes(), len(items))) <= 1:

@@ -1,9 +1,11 @@
 """`infer`, against a posterior that is known in closed form."""
 
 import pickle
+import sys
 import tracemalloc
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -11,7 +13,7 @@ import pytest
 from problems import GRID, NEW, F, U, close, kernel, smooth_pairs
 
 import numpyro_ino as ino
-from numpyro_ino.inference import search, shortcuts
+from numpyro_ino.inference import laplace, search, shortcuts
 from numpyro_ino.inference.modes import carried_on, descend
 
 
@@ -51,6 +53,35 @@ def test_a_slow_model_is_searched_on_a_part_of_the_data_and_ends_exact(monkeypat
     assert abs(draws.mean() - mean) < 0.2 * std
     close(draws.std(), std, 0.15)
     assert not any("Hyperparameters come" in note for note in posterior.notes)
+
+
+def test_laplace_moves_to_a_heavier_mode_that_its_probes_find():
+    def model():
+        x = numpyro.sample("x", dist.Normal(0, 1))
+        numpyro.factor("well", 30 * jnp.exp(-(((x - 2.6) / 0.5) ** 2) / 2))
+        numpyro.sample("u", ino.InfiniteNO(kernel(), F, GRID, noise=0.3), obs=U)
+
+    options = {"init_params": {"x": 0.0}, "calibrate": False, "progress": False}
+    assert abs(ino.infer(model, method="map", **options).samples["x"][0]) < 0.1
+    posterior = ino.infer(model, method="laplace", **options)
+    x = np.linspace(-5, 5, 2001)
+    weights = np.exp(30 * np.exp(-(((x - 2.6) / 0.5) ** 2) / 2) - x**2 / 2)
+    assert abs(posterior.samples["x"].mean() - np.average(x, weights=weights)) < 0.03
+    assert posterior.pareto_k < 0.7
+
+
+def test_a_doubtful_k_is_estimated_again_from_more_draws_before_nuts_is_run(monkeypatch):
+    monkeypatch.setattr(sys.modules["numpyro_ino.posterior.infer"], "_QUICK_FOR_NUTS", 0)
+    sizes, smooth = [], laplace.smooth_importance
+
+    def doubtful_at_first(ratios):
+        sizes.append(len(ratios))
+        return smooth(ratios)[0], 0.9 if len(sizes) == 1 else 0.4
+
+    monkeypatch.setattr(laplace, "smooth_importance", doubtful_at_first)
+    posterior = ino.infer(MODEL, method="auto", num_samples=100, calibrate=False, progress=False)
+    assert (posterior.method, posterior.pareto_k, len(posterior)) == ("laplace", 0.4, 100)
+    assert sizes == [100, 400]
 
 
 def test_other_arguments_go_to_the_model_and_it_computes_in_float64():

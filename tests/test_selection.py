@@ -10,6 +10,7 @@ from problems import close, smooth_pairs
 
 import numpyro_ino as ino
 from numpyro_ino.distributions.process import singular_error
+from numpyro_ino.inference.search import Search
 from numpyro_ino.surrogate import selection
 from numpyro_ino.surrogate.judge import clearly_below
 from numpyro_ino.surrogate.rules import RULES
@@ -54,6 +55,25 @@ def test_the_default_search_records_all_that_it_tried_and_its_chains_converge(tm
     assert 0.4 < summary.loc["loo_error", "mean"] / error < 2.5
     posterior.save(tmp_path / "fit.nc", log_likelihood=False)
     assert ino.load(tmp_path / "fit.nc").decisions.equals(posterior.decisions)
+
+
+def test_only_a_prior_whose_trial_is_near_the_best_has_its_search_finished(monkeypatch):
+    searches, roughly = [], Search.roughly
+    monkeypatch.setattr(Search, "roughly", lambda *x: searches.append(x[1]) or roughly(*x))
+    monkeypatch.setattr("numpyro_ino.surrogate.moves.lanes", lambda: 1)  # no search is in vain
+    f, u, grid = ino.datasets.burgers(40, points=12)
+    table = ino.fit(f, u, grid, effort="quick", progress=False).decisions.dropna(subset="error")
+    cut_short = table["reason"].str.contains("after its first steps")
+    best_so_far = table["error"].where(table["kept"]).ffill()
+    assert (table["error"] > RULES.modest_gain * best_so_far)[cut_short].all()
+    assert sum(steps is not None for steps in searches) == len(table) - 1  # all but the first
+    assert searches.count(None) == (~cut_short).sum() > 1
+
+    shifted = (
+        np.roll(f, 1, 1) * np.linspace(1, 3, 12) + 1e-3 * u
+    )  # which no stationary prior can fit
+    table = ino.fit(f, shifted, grid, effort="quick", progress=False).decisions.set_index("name")
+    assert "after its first steps" in table["reason"]["stationary"]
 
 
 def test_a_proposal_that_the_budget_does_not_cover_is_skipped(monkeypatch, rng):

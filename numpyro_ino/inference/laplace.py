@@ -1,12 +1,13 @@
 """Laplace's approximation, corrected and checked by Pareto-smoothed importance sampling."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from functools import partial
 
 import numpy as np
 from scipy.special import logsumexp
 
-from numpyro_ino.inference.modes import Mode
+from numpyro_ino.inference.modes import Mode, Point, newton_mode
 from numpyro_ino.inference.potential import Potential
 
 # With fewer draws, ArviZ has too short a tail to estimate k̂ from.
@@ -17,6 +18,8 @@ _FEW_DRAWS = 60
 _PROBE = 2.0
 # One that is within this share of the curvature's is not measured again.
 _AS_A_NORMAL = 0.1
+# A probe that lies so many nats below the mode leads to another. That is followed so many times.
+_CLEARLY_LOWER, _MOST_MOVES = 1.0, 3
 
 
 def laplace_draws(
@@ -25,19 +28,23 @@ def laplace_draws(
     count: int,
     rng: np.random.Generator,
     track: Callable[[Iterable], Iterable],
+    plenty: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Draw from the Gaussian at the mode, and resample by smoothed importance.
 
     Along each of its axes it takes the posterior's own width on either side, as the split normal of
     Geweke (1989) does. It is widened a little more, as any further skew makes weights erratic.
 
+    Args:
+        plenty: Whether to resample from four times as many proposals, which halves k̂'s own error.
+
     Returns:
         At least `count` positions, `(draws, size)`; their energies; and the Pareto k̂.
     """
     count = max(count, _FEWEST_DRAWS)
-    normals = rng.normal(size=(count if count >= _FEW_DRAWS else 4 * count, potential.size))
-    measured = potential.each(partial(_width, potential, mode), [*-mode.root.T, *mode.root.T])
-    below, above = np.reshape(list(measured), (2, -1))
+    proposals = 4 * count if plenty or count < _FEW_DRAWS else count
+    normals = rng.normal(size=(proposals, potential.size))
+    mode, (below, above) = _with_widths(potential, mode)
     widths = np.where(normals < 0, below, above) * (1 + 0.4 / np.sqrt(potential.size))
     positions = mode.position + (normals * widths) @ mode.root.T
     each = zip(track(positions), potential.each(potential.energy, positions), strict=True)
@@ -55,17 +62,39 @@ def laplace_draws(
     return positions[chosen], energies[chosen], pareto_k
 
 
-def _width(potential: Potential, mode: Mode, direction: np.ndarray) -> float:
-    """The standard deviation, in steps of `direction`, of a normal whose energy rises as fast."""
-    width = 1.0
+def _with_widths(potential: Potential, mode: Mode) -> tuple[Mode, np.ndarray]:
+    """The widths `(2, size)` below and above `mode`; or a heavier mode that a probe finds."""
+    for _ in range(_MOST_MOVES):
+        widths = []
+        sides = potential.each(partial(_width, potential, mode), [*-mode.root.T, *mode.root.T])
+        with closing(sides):
+            for width, lowest in sides:
+                if lowest.energy < mode.energy - _CLEARLY_LOWER:
+                    other = newton_mode(potential, Mode(*lowest[:2], mode.root))
+                    if other.log_mass > mode.log_mass:
+                        break
+                widths.append(width)
+            else:
+                return mode, np.reshape(widths, (2, -1))
+        mode = other
+    return mode, np.ones((2, potential.size))
+
+
+def _width(potential: Potential, mode: Mode, direction: np.ndarray) -> tuple[float, Point]:
+    """The standard deviation, in steps of `direction`, of a normal whose energy rises as fast.
+
+    It also gives the lowest point that it probed.
+    """
+    width, probes = 1.0, []
     for _ in range(2):
-        rise = potential.energy(mode.position + _PROBE * width * direction) - mode.energy
-        change = np.clip(_PROBE / np.sqrt(2 * max(rise, 1e-6)), 0.25, 4)
+        position = mode.position + _PROBE * width * direction
+        probes.append(Point(position, energy := potential.energy(position)))
+        change = np.clip(_PROBE / np.sqrt(2 * max(energy - mode.energy, 1e-6)), 0.25, 4)
         # The whole step would overshoot where the energy rises faster than a parabola.
         width *= change**0.75
         if abs(change - 1) < _AS_A_NORMAL:
             break
-    return width
+    return width, min(probes, key=lambda x: x.energy)
 
 
 def smooth_importance(log_ratios: np.ndarray) -> tuple[np.ndarray, float]:

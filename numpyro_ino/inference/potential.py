@@ -3,7 +3,7 @@
 import inspect
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, wraps
@@ -157,7 +157,7 @@ class Potential:
         hoist = self.programs[_hoist].for_work(self.work)
         return replace(self, model=hoist(self.model, latents=self.latents))
 
-    def each(self, fn: Callable[[Any], T], items: Iterable) -> Iterator[T]:
+    def each(self, fn: Callable[[Any], T], items: Iterable) -> Generator[T, None, None]:
         """`map`, for a function that evaluates this potential."""
         shared = _SHARED_WORK[0] < self.work < _SHARED_WORK[1]
         return in_parallel(fn, items, None if shared else 1)

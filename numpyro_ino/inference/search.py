@@ -41,7 +41,7 @@ from numpyro_ino.solvers import Inducing
 from numpyro_ino.workers import Workers, lanes
 
 # A few steps of L-BFGS tell the starts apart, and this many more are enough to compare models.
-_FIRST_STEPS, ROUGH_STEPS = 20, 60
+FIRST_STEPS, ROUGH_STEPS = 20, 60
 # Adam trains many `numpyro.param` values in so many steps. Gaps are imputed in so many rounds,
 # or in one for a rough search.
 _ADAM_STEPS, _IMPUTATIONS = 500, 3
@@ -174,9 +174,9 @@ class Search:
     init_params: Mapping[str, Any] | None
     progress: Progress
 
-    def roughly(self) -> Optimum:
-        """Near the mode of the cheapest likelihood, with no curvature."""
-        problem, (end, *_) = self._descend(self._cheapest(), rough=True)
+    def roughly(self, steps: int | None) -> Optimum:
+        """Near the mode of the cheapest likelihood, or so many `steps` towards it; no curvature."""
+        problem, (end, *_) = self._descend(self._cheapest(), True, steps)
         return Optimum(problem, Mode(end.position, end.energy, np.diag(problem.exact.width)))
 
     def precisely(self, by_mass: bool) -> Optimum:
@@ -234,7 +234,9 @@ class Search:
         budget = None if self.budget is None else min(self.budget, SAMPLING_WORK)
         return Problem.of(self.bound.with_free_params(), self.site, self.seed).within(budget)
 
-    def _descend(self, problem: Problem, rough: bool) -> tuple[Problem, list[Point]]:
+    def _descend(
+        self, problem: Problem, rough: bool, steps: int | None = None
+    ) -> tuple[Problem, list[Point]]:
         starts = self._starts(problem)
         if problem.exact.size > MANY_PARAMETERS and problem.params:
             track = self.progress.tracker("Adam")
@@ -243,16 +245,16 @@ class Search:
             starts = [position]
         potential, tracked = problem.potential, self.progress.tracker("Searching, by starts")
         if rough and len(starts) > 1:
-            starts = [descend_from_each(potential, tracked(starts), _FIRST_STEPS)[0].position]
-        steps = {"steps": ROUGH_STEPS} if rough or self.budget else {}
-        ends = descend_from_each(potential, tracked(starts), **steps)
-        if rough:
+            starts = [descend_from_each(potential, tracked(starts), FIRST_STEPS)[0].position]
+        limit = {"steps": steps or ROUGH_STEPS} if rough or self.budget else {}
+        ends = descend_from_each(potential, tracked(starts), **limit)
+        if rough and not steps:
             ends = [carried_on(potential, ends[0], ROUGH_STEPS)]
         rng = np.random.default_rng(self.seed)
         rounds = 1 if rough else _IMPUTATIONS
         for _ in range(rounds if problem.plan and problem.plan.imputed else 0):
             problem = problem.imputing(ends[0].position, rng)
-            ends = [descend(problem.potential, ends[0].position, steps=ROUGH_STEPS)]
+            ends = [descend(problem.potential, ends[0].position, steps=steps or ROUGH_STEPS)]
         return problem, ends
 
     def _starts(self, problem: Problem) -> list[np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
+from numpyro_ino.allocator import reusing_memory
 from numpyro_ino.checks import check_count, warn
 from numpyro_ino.compiling import quick_tracing
 from numpyro_ino.distributions.latent import WHITE_SUFFIX
@@ -57,9 +58,14 @@ class _Result(NamedTuple):
     pareto_k: float | None = None
     failure: str | None = None
 
+    @property
+    def is_reliable(self) -> bool:
+        return self.pareto_k is None or self.pareto_k <= LARGEST_PARETO_K
+
 
 @in_float64
 @quick_tracing()
+@reusing_memory()
 def infer(
     model: Callable,
     *args: Any,
@@ -78,7 +84,7 @@ def infer(
     max_samples: int = Sampler.max_samples,
     starts: int = 4,
     init_params: Mapping[str, ArrayLike] | None = None,
-    rough: bool = False,
+    rough: bool | int = False,
     budget: float | None = None,
     progress: bool = True,
     seed: int = 0,
@@ -107,6 +113,7 @@ def infer(
         starts: How many times to search for the mode: from the prior's median, then from its draws.
         init_params: Unconstrained values of latent sites. The search then starts there alone.
         rough: With `"map"`, whether to stop near the mode, which is enough to compare models.
+            A number stops it after so many steps from the best start.
         budget: The floating-point operations that one density of the operator may take; `fit` uses
             8e9. The hyperparameters then come from a cheaper likelihood, as `Posterior.notes` says,
             and NUTS keeps within 7e8. By default the likelihood is exact. If it takes seconds, the
@@ -126,7 +133,7 @@ def infer(
     """
     if check_method(method) != "map" and rough:
         raise ValueError(
-            f'rough=True stops short of the mode, so it needs method="map", not {method!r}.'
+            f'rough={rough} stops short of the mode, so it needs method="map", not {method!r}.'
         )
     if budget is not None and not budget > 0:
         raise ValueError(
@@ -135,10 +142,11 @@ def infer(
     sampler = Sampler(num_warmup, num_samples, num_chains, target_accept_prob, max_samples)
     kwargs, log = dict(model_kwargs or {}) | kwargs, Progress(progress)
     seed, starts = check_count("seed", seed, 0), check_count("starts", starts)
+    steps = None if isinstance(rough, bool | np.bool_) else check_count("rough", rough)
     search = Search(Bound.of(model, args, kwargs), site, seed, budget, starts, init_params, log)
     with log.bar():
         result = (
-            _at_the_mode(search.without_params(search.roughly()))
+            _at_the_mode(search.without_params(search.roughly(steps)))
             if rough
             else _draw(method, search, sampler)
         )
@@ -179,17 +187,19 @@ def _draw(method: str, search: Search, sampler: Sampler) -> _Result:
     final = search.without_params(search.refined(optimum, curvature=method != "map"))
     if method == "map" or not final.problem.exact.size:
         return _at_the_mode(final)
-    result = _by_laplace(final, sampler.num_samples, search)
-    assert result.pareto_k is not None
+    result = _by_laplace(final, sampler.num_samples, search, plenty=False)
+    or_nuts = method == "auto" and work <= _TOO_SLOW_FOR_NUTS
+    if or_nuts and not result.is_reliable:  # k̂ is noisy, and more draws cost far less than NUTS
+        result = _by_laplace(final, sampler.num_samples, search, plenty=True)
     verdict = f"Laplace's approximation has Pareto k̂ = {result.pareto_k:.2f}"
-    if result.pareto_k <= LARGEST_PARETO_K:
+    if result.is_reliable:
         log.say(f"{verdict}. That is below {LARGEST_PARETO_K}, so it stands in for NUTS.")
     elif method == "laplace":
         warn(
             f"{verdict}, above {LARGEST_PARETO_K}: the posterior is not close to Gaussian. If the "
             'hyperparameters\' intervals matter, use method="nuts".'
         )
-    elif work <= _TOO_SLOW_FOR_NUTS:
+    elif or_nuts:
         log.say(f"{verdict}, above {LARGEST_PARETO_K}, so NUTS was run.")
         return _by_nuts(search.without_params(optimum), sampler, search)
     else:
@@ -206,10 +216,12 @@ def _at_the_mode(optimum: Optimum) -> _Result:
     return _Result("map", optimum, mode.position[None, None], {"lp": np.array([[-mode.energy]])})
 
 
-def _by_laplace(optimum: Optimum, count: int, search: Search) -> _Result:
+def _by_laplace(optimum: Optimum, count: int, search: Search, plenty: bool) -> _Result:
     rng, track = np.random.default_rng(search.seed), search.progress.tracker("Laplace's check")
     potential = optimum.problem.potential
-    positions, energies, pareto_k = laplace_draws(potential, optimum.mode, count, rng, track)
+    positions, energies, pareto_k = laplace_draws(
+        potential, optimum.mode, count, rng, track, plenty
+    )
     return _Result("laplace", optimum, positions[None], {"lp": -energies[None]}, pareto_k)
 
 

@@ -6,8 +6,8 @@ from numpyro_ino.device import relative_speed
 from numpyro_ino.distributions.ensemble import Ensemble
 
 # For predictions: the work to spend on factorisations, the draws wanted even if they cost more, and
-# the work that even those may not exceed. Work of 2e10 takes about a second on two cores.
-_BUDGET = (2e10, 4, 3e11)
+# the work that even those may not exceed. Work of 1e10 takes about half a second.
+_BUDGET = (1e10, 4, 1.5e11)
 
 
 def evenly(total: int, count: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from numpyro_ino.domains.grid import Grid, as_grid
 from numpyro_ino.domains.symmetry import Group
 from numpyro_ino.inference.models import Bound
 from numpyro_ino.inference.potential import Latents
-from numpyro_ino.inference.search import Problem, fitted_to
+from numpyro_ino.inference.search import FIRST_STEPS, ROUGH_STEPS, Problem, fitted_to
 from numpyro_ino.inference.shortcuts import SAMPLING_WORK
 from numpyro_ino.preprocessing.bandwidth import bandwidth
 from numpyro_ino.preprocessing.folds import FOLDS
@@ -65,6 +65,7 @@ def planned(
     fixed: Mapping[str, Any] | None = None,
     start: Mapping[str, Any] | None = None,
     by_group: bool = False,
+    trial: bool = False,
     **options: Any,
 ) -> tuple[Callable[[], None], dict[str, Any]]:
     """The model of standardised `data`, and arguments for `infer`. `budget` pays for its search.
@@ -74,6 +75,7 @@ def planned(
         fixed: Latent sites that are held at these values.
         start: Latent sites from which to search. Any that the model lacks are left out.
         by_group: Whether the runs of a group share a residual.
+        trial: Whether to take only a few steps, from one start.
         options: Further keywords of the prior.
 
     Raises:
@@ -107,4 +109,6 @@ def planned(
     starts = int(np.clip(2 * SAMPLING_WORK / density, 1, RULES.most_starts))
     work = RULES.dense_mode_work if isinstance(process.solver, Dense) else RULES.mode_work
     start = fitted_to(start or {}, found.latents) or None
-    return model, {"starts": starts, "budget": work, "init_params": start}
+    settings = {"starts": starts, "budget": work, "init_params": start}
+    steps = int(np.clip(RULES.trial_steps * found.latents.size, FIRST_STEPS, ROUGH_STEPS))
+    return model, settings | ({"starts": 1, "rough": steps} if trial else {})

@@ -86,7 +86,9 @@ def _with_more_points(selection: Selection, proposal: Proposal) -> Generator[Pro
     name, recipe = proposal.name, proposal.recipe
     near = _within(RULES.reach, name, selection) and not selection.kept
     if recipe and near and _is_screened(name, selection):
-        yield Proposal(name := f"{name}, with all its points", replace(recipe, screening=False))
+        yield Proposal(
+            name := f"{name}, with all its points", replace(recipe, screening=False, trial=False)
+        )
     return name
 
 
@@ -95,7 +97,7 @@ def _alone(selection: Selection, index: int) -> Proposal:
     name, essential = prior.__name__, not index or options.named
     if selection.tried and not essential and (reason := _why_needless(name, selection)):
         return Proposal(name, None, reason)
-    recipe = Recipe((Choice(prior),), logarithm=options.transform == "log")
+    recipe = Recipe((Choice(prior),), logarithm=options.transform == "log", trial=not essential)
     return Proposal(name, recipe, essential=essential)
 
 
@@ -103,7 +105,9 @@ def _tuned(selection: Selection, proposal: Proposal) -> Proposal | None:
     recipe, allowed = proposal.recipe, not selection.options.named and can_tune(selection.data)
     if not (allowed and recipe and recipe.lead.prior is priors.local):
         return None
-    return Proposal("local, tuned", replace(recipe, first=(Choice(priors.local, tuned=True),)))
+    return Proposal(
+        "local, tuned", Recipe((Choice(priors.local, tuned=True),), logarithm=recipe.logarithm)
+    )
 
 
 def logarithm(selection: Selection) -> Iterator[Proposal]:

@@ -27,9 +27,8 @@ from numpyro_ino.surrogate.rules import RULES
 from numpyro_ino.surrogate.tuning import tuned_layer
 from numpyro_ino.workers import in_parallel
 
-# Arguments of `infer`: for an operator that is not the lead, and for comparing proposals.
+# Arguments of `infer`, for an operator that is not the lead, and for comparing proposals.
 _AT_THE_MODE: dict[str, Any] = {"method": "map", "budget": SAMPLING_WORK}
-_ROUGHLY = _AT_THE_MODE | {"rough": True}
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Recipe:
         evolves: Whether all those learn only what a trained `EvolutionNO` leaves.
         screening: Whether the inducing solver is judged with fewer points than it predicts with.
         by_group: Whether the operators that give the outputs have a residual for each group.
+        trial: Whether the search takes only its first few steps, to see if it is worth finishing.
     """
 
     first: tuple[Choice, ...]
@@ -69,6 +69,7 @@ class Recipe:
     screening: bool = True
     by_group: bool = False
     evolves: bool = False
+    trial: bool = False
 
     @property
     def is_causal(self) -> bool:
@@ -132,7 +133,9 @@ class Builder:
             part = replace(part, by_group=part.by_group and part.stages == recipe.stages)
             if sampling is None:
                 return self._rough_operator(part, data, budget)
-            return self._operator(part, data, budget, **(sampling if leads else _AT_THE_MODE))
+            return self._operator(
+                part, data, budget, False, **(sampling if leads else _AT_THE_MODE)
+            )
 
         def member(choice: Choice) -> Posterior:
             leads = choice is recipe.first[0] and not recipe.stages
@@ -148,7 +151,7 @@ class Builder:
     def _rough_operator(self, part: Recipe, data: TrainingData, budget: Budget) -> Posterior:
         """The lead of `part`, near its mode. Each is inferred once."""
         if (key := replace(part, screening=True)) not in self._rough:
-            self._rough[key] = self._operator(part, data, budget, **_ROUGHLY)
+            self._rough[key] = self._operator(part, data, budget, True, **_AT_THE_MODE)
         posterior = self._rough[key]
         if part.screening and isinstance(solver := posterior.solver, Inducing):
             fewer = replace(solver, count=min(solver.count, RULES.screening_points))
@@ -158,7 +161,7 @@ class Builder:
         return posterior
 
     def _operator(
-        self, part: Recipe, data: TrainingData, funds: Budget, /, **options: Any
+        self, part: Recipe, data: TrainingData, funds: Budget, rough: bool, /, **options: Any
     ) -> Posterior:
         """The lead of `part`: its prior on the standardised `data`, inferred with `options`."""
         choice, built_in = part.lead, part.lead.prior.__name__ in PER_POINT
@@ -184,7 +187,8 @@ class Builder:
         # The search starts from this operator's own mode, or else from that of the latest like it.
         start = self._modes.get(key) or self._modes.get(place, {})
         fixed = self._layers[place] if choice.tuned else None
-        model, settings = plan(fixed=fixed, start=start, by_group=part.by_group)
+        model, settings = plan(fixed=fixed, start=start, by_group=part.by_group, trial=part.trial)
+        settings.setdefault("rough", rough)
         if part.evolves:  # what is left is too small for its hyperparameters to be worth more work
             settings["budget"] = SAMPLING_WORK
         settings["progress"] = self.progress.shown and "num_samples" in options

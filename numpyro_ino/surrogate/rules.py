@@ -22,6 +22,9 @@ class Rules:
     dense_mode_work: float = 8e11
     # The search for a mode starts from up to so many points: fewer, if its density is slow.
     most_starts: int = 4
+    # Each further prior first has a trial, on a part of the data: so many steps for each
+    # hyperparameter, from one start.
+    trial_steps: float = 1.5
     # Proposals on the inducing solver are judged with so many points.
     screening_points: int = 800
     # Spectral factors keep every frequency, unless they would take more bytes than this.
@@ -48,8 +51,8 @@ class Rules:
     most_averaged: int = 3
     # Priors whose errors correlate more than this are one and the same for an average.
     same: float = 0.995
-    # Tuning gains less than this factor, and so does averaging the step's operators. So each is
-    # tried only within it of the best.
+    # Finishing a trial's search gains less than this factor. So do tuning, and averaging the step's
+    # operators. So each is tried only within it of the best.
     modest_gain: float = 1.25
     # The step's errors show their trend after so many rounds. Where the outputs differ from the
     # inputs by less than this share of their spread, a local prior may still beat it.

@@ -146,8 +146,11 @@ class Selection:
         try:
             if proposal.recipe is not None:
                 with self.builder.progress.status(f"Trying {name}"):
-                    self.tried[name] = self._ahead.take(proposal.recipe, budget)
-                verdict = self._verdict(self.tried[name], proposal)
+                    new = self._ahead.take(proposal.recipe, budget)
+                    if new.recipe.trial:
+                        new, proposal = self._after_trial(new, proposal, budget)
+                self.tried[name] = new
+                verdict = self._verdict(new, proposal)
         except HopelessError as sign:
             verdict = np.nan, np.nan, False, f"dropped early, as {sign}"
         except (
@@ -166,6 +169,15 @@ class Selection:
         self.builder.progress.show(
             f"{name}: " + f"error {error:.3g}, " * (name in self.tried) + reason
         )
+
+    def _after_trial(
+        self, trial: Candidate, proposal: Proposal, budget: Budget
+    ) -> tuple[Candidate, Proposal]:
+        """With its search finished, unless it is too far behind."""
+        recipe = replace(trial.recipe, trial=False)
+        if trial.score < RULES.modest_gain * self.best.score:
+            return self._candidate(self.builder, recipe, budget), proposal
+        return replace(trial, recipe=recipe), proposal._replace(detail="after its first steps")
 
     def _candidate(self, builder: Builder, recipe: Recipe, budget: Budget) -> Candidate:
         return self._judged(recipe, builder.build(recipe, budget))
