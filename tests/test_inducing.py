@@ -55,9 +55,9 @@ def test_entries_against_some_rows_are_the_dense_ones_under_a_group(boundary, in
     kernel = (first >> ino.Erf() >> ino.Linear()).equivariant(*group)
     expected = np.reshape(kernel.covariance(f, f, grid), (15, 15))
     rows, columns, at = rng.permutation(15)[:6], rng.permutation(15)[:9], np.array([7, 0, 3])
-    found = jax.jit(
-        lambda: kernel.operator(f[..., None], grid).entries_against(rows, columns)(at)
-    )()
+    found = jax.jit(lambda x: x.entries_against(rows, columns)(at))(
+        kernel.operator(f[..., None], grid)
+    )
     close(found, (expected[rows][:, columns[at]], np.diag(expected)[columns[at]]))
 
 

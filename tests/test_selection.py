@@ -69,9 +69,7 @@ def test_only_a_prior_whose_trial_is_near_the_best_has_its_search_finished(monke
     assert sum(steps is not None for steps in searches) == len(table) - 1  # all but the first
     assert searches.count(None) == (~cut_short).sum() > 1
 
-    shifted = (
-        np.roll(f, 1, 1) * np.linspace(1, 3, 12) + 1e-3 * u
-    )  # which no stationary prior can fit
+    shifted = np.roll(f, 1, 1) * np.linspace(1, 3, 12) + 1e-3 * u  # far from stationary
     table = ino.fit(f, shifted, grid, effort="quick", progress=False).decisions.set_index("name")
     assert "after its first steps" in table["reason"]["stationary"]
 
