@@ -10,6 +10,8 @@ from jax import Array
 from numpyro_ino.compiling import jit
 from numpyro_ino.inference.potential import Potential
 
+# In widths of the prior. It decays to zero, which averages out the noise of minibatches.
+_LEARNING_RATE = 0.1
 # The gradient falls by orders of magnitude on the way, so the memory of its size must be short.
 _ADAM = optax.scale_by_adam(b2=0.95)
 
@@ -19,12 +21,10 @@ def descend_with_adam(
     start: np.ndarray,
     steps: int,
     track: Callable[[Iterable], Iterable] = iter,
-    rate: float = 0.1,
 ) -> np.ndarray:
     """Where Adam ends, after a step on each of the first `steps` of `batches`.
 
     A step to where the energy is not finite is taken halfway back. `track` shows the progress.
-    The `rate` is in widths of the prior. It decays to zero, which averages out minibatches' noise.
     """
     position = last = start
     state = width = None
@@ -35,8 +35,8 @@ def descend_with_adam(
             position = (position + last) / 2
             continue
         direction, state = _direction(gradient * width, state)
-        length = rate * (1 + np.cos(np.pi * step / steps)) / 2
-        position, last = position - length * width * np.asarray(direction), position
+        rate = _LEARNING_RATE * (1 + np.cos(np.pi * step / steps)) / 2
+        position, last = position - rate * width * np.asarray(direction), position
     return last
 
 

@@ -142,22 +142,29 @@ def found_symmetries(selection: Selection) -> Iterator[Proposal]:
     if not found:
         yield Proposal("symmetries", None, "no mirror, exchange of axes or sign fits the runs")
         return
-    # Priors gain unequally from them, so the runner-up may overtake one that gains nothing.
+    # Priors gain unequally from them, so the runner-up may overtake one that gains nothing. It gets
+    # them in any case if it lost only a tie.
     others = (
         x for x in selection.by_prior().values() if x.recipe.lead.name != best.recipe.lead.name
     )
     near = [x for x in others if x.score < RULES.reach * best.score and not best.recipe.evolves]
-    runner_up = [
-        replace(best.recipe, first=x.recipe.first) for x in sorted(near, key=lambda x: x.score)[:1]
-    ]
-    # One that does harm must not take the simpler ones too.
-    fewer = [replace(best.recipe, symmetries=found[:k]) for k in range(len(found) - 1, 0, -1)]
-    for recipe in [replace(x, symmetries=found) for x in (best.recipe, *runner_up)] + fewer:
+    runner_up = sorted(near, key=lambda x: x.score)[:1]
+
+    def proposal(plain: Candidate, count: int) -> Proposal:
+        first, screening = plain.recipe.first, plain.recipe.screening
+        recipe = replace(best.recipe, first=first, screening=screening, symmetries=found[:count])
         detail = " and ".join(map(repr, recipe.symmetries))
-        detail += f", with {recipe.lead.name}" * (recipe.first != best.recipe.first)
-        yield Proposal("symmetries", recipe, detail)
-        if selection.kept:
-            return
+        detail += f", with {recipe.lead.name}" * (plain is not best)
+        return Proposal("symmetries" + ", again" * (selection.best is not best), recipe, detail)
+
+    yield proposal(best, len(found))
+    for other in runner_up:
+        if selection.best is best or other.score < best.score:
+            yield proposal(other, len(found))
+    # One that does harm must not take the simpler ones too.
+    for count in range(len(found) - 1, 0, -1):
+        if selection.best is best:
+            yield proposal(best, count)
 
 
 def stated_symmetries(selection: Selection) -> Iterator[Proposal]:

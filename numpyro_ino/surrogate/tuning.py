@@ -27,9 +27,8 @@ from numpyro_ino.pytree import Pytree
 from numpyro_ino.surrogate.budget import Budget
 from numpyro_ino.surrogate.rules import RULES
 
-# Adam takes so many steps, at this rate. Each predicts some values from so many others, of other
-# functions. More steps on larger batches give the same held-out errors.
-_STEPS, _RATE, _SEEN, _HIDDEN = 60, 0.15, 700, 400
+# Adam takes so many steps. Each predicts some values from so many others, of different functions.
+_STEPS, _SEEN, _HIDDEN = 100, 1000, 600
 
 
 class HeldOutError(Pytree):
@@ -71,7 +70,7 @@ def tuned_layer(
     work = _SEEN * (_SEEN + _HIDDEN) * (_SEEN + problem.replay.process.covariance.entry_size[1])
     budget.spend(3 * _STEPS * work)
     batches, track = _batches(problem, data, work), progress.tracker("Tuning on held-out error")
-    position = descend_with_adam(batches, np.zeros(problem.latents.size), _STEPS, track, _RATE)
+    position = descend_with_adam(batches, np.zeros(problem.latents.size), _STEPS, track)
     return hidden_layer(problem.latents.unravel(position))
 
 
