@@ -74,6 +74,19 @@ def test_only_a_prior_whose_trial_is_near_the_best_has_its_search_finished(monke
     assert "after its first steps" in table["reason"]["stationary"]
 
 
+@pytest.mark.slow
+def test_a_prior_that_lost_only_a_tie_also_gets_the_symmetries(monkeypatch):
+    verdicts = iter([False, True, True])  # the second prior; each with the symmetries
+    monkeypatch.setattr(selection.judge, "clearly_below", lambda *_: next(verdicts))
+    monkeypatch.setattr("numpyro_ino.surrogate.moves.RULES", replace(RULES, most_averaged=1))
+    f, u, grid = ino.datasets.burgers(40, points=12)
+    options = {"symmetries": "auto", "method": "map", "progress": False}
+    posterior = ino.fit(f, u, grid, prior=["filter", "stationary"], **options)
+    kept = posterior.decisions.query("kept")["name"]
+    assert list(kept) == ["filter", "symmetries", "symmetries, again"]
+    assert posterior.prior == "stationary"
+
+
 def test_a_proposal_that_the_budget_does_not_cover_is_skipped(monkeypatch, rng):
     monkeypatch.setattr("numpyro_ino.surrogate.fit.RULES", replace(RULES, budget=1.0))
     posterior = ino.fit(
