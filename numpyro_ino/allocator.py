@@ -10,11 +10,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# The parameters of `mallopt`, with their values during a job and after it, in bytes. The latter are
-# those that glibc settles on by itself.
+from numpyro_ino.memory import host_limit
+
+# The parameters of `mallopt`, and their values after a job: those that glibc settles on by itself.
 _MB = 2**20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_DURING = {_M_MMAP_THRESHOLD: 512 * _MB, _M_TRIM_THRESHOLD: 1024 * _MB, _M_TOP_PAD: 64 * _MB}
 _AFTER = {_M_MMAP_THRESHOLD: 32 * _MB, _M_TRIM_THRESHOLD: 64 * _MB, _M_TOP_PAD: _MB // 8}
 
 _lock, _jobs = threading.Lock(), set[object]()
@@ -30,7 +30,7 @@ def reusing_memory() -> Iterator[None]:
     try:
         with _lock:
             _jobs.add(job)
-            _set(libc, _DURING)
+            _set(libc, _during_a_job())
         yield
     finally:
         with _lock:
@@ -38,6 +38,13 @@ def reusing_memory() -> Iterator[None]:
             if not _jobs:
                 _set(libc, _AFTER)
                 libc.malloc_trim(0)
+
+
+def _during_a_job() -> dict[int, int]:
+    """What is kept adds to a job's peak, so it is a small share of the memory, and at most 1 GB."""
+    kept = min(1024 * _MB, host_limit() // 20)
+    wanted = {_M_MMAP_THRESHOLD: kept // 2, _M_TRIM_THRESHOLD: kept, _M_TOP_PAD: kept // 16}
+    return {parameter: max(value, _AFTER[parameter]) for parameter, value in wanted.items()}
 
 
 def _set(libc: ctypes.CDLL, parameters: dict[int, int]) -> None:

@@ -8,8 +8,11 @@ import pytest
 
 # In a process of its own, whose heap no other test has shaped.
 SCRIPT = """
-import resource
+import resource, sys
+from numpyro_ino import allocator
 from numpyro_ino.allocator import reusing_memory
+
+allocator.host_limit = lambda: int(sys.argv[1]) * 2**30
 
 def faults():
     bytearray(50_000_000)
@@ -24,10 +27,21 @@ with reusing_memory():
 print(faults())
 """
 NAME, VERSION = platform.libc_ver()
+pytestmark = pytest.mark.skipif(
+    NAME != "glibc" or int(VERSION.split(".")[1]) < 35, reason="needs glibc 2.35"
+)
 
 
-@pytest.mark.skipif(NAME != "glibc" or int(VERSION.split(".")[1]) < 35, reason="needs glibc 2.35")
+def page_faults(gigabytes):
+    command = [sys.executable, "-c", SCRIPT, str(gigabytes)]
+    return map(int, subprocess.run(command, capture_output=True, check=True).stdout.split())
+
+
 def test_a_large_block_is_reused_until_the_outermost_job_ends():
-    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, check=True)
-    during, after = map(int, result.stdout.split())
+    during, after = page_faults(gigabytes=16)
     assert during < 10 < after
+
+
+def test_where_memory_is_short_that_block_is_given_back_at_once():
+    during, _ = page_faults(gigabytes=1)
+    assert during > 10
