@@ -286,3 +286,20 @@ def test_fit_keeps_the_step_for_an_evolution_and_drops_it_early_otherwise():
     options = {"prior": "metric", "stages": "auto", "method": "map", "progress": False}
     decisions = ino.fit(f, shuffled, grid, **options).decisions.set_index("name")
     assert "dropped early" in decisions.reason["evolution"]
+
+
+@pytest.mark.slow
+def test_a_thorough_fit_adds_a_finer_step_even_to_a_given_prior(monkeypatch):
+    monkeypatch.setattr("numpyro_ino.surrogate.evolution.ROUNDS", 2)
+    f, u, grid = ino.datasets.kuramoto_sivashinsky(80, 32, length=22.0)
+
+    def outcome(**options):
+        options |= {"prior": "stationary", "method": "map", "progress": False}
+        posterior = ino.fit(f[:60], u[:60], grid, **options)
+        return posterior.decisions.set_index("name"), error(posterior.predict(f[60:]).mean, u[60:])
+
+    normal, normal_error = outcome(stages="auto")
+    thorough, thorough_error = outcome(effort="thorough")
+    assert thorough.kept["evolution"]
+    assert thorough.work["evolution"] > 1.5 * normal.work["evolution"]
+    assert thorough_error < normal_error
