@@ -83,10 +83,11 @@ plt.show()
 # %% [markdown]
 # ## Saving
 #
-# One netCDF file holds the data and the draws, and no code.
+# One netCDF file holds the data and the draws, and no code. The log likelihood is for those who
+# open it with ArviZ alone, and saving is quicker without it.
 
 # %%
 with tempfile.TemporaryDirectory() as folder:
-    posterior.save(Path(folder, "burgers.nc"))
+    posterior.save(Path(folder, "burgers.nc"), log_likelihood=False)
     loaded = ino.load(Path(folder, "burgers.nc"))
 np.allclose(loaded.predict(inputs[60:], include_noise=False).mean, prediction.mean)
